@@ -1,0 +1,75 @@
+"""Drop-in distributed training for MONAI: one process's results on N ranks, and faults that are named."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from safeddp.errors import CheckpointError, DesyncError, LaunchError, SafeDDPError, SafeDDPWarning, WorkerError
+
+if TYPE_CHECKING:
+    from safeddp.checkpoint.state import load_checkpoint, save_checkpoint
+    from safeddp.checkpoint.weights import LoadReport, load_weights
+    from safeddp.data.loaders import eval_loader, train_loader
+    from safeddp.data.sharing import SharingReport, setup_sharing
+    from safeddp.evaluation.gathering import gather
+    from safeddp.evaluation.metrics import aggregate
+    from safeddp.launcher.api import init, launch
+    from safeddp.model.batchnorm import convert_sync_batchnorm
+    from safeddp.model.plain import to_tensor, with_plain_inputs
+    from safeddp.model.prepared import prepare, unwrap
+    from safeddp.ranks import Context, context
+
+__all__ = [
+    "CheckpointError",
+    "Context",
+    "DesyncError",
+    "LaunchError",
+    "LoadReport",
+    "SafeDDPError",
+    "SafeDDPWarning",
+    "SharingReport",
+    "WorkerError",
+    "aggregate",
+    "context",
+    "convert_sync_batchnorm",
+    "eval_loader",
+    "gather",
+    "init",
+    "launch",
+    "load_checkpoint",
+    "load_weights",
+    "prepare",
+    "save_checkpoint",
+    "setup_sharing",
+    "to_tensor",
+    "train_loader",
+    "unwrap",
+    "with_plain_inputs",
+]
+
+# Loaded on first use: torch and MONAI take seconds to import, and every rank pays them again.
+_HOMES = {
+    "checkpoint.state": ("load_checkpoint", "save_checkpoint"),
+    "checkpoint.weights": ("LoadReport", "load_weights"),
+    "data.loaders": ("eval_loader", "train_loader"),
+    "data.sharing": ("SharingReport", "setup_sharing"),
+    "evaluation.gathering": ("gather",),
+    "evaluation.metrics": ("aggregate",),
+    "launcher.api": ("init", "launch"),
+    "model.batchnorm": ("convert_sync_batchnorm",),
+    "model.plain": ("to_tensor", "with_plain_inputs"),
+    "model.prepared": ("prepare", "unwrap"),
+    "ranks": ("Context", "context"),
+}
+
+if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                value = globals()[name] = getattr(import_module(f"safeddp.{home}"), name)
+                return value
+        raise AttributeError(f"module 'safeddp' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

@@ -1,0 +1,1 @@
+"""Loaders, and the limits that they run into."""

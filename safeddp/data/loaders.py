@@ -1,0 +1,155 @@
+"""`train_loader` and `eval_loader`."""
+
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sized
+from typing import Any
+
+import torch
+from monai.data import DataLoader
+from torch.utils.data import IterableDataset
+
+from safeddp import ranks
+from safeddp.data.shares import TrainSampler, eval_share
+from safeddp.errors import CheckpointError, SafeDDPError
+from safeddp.messages import by_rank, warn
+
+
+class TrainLoader(DataLoader):
+    """A MONAI DataLoader over this rank's share, which counts its own epochs and can be saved and restored."""
+
+    sampler: TrainSampler
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that the current or next pass belongs to, counted from 0."""
+        return self.sampler.epoch
+
+    def _batches_in_pass(self) -> int:
+        sampler = self.sampler
+        cases = math.ceil((len(self.dataset) - sampler.start) / sampler.num_replicas)  # type: ignore[arg-type]
+        size = self.batch_size or 1
+        return cases // size if self.drop_last else math.ceil(cases / size)
+
+    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        sampler = self.sampler
+        if sampler.handed_out > 1:  # one batch alone was a peek
+            if sampler.handed_out == self._batches_in_pass():  # a counted loop never asks for the batch after the last
+                sampler.set_epoch(sampler.epoch + 1)
+            else:
+                warn(
+                    f"The last pass over this loader stopped early, so this one repeats epoch {self.epoch}'s order. "
+                    "To move on, call loader.sampler.set_epoch(epoch) before each pass."
+                )
+        sampler.handed_out = 0
+        return _Pass(self, super().__iter__())
+
+    def state_dict(self) -> dict[str, int]:
+        """Return where training stands, counted in cases so that it holds for any number of ranks."""
+        sampler, length = self.sampler, len(self.dataset)  # type: ignore[arg-type]
+        done = sampler.start + sampler.handed_out * (self.batch_size or 1) * sampler.num_replicas
+        return {"seed": sampler.seed, "epoch": sampler.epoch, "done": min(done, length), "length": length}
+
+    def load_state_dict(self, state: Mapping[str, int]) -> None:
+        """Make the next pass go on from `state`, without loading what was done."""
+        sampler, length = self.sampler, len(self.dataset)  # type: ignore[arg-type]
+        if state["done"] and state["length"] != length:
+            raise CheckpointError(
+                f"The loader was saved in the middle of an epoch over {state['length']} cases, but this dataset has "
+                f"{length}. Use the same data, or leave the loader out of into= and call its sampler's set_epoch."
+            )
+        sampler.seed, sampler.epoch, sampler.start, sampler.handed_out = state["seed"], state["epoch"], state["done"], 0
+
+
+class _Pass:
+    """One pass over a TrainLoader."""
+
+    def __init__(self, loader: TrainLoader, batches: Iterator[Any]) -> None:
+        self._sampler, self._batches, self._length = loader.sampler, batches, loader._batches_in_pass()
+        self._epoch, self._count = loader.epoch, 0
+
+    def __iter__(self) -> "_Pass":
+        return self
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __next__(self) -> Any:
+        current = self._sampler.epoch == self._epoch
+        try:
+            batch = next(self._batches)
+        except StopIteration:
+            if current:
+                self._sampler.set_epoch(self._epoch + 1)
+            raise
+        self._count += 1
+        if current:
+            self._sampler.handed_out = self._count
+        return batch
+
+
+def _length(dataset: Any, caller: str) -> int:
+    if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
+        raise SafeDDPError(
+            f"{caller}() divides the cases by index, so it needs a dataset with __len__ and __getitem__, but got a "
+            f"{type(dataset).__name__}. Use a map-style dataset such as monai.data.Dataset."
+        )
+    return len(dataset)
+
+
+def _refuse(options: Mapping[str, Any], names: tuple[str, ...], caller: str) -> None:
+    for name in names:
+        if options.get(name) not in (None, False):
+            raise SafeDDPError(f"{caller}() chooses each rank's cases itself, so it takes no {name}. Leave it out.")
+
+
+def _generator(seed: int, rank: int) -> torch.Generator:
+    # Its own, since a DataLoader otherwise draws from torch's global generator, and MONAI's resets that one.
+    return torch.Generator().manual_seed((seed + rank) % 2**64)
+
+
+def train_loader(
+    dataset: Any, batch_size: int | None = 1, *, seed: int | None = None, **loader_kwargs: Any
+) -> TrainLoader:
+    """Collective. Return a MONAI DataLoader over this rank's share of `dataset`.
+
+    Every rank gets the same number of batches, padded with repeated cases where needed, and the order changes after
+    each finished pass. `seed=None` takes rank 0's `torch.initial_seed()`.
+    """
+    rank, world_size = ranks.world()
+
+    def describe() -> tuple[int, str]:
+        _refuse(loader_kwargs, ("sampler", "batch_sampler"), "train_loader")
+        length = _length(dataset, "train_loader")
+        if length == 0:
+            raise SafeDDPError("train_loader() got an empty dataset. Check the data list and its paths.")
+        own_seed = torch.initial_seed() if seed is None else operator.index(seed)
+        return own_seed, f"{length} cases, batch_size={batch_size}, drop_last={bool(loader_kwargs.get('drop_last'))}"
+
+    seeds, layouts = zip(*ranks.exchange(describe, "train_loader()"), strict=True)
+    if len(set(layouts)) > 1:
+        raise SafeDDPError(
+            f"train_loader() needs the whole dataset, with the same options, on every rank.\n"
+            f"{by_rank(enumerate(layouts))}\nIt divides the cases itself, so do not partition them first."
+        )
+    sampler = TrainSampler(dataset, rank, world_size, loader_kwargs.pop("shuffle", True) is not False, seeds[0])
+    options = {"generator": _generator(seeds[0], rank), **loader_kwargs, "sampler": sampler}
+    loader = TrainLoader(dataset, batch_size=batch_size, **options)
+    if len(loader) == 0:
+        raise SafeDDPError(
+            f"train_loader() has no batch: each rank gets {len(sampler)} cases, and drop_last drops a batch smaller "
+            f"than {batch_size}. Lower batch_size, or leave drop_last out."
+        )
+    return loader
+
+
+def eval_loader(dataset: Any, batch_size: int | None = 1, **loader_kwargs: Any) -> DataLoader:
+    """Return a MONAI DataLoader over this rank's contiguous share, with no padding: each case is on one rank, once.
+
+    Ranks may get different numbers of batches, or none, so keep collectives out of the loop.
+    """
+    _refuse(loader_kwargs, ("sampler", "batch_sampler", "shuffle", "drop_last"), "eval_loader")
+    rank, world_size = ranks.world()
+    share = eval_share(_length(dataset, "eval_loader"), rank, world_size)
+    options = {"generator": _generator(torch.initial_seed(), rank), **loader_kwargs, "sampler": share}
+    return DataLoader(dataset, batch_size=batch_size, **options)

@@ -1,0 +1,55 @@
+"""`setup_sharing`: the limits that DataLoader workers run into."""
+
+import contextlib
+import resource
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch.multiprocessing
+
+from safeddp import limits, patches
+from safeddp.errors import SafeDDPError
+
+
+@dataclass(frozen=True)
+class SharingReport:
+    """The strategy in use, and the limits that were found. None means unknown or unlimited."""
+
+    strategy: str
+    open_files_before: int | None
+    open_files: int | None
+    open_files_hard: int | None
+    max_map_count: int | None
+    shm_free_bytes: int | None
+
+
+def _open_files() -> list[int | None]:
+    return [None if limit == resource.RLIM_INFINITY else limit for limit in resource.getrlimit(resource.RLIMIT_NOFILE)]
+
+
+@contextlib.contextmanager
+def _all_descriptors_allowed() -> Iterator[None]:
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with contextlib.suppress(ValueError, OSError):  # macOS reports an unlimited hard limit, and then refuses it
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    try:
+        yield
+    finally:
+        hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+        resource.setrlimit(resource.RLIMIT_NOFILE, (soft if hard == resource.RLIM_INFINITY else min(soft, hard), hard))
+
+
+def setup_sharing(strategy: str = "auto") -> SharingReport:
+    """Raise this process's limit on open files as far as is allowed, and report the limits that loaders face.
+
+    `strategy` is "auto", or one of torch's sharing strategies.
+    """
+    known = ["auto", *sorted(torch.multiprocessing.get_all_sharing_strategies())]
+    if strategy not in known:
+        raise SafeDDPError(f"setup_sharing() got the strategy {strategy!r}. Choose from: {', '.join(known)}.")
+    before = _open_files()[0]
+    patches.apply("descriptor_limit", _all_descriptors_allowed)
+    if strategy != "auto":
+        torch.multiprocessing.set_sharing_strategy(strategy)
+    soft, hard = _open_files()
+    return SharingReport(strategy, before, soft, hard, limits.max_map_count(), limits.shm_free_bytes())

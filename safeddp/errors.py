@@ -1,0 +1,32 @@
+"""What safeddp raises and warns with."""
+
+
+class SafeDDPError(Exception):
+    """Base of every error that safeddp raises."""
+
+
+class LaunchError(SafeDDPError):
+    """The job cannot start as asked."""
+
+
+class WorkerError(SafeDDPError):
+    """A rank failed. `rank` is the one that failed first, and the text holds its traceback."""
+
+    def __init__(self, message: str, rank: int) -> None:
+        super().__init__(message, rank)  # both, so that the error survives pickling
+        self.rank = rank
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
+class DesyncError(SafeDDPError):
+    """The ranks disagree about a collective."""
+
+
+class CheckpointError(SafeDDPError):
+    """A file cannot be read, written or matched."""
+
+
+class SafeDDPWarning(UserWarning):
+    """Category of every warning that safeddp gives."""

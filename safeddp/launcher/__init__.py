@@ -1,0 +1,1 @@
+"""Starting ranks, setting each one up, and ending them."""

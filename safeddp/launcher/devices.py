@@ -1,0 +1,120 @@
+"""Binding a rank to its GPU, and the protections that keep it there."""
+
+import os
+import threading
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed import distributed_c10d
+from torch.nn.parallel import DistributedDataParallel
+
+from safeddp import patches, ranks
+from safeddp.errors import SafeDDPError
+from safeddp.launcher.placement import device_index
+from safeddp.messages import user_line
+
+
+def bind(local_rank: int) -> torch.device:
+    index = device_index(local_rank, torch.cuda.device_count())
+    if index is None:
+        return torch.device("cpu")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def _gpu_named(device: Any) -> int | None:
+    """Return the index of the GPU that an argument names, if it names one."""
+    if isinstance(device, torch.Tensor):
+        device = device.device
+    if isinstance(device, str):
+        device = torch.device(device)
+    if isinstance(device, torch.device):
+        return device.index if device.type == "cuda" else None
+    return device if isinstance(device, int) and device >= 0 else None
+
+
+def require_own(device: Any, doing: str = "selects") -> None:
+    """Raise if `device` names a GPU that is not this rank's."""
+    index = _gpu_named(device)
+    place = ranks.assigned()
+    if index is None or place is None:
+        return
+    # A CPU rank is held to the GPU that it would have, so that the fault shows before the cluster.
+    own = place.device.index if place.device.type == "cuda" else place.local_rank
+    if index != own:
+        has = f"its own is GPU {own}" if place.device.type == "cuda" else f"it is local rank {own}, running on the CPU"
+        raise SafeDDPError(
+            f"Rank {place.rank} {doing} GPU {index}, but {has}.\n  {user_line()}\n"
+            "Use safeddp.context().device in place of a fixed or computed index. If a rank is meant to use several "
+            "GPUs, pass disable=['own_gpu', 'collective_gpu']."
+        )
+
+
+@contextmanager
+def only_own_gpu() -> Iterator[None]:
+    def set_device(original: Any, device: Any) -> None:
+        require_own(device)
+        own = ranks.context().device
+        if own.type == "cuda":
+            original(own.index)
+
+    def module_cuda(original: Any, self: nn.Module, device: Any = None) -> Any:
+        require_own(device, "moves a model to")
+        return original(self, device)
+
+    def module_to(original: Any, self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        require_own(args[0] if args else kwargs.get("device"), "moves a model to")
+        return original(self, *args, **kwargs)
+
+    def ddp_init(
+        original: Any, self: Any, module: nn.Module, device_ids: Any = None, *args: Any, **kwargs: Any
+    ) -> None:
+        for device in (*(device_ids or ()), *{parameter.device for parameter in module.parameters()}):
+            require_own(device, "builds DistributedDataParallel on")
+        original(self, module, device_ids, *args, **kwargs)
+
+    with (
+        patches.wrapped(torch.cuda, "set_device", set_device),
+        patches.wrapped(torch.accelerator, "set_device_index", set_device),
+        patches.wrapped(nn.Module, "cuda", module_cuda),
+        patches.wrapped(nn.Module, "to", module_to),
+        patches.wrapped(DistributedDataParallel, "__init__", ddp_init),
+    ):
+        yield
+
+
+def collectives_on_own_gpu() -> AbstractContextManager[None]:
+    def check(original: Any, tensor: Any, name: str) -> None:
+        original(tensor, name)
+        if tensor.is_cuda:
+            require_own(tensor.device, "starts a collective on")
+
+    return patches.wrapped(distributed_c10d, "_check_single_tensor", check)
+
+
+def threads_on_own_gpu() -> AbstractContextManager[None]:
+    device, pid = ranks.context().device, os.getpid()
+
+    def bootstrap(original: Any, thread: threading.Thread) -> None:
+        try:
+            if device.type == "cuda" and os.getpid() == pid:  # a forked loader worker must not touch CUDA
+                torch.cuda.set_device(device)
+        finally:  # Thread.start() waits for this call, and would hang without it
+            original(thread)
+
+    return patches.wrapped(threading.Thread, "_bootstrap_inner", bootstrap)
+
+
+def loads_on_own_device() -> AbstractContextManager[None]:
+    # Below torch.load itself, so that it also holds for `from torch import load` and for pickled CUDA tensors.
+    def restorer(original: Any, map_location: Any) -> Any:
+        restore = original(map_location)
+        if map_location is not None:
+            return restore
+        own = str(ranks.context().device)
+        return lambda storage, location: restore(storage, own if location.startswith("cuda") else location)
+
+    return patches.wrapped(torch.serialization, "_get_restore_location", restorer)

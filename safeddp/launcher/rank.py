@@ -1,0 +1,134 @@
+"""One rank's life, from its first import to its report."""
+
+import faulthandler
+import gc
+import multiprocessing
+import os
+import signal
+import sys
+import time
+import traceback
+from multiprocessing import resource_tracker, spawn
+from typing import Any, NoReturn
+
+import torch.distributed as dist
+
+from safeddp import pickling
+from safeddp.errors import LaunchError
+from safeddp.launcher.blame import Failure
+from safeddp.launcher.group import Group
+from safeddp.launcher.orders import Orders, crash_file, send
+from safeddp.launcher.session import session
+from safeddp.launcher.work import MISSING_GUARD
+
+_stage: str | None = None
+
+
+def refuse_launch_inside_rank() -> None:
+    if _stage == "importing":
+        raise _Refusal(MISSING_GUARD)
+    if _stage == "working":
+        raise LaunchError("launch() was called inside a rank. Call it once, and do the work in main_worker itself.")
+
+
+class _Refusal(BaseException):
+    """Becomes the caller's LaunchError. Not an Exception, so that the script's own `except` lets it pass."""
+
+
+def main(orders: Orders, work: bytearray) -> None:
+    _become_child(orders)
+    store = dist.FileStore(os.path.join(orders.folder, "store"), -1)  # no port to collide on, or for strangers to reach
+    group = Group(orders.place, orders.backend, orders.timeout, store)
+    group.on_renumbered = lambda rank: send(orders.report_fd, "renumbered", rank)
+    group.on_abandoned = lambda error: _report_abandoning(orders, error)
+    pid = os.getpid()
+    try:
+        with session(group) as context:
+            try:
+                result = _run(orders, work, context.device)
+            except BaseException as error:
+                if os.getpid() != pid:  # a child that the script forked, which does not speak for the rank
+                    raise
+                if not _is_clean_exit(error):
+                    _fail(orders, error)
+                result = None
+            _send_result(orders, result)
+    except Exception as error:
+        _fail(orders, error)
+
+
+def _become_child(orders: Orders) -> None:
+    """Take on what a child of multiprocessing has, and put all that must be cleaned up in the janitor's care."""
+    os.set_inheritable(orders.report_fd, False)
+    os.set_inheritable(orders.tracker_fd, False)
+    resource_tracker._resource_tracker._fd = orders.tracker_fd  # type: ignore[attr-defined]
+    multiprocessing.current_process()._config["tempdir"] = orders.folder  # type: ignore[attr-defined]
+    with open(os.devnull) as nothing:
+        os.dup2(nothing.fileno(), 0)
+    sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # a killed rank flushes nothing
+    faulthandler.enable(os.open(crash_file(orders.folder, orders.place.local_rank), os.O_WRONLY | os.O_CREAT, 0o600))
+
+
+def _run(orders: Orders, work: bytearray, device: Any) -> Any:
+    global _stage
+    _stage = "importing"
+    spawn.prepare(orders.preparation)
+    if orders.start_method is not None:
+        multiprocessing.set_start_method(orders.start_method, force=True)
+    try:
+        worker, args = pickling.loads(work, device if device.type == "cuda" else None)
+    except (AttributeError, ImportError) as error:
+        raise _Refusal(
+            f"A rank cannot rebuild main_worker or its arguments: {error}. Define functions and classes at the top "
+            "level of a module or of the script, not under `if __name__ == '__main__':`."
+        ) from error
+    work.clear()
+    _stage = "working"
+    gc.freeze()  # what the imports made stays for good, so later collections and forked workers can leave it alone
+    gc.enable()
+    return worker(orders.place.local_rank, *args)
+
+
+def _is_clean_exit(error: BaseException) -> bool:
+    return isinstance(error, SystemExit) and error.code in (None, 0) and _stage == "working"
+
+
+def _send_result(orders: Orders, result: Any) -> None:
+    try:
+        data = pickling.dumps(result)
+    except Exception as error:
+        send(orders.report_fd, "unpicklable", f"{type(error).__name__}: {error}")
+    else:
+        send(orders.report_fd, "result", data)
+
+
+def _failure(error: BaseException) -> Failure:
+    when = time.monotonic()
+    frames = error.__traceback__
+    while frames is not None and frames.tb_next is not None and frames.tb_frame.f_code.co_filename == __file__:
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    if isinstance(error, SystemExit):
+        stage = " while importing the script" if _stage == "importing" else ""
+        return Failure(when, f"called exit({error.code!r}){stage}", text)
+    return Failure(when, f"raised {type(error).__name__}", text)
+
+
+def _report_abandoning(orders: Orders, error: BaseException) -> None:
+    if not _is_clean_exit(error):
+        send(orders.report_fd, "abandoning", _failure(error))
+
+
+def _fail(orders: Orders, error: BaseException) -> NoReturn:
+    """Report, then wait to be killed: while this rank's sockets stay open, no peer fails because of it."""
+    try:
+        for stream in (sys.stdout, sys.stderr):
+            stream.flush()
+    finally:
+        if isinstance(error, _Refusal):
+            send(orders.report_fd, "refused", str(error))
+        else:
+            send(orders.report_fd, "failed", _failure(error))
+        time.sleep(10)
+        os.killpg(os.getpid(), signal.SIGKILL)
+        os._exit(1)

@@ -1,0 +1,283 @@
+"""Starting a node's ranks, watching them, and ending them all when one fails."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import selectors
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from datetime import timedelta
+from multiprocessing import spawn, util
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safeddp import limits, pickling
+from safeddp.errors import LaunchError
+from safeddp.launcher import janitor, placement
+from safeddp.launcher.blame import Failure, Outcome, describe_death, verdict
+from safeddp.launcher.orders import Inbox, Orders, crash_file
+from safeddp.launcher.output import Log, Relay, streams_are_inheritable
+from safeddp.launcher.work import Packed
+from safeddp.messages import warn
+
+# A death is polled for: forked loader workers keep a dead rank's pipes open, and older kernels have no pidfd.
+POLL_SECONDS = 0.05
+
+# The rank reads all before it imports anything, so the launcher is never blocked on it. Collecting garbage during the
+# imports would take a fifth of their time.
+BOOTSTRAP = """\
+import gc, pickle, sys
+gc.disable()
+sys.path[:], orders, work = pickle.load(sys.stdin.buffer)
+from safeddp.launcher.rank import main
+main(pickle.loads(orders), work)
+"""
+
+
+class Rank:
+    """The supervisor's view of one rank."""
+
+    def __init__(self, local_rank: int, process: "subprocess.Popen[bytes]", log: Log) -> None:
+        self.local_rank, self.process, self.log = local_rank, process, log
+        self.outcome = Outcome(local_rank)
+        self.over = False
+        self.refusal: str | None = None
+        self._inbox = Inbox()
+        self._result = b""
+        self._unpicklable: str | None = None
+
+    def receive(self, chunk: bytes) -> None:
+        for kind, content in self._inbox.feed(chunk):
+            if kind == "result":
+                self._result, self.outcome.finished = content, True
+            elif kind == "unpicklable":
+                self._unpicklable, self.outcome.finished = content, True
+            elif kind == "failed":
+                self.outcome.failure = content
+                self.log.write(f"{content.details}\n".encode(errors="replace"))
+            elif kind == "abandoning":
+                self.outcome.abandoning = content
+            elif kind == "renumbered":
+                self.outcome.rank = self.log.rank = content
+            elif kind == "refused":
+                self.refusal = content
+
+    def result(self) -> Any:
+        problem = self._unpicklable
+        if problem is None:
+            try:
+                return pickling.loads(self._result) if self._result else None
+            except Exception as error:
+                problem = f"{type(error).__name__}: {error}"
+        warn(f"Rank {self.outcome.rank} finished, but its result cannot be pickled and is None: {problem}")
+        return None
+
+
+class Job:
+    """The processes and files of one `launch`. Leaving the `with` block removes them all."""
+
+    def __init__(self, log_folder: Path | None) -> None:
+        self._log_folder = log_folder
+        self._ranks: list[Rank] = []
+        self._oom_kills = limits.oom_kills()
+
+    def __enter__(self) -> "Job":
+        with contextlib.ExitStack() as stack:
+            self._folder = tempfile.mkdtemp(prefix="safeddp-")
+            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            self._selector = stack.enter_context(selectors.DefaultSelector())
+            stack.callback(self._close_pipes)
+            self._start_janitor(stack)
+            stack.callback(self._kill_ranks)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def _start_janitor(self, stack: contextlib.ExitStack) -> None:
+        orders_read, self._janitor_fd = os.pipe()
+        tracker_read, self._tracker_fd = os.pipe()
+        try:
+            # Ignoring warnings silences "leaked semaphores": those of a killed rank are expected, and are removed.
+            command = [sys.executable, "-I", "-S", "-W", "ignore", janitor.__file__, self._folder]
+            process = subprocess.Popen(
+                [*command, str(orders_read), str(tracker_read)],
+                pass_fds=(orders_read, tracker_read),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            stack.callback(_wait_briefly, process)
+        finally:
+            os.close(orders_read)
+            os.close(tracker_read)
+            stack.callback(os.close, self._janitor_fd)
+            stack.callback(os.close, self._tracker_fd)
+
+    def start(self, work: Packed, nprocs: int, backend: str, timeout: timedelta, env: dict[str, str]) -> None:
+        cpus = min(limits.usable_cpus(), torch.get_num_threads())
+        env = {
+            **env,
+            **placement.thread_environment(env, cpus, nprocs),
+            **placement.job_environment(env, os.path.basename(self._folder).removeprefix("safeddp-"), _free_port()),
+        }
+        pending = []
+        for local_rank in range(nprocs):
+            place = placement.Placement(local_rank, nprocs, local_rank, nprocs)
+            process, report_fd = self._start_rank(place, env, work.descriptors)
+            start_method = multiprocessing.get_start_method(allow_none=True)
+            orders = Orders(
+                place,
+                backend,
+                timeout,
+                self._folder,
+                _preparation(local_rank),
+                start_method,
+                report_fd,
+                self._tracker_fd,
+            )
+            pending.append((process, orders))
+        for process, orders in pending:
+            assert process.stdin is not None
+            # If the rank has died already, wait() says how.
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                # A writable buffer arrives as a bytearray, which the rank can free once it has its arguments.
+                pickle.dump((sys.path, pickle.dumps(orders), bytearray(work.data)), process.stdin, protocol=5)
+
+    def _start_rank(
+        self, place: placement.Placement, env: dict[str, str], descriptors: list[int]
+    ) -> tuple["subprocess.Popen[bytes]", int]:
+        log = Log(self._log_folder, place.rank)
+        with contextlib.ExitStack() as write_ends:
+
+            def pipe(receiver: Callable[[bytes], None]) -> int:
+                read_end, write_end = os.pipe()
+                self._selector.register(read_end, selectors.EVENT_READ, receiver)
+                write_ends.callback(os.close, write_end)
+                return write_end
+
+            report_fd = pipe(lambda chunk: self._ranks[place.local_rank].receive(chunk))
+            relayed = self._log_folder is not None or not streams_are_inheritable()
+            process = subprocess.Popen(
+                [spawn.get_executable(), *util._args_from_interpreter_flags(), "-c", BOOTSTRAP],  # type: ignore[attr-defined]
+                env={**env, **placement.rank_environment(place)},
+                pass_fds=(report_fd, self._tracker_fd, *descriptors),
+                stdin=subprocess.PIPE,
+                stdout=pipe(Relay("stdout", log)) if relayed else None,
+                stderr=pipe(Relay("stderr", log)) if relayed else None,
+                start_new_session=True,  # one signal then reaches the rank and its loader workers
+            )
+            self._ranks.append(Rank(place.local_rank, process, log))
+            self._tell_janitor(process.pid)
+        return process, report_fd
+
+    def _tell_janitor(self, pid: int) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._janitor_fd, f"{pid:+}\n".encode())
+
+    def wait(self) -> list[Any]:
+        """Return the ranks' results, or raise for the first that failed."""
+        while True:
+            self._read(POLL_SECONDS)
+            for rank in self._ranks:
+                if not rank.over and rank.process.poll() is not None:
+                    self._note_exit(rank)
+                if rank.refusal is not None:
+                    raise LaunchError(rank.refusal)
+            outcomes = [rank.outcome for rank in self._ranks]
+            error = verdict(outcomes, time.monotonic())
+            if error is not None:
+                raise error
+            if all(rank.over and not rank.outcome.failure for rank in self._ranks):
+                return [rank.result() for rank in self._ranks]
+
+    def _read(self, timeout: float) -> bool:
+        events = self._selector.select(timeout)
+        for key, _ in events:
+            chunk = os.read(key.fd, 1 << 20)
+            if chunk:
+                key.data(chunk)
+            else:
+                self._selector.unregister(key.fd)
+                os.close(key.fd)
+        return bool(events)
+
+    def _drain(self) -> None:
+        """Read what the pipes hold now. The bound is for a rank that never stops printing."""
+        for _ in range(32):
+            if not self._read(0):
+                return
+
+    def _note_exit(self, rank: Rank) -> None:
+        self._drain()
+        code = rank.process.returncode
+        if code != 0:  # after a clean exit, a program that the script left running on purpose may go on
+            _kill_group(rank.process.pid)
+        rank.over = True
+        self._tell_janitor(-rank.process.pid)
+        if code == 0:
+            rank.outcome.finished = rank.outcome.failure is None
+            return
+        summary = describe_death(code, limits.oom_kills() != self._oom_kills)
+        path = Path(crash_file(self._folder, rank.local_rank))
+        stack = path.read_text(errors="replace").partition("\nExtension modules:")[0] if path.exists() else ""
+        rank.log.write(f"Rank {rank.outcome.rank} {summary}.\n{stack}".encode())
+        if rank.outcome.finished:
+            warn(f"Rank {rank.outcome.rank} finished its work, and then {summary}.")
+        elif rank.outcome.failure is None:
+            rank.outcome.failure = Failure(time.monotonic(), summary, stack)
+
+    def _kill_ranks(self) -> None:
+        left = [rank for rank in self._ranks if not rank.over]
+        # All are stopped first, or the last to be killed would print errors about the loss of the first.
+        for sent in (signal.SIGSTOP, signal.SIGKILL):
+            for rank in left:
+                _kill_group(rank.process.pid, sent)
+        for rank in left:
+            _wait_briefly(rank.process, 10)  # a rank holds its GPU until it is reaped
+            self._tell_janitor(-rank.process.pid)
+        self._drain()
+        for rank in self._ranks:
+            rank.log.write(b"")  # a silent rank has a log too
+
+    def _close_pipes(self) -> None:
+        for key in list(self._selector.get_map().values()):
+            os.close(key.fd)
+
+
+def _kill_group(pid: int, sent: signal.Signals = signal.SIGKILL) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, sent)
+
+
+def _wait_briefly(process: "subprocess.Popen[bytes]", seconds: float = 1) -> None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _preparation(local_rank: int) -> dict[str, Any]:
+    # Not spawn.get_preparation_data(), which fixes the caller's start method as a side effect.
+    return {
+        "name": f"SpawnProcess-{local_rank + 1}",
+        "authkey": bytes(multiprocessing.current_process().authkey),
+        "sys_argv": sys.argv,
+        "orig_dir": multiprocessing.process.ORIGINAL_DIR,  # type: ignore[attr-defined]
+        **pickling.main_origin(),
+    }

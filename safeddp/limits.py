@@ -1,0 +1,57 @@
+"""What the kernel and the job's control group allow this process. Unknown limits are None."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def _words(path: Path) -> list[str]:
+    try:
+        return path.read_text().split()
+    except OSError:
+        return []
+
+
+def _cgroup_folders(controller: str) -> Iterator[Path]:
+    """Yield this process's control group and those above it, in either version of the layout."""
+    for line in _words(Path("/proc/self/cgroup")):
+        controllers, _, path = line.partition(":")[2].partition(":")
+        if not controllers or controller in controllers.split(","):
+            inner = Path(path.lstrip("/"))
+            yield from (CGROUPS / controllers / folder for folder in (inner, *inner.parents))
+
+
+def usable_cpus() -> int:
+    """Return how many CPUs this process may keep busy."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    for folder in _cgroup_folders("cpu"):
+        quota = _words(folder / "cpu.max") or _words(folder / "cpu.cfs_quota_us") + _words(folder / "cpu.cfs_period_us")
+        if len(quota) == 2 and quota[0].isdecimal():
+            cpus = min(cpus, math.ceil(int(quota[0]) / int(quota[1])))
+    return cpus
+
+
+def oom_kills() -> int | None:
+    """Return how many processes the out-of-memory killer has ended in this control group, or else on this node."""
+    files = [folder / name for folder in _cgroup_folders("memory") for name in ("memory.events", "memory.oom_control")]
+    for path in (*files, Path("/proc/vmstat")):
+        words = _words(path)
+        if "oom_kill" in words:
+            return int(words[words.index("oom_kill") + 1])
+    return None
+
+
+def max_map_count() -> int | None:
+    words = _words(Path("/proc/sys/vm/max_map_count"))
+    return int(words[0]) if words else None
+
+
+def shm_free_bytes() -> int | None:
+    try:
+        status = os.statvfs("/dev/shm")
+    except OSError:
+        return None
+    return status.f_bavail * status.f_frsize

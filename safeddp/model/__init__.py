@@ -1,0 +1,1 @@
+"""Plain inputs, synchronized batch norm and prepare()."""

@@ -1,0 +1,225 @@
+"""Converting batch-norm layers so that they use the statistics of all ranks."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parallel import DistributedDataParallel
+from torch.overrides import TorchFunctionMode
+
+from safeddp import patches, ranks
+from safeddp.errors import SafeDDPError
+from safeddp.messages import name_ranks, some, warn
+from safeddp.model.mixins import Mixin, mix_into
+from safeddp.model.plain import require_module, strip, with_metadata
+from safeddp.model.statistics import synced_batch_norm
+
+M = TypeVar("M", bound=nn.Module)
+
+
+class GroupHandle:
+    """Holds a process group, which can be neither copied nor pickled, in a layer that can be both."""
+
+    def __init__(self, group: Any) -> None:
+        self.group = group
+        self.members = dist.get_process_group_ranks(group)
+
+    def __deepcopy__(self, memo: Any) -> "GroupHandle":
+        return self
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"group": None, "members": self.members}
+
+    def get(self) -> Any:
+        if self.group is None and len(self.members) != ranks.world()[1]:
+            raise SafeDDPError(
+                f"This batch-norm layer was synchronized over {name_ranks(self.members)} and then pickled, which "
+                "loses the group. Call convert_sync_batchnorm(model, process_group) again."
+            )
+        return self.group
+
+
+class Synced(Mixin):
+    """What all converted layers have."""
+
+    @staticmethod
+    def name_for(base: type) -> str:
+        return base.__name__ if base.__name__.startswith("Sync") else f"Sync{base.__name__}"
+
+    def has_own_group(self) -> bool:
+        return bool(getattr(self, "_sync_group", None) or getattr(self, "process_group", None))
+
+    def _peers(self: Any) -> Any:
+        """Return the group to synchronize with, or None where the layer acts as plain batch norm."""
+        if not self.training or not ranks.has_group():
+            return None
+        group = (self._sync_group and self._sync_group.get()) or dist.group.WORLD
+        return group if group.size() > 1 else None
+
+
+class SyncedStock(Synced):
+    """For a layer whose `forward` is torch's."""
+
+    @staticmethod
+    def additions(base: Any) -> dict[str, Any]:
+        return {"_unsynced_forward": base.forward}
+
+    def forward(self, input: Tensor) -> Tensor:
+        if torch.jit.is_scripting():  # an exported model runs in one process
+            return self._unsynced_forward(input)  # type: ignore[attr-defined]
+        else:
+            return self._eager_forward(input)
+
+    @torch.jit.unused
+    def _eager_forward(self, input: Tensor) -> Tensor:
+        layer: Any = self
+        group = self._peers()
+        if group is None:
+            return layer._unsynced_forward(input)
+        return _uncompiled(_synced_forward)(layer, input, group)
+
+
+def _uncompiled(function: Any) -> Any:
+    """Keep torch.compile from tracing the collectives and the counts that follow from them."""
+    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+
+
+def _synced_forward(layer: Any, input: Tensor, group: Any) -> Tensor:
+    layer._check_input_dim(input)
+    momentum = layer.momentum or 0.0
+    tracking = layer.track_running_stats
+    if tracking and layer.num_batches_tracked is not None:
+        layer.num_batches_tracked.add_(1)
+        if layer.momentum is None:
+            momentum = 1.0 / float(layer.num_batches_tracked)
+    running = (layer.running_mean, layer.running_var) if tracking else (None, None)
+    return _batch_norm(group, input, *running, layer.weight, layer.bias, True, momentum, layer.eps)
+
+
+def _batch_norm(
+    group: Any,
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """`F.batch_norm` over a group."""
+    if not training:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+    # A MetaTensor would turn the Function's output into a view, which an in-place activation may not change.
+    plain, sources = strip(input)
+    output = synced_batch_norm(plain, running_mean, running_var, weight, bias, momentum, eps, group)
+    return with_metadata(output, sources) if sources and not torch.is_grad_enabled() else output
+
+
+class SyncedCustom(Synced):
+    """For a subclass with a `forward` of its own, which may call `super().forward` or `F.batch_norm`."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        own_forward = super().forward  # type: ignore[misc]
+        group = self._peers()
+        if group is None:
+            return own_forward(*args, **kwargs)
+        return _uncompiled(_Redirect(group).run)(own_forward, args, kwargs)
+
+
+class _Redirect(TorchFunctionMode):
+    def __init__(self, group: Any) -> None:
+        super().__init__()
+        self.group, self.used = group, False
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is F.batch_norm:
+            self.used = True
+            return _batch_norm(self.group, *args, **kwargs or {})
+        return func(*args, **kwargs or {})
+
+    def run(self, forward: Any, args: Any, kwargs: Any) -> Any:
+        with self:
+            output = forward(*args, **kwargs)
+        if not self.used:
+            warn(
+                f"{forward.__qualname__} calls neither super().forward nor F.batch_norm, so safeddp cannot "
+                "synchronize its statistics. Make it call one of them."
+            )
+        return output
+
+
+class BatchNorm(_BatchNorm):
+    """Stands in for torch's SyncBatchNorm, since DDP refuses that class and its subclasses on CPU."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        if input.dim() < 2:
+            raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
+
+
+class SyncedByTorch(Synced):
+    """For a subclass of torch's SyncBatchNorm, which synchronizes by itself on a GPU."""
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        (args, kwargs), sources = strip((args, kwargs))
+        output = super().forward(*args, **kwargs)  # type: ignore[misc]
+        training = self.training and torch.is_grad_enabled()  # type: ignore[attr-defined]
+        return with_metadata(output, sources) if sources and not training else output
+
+
+def _convert(layer: Any, group: Any) -> None:
+    cls = type(layer)
+    if cls is nn.SyncBatchNorm:
+        own_group = vars(layer).pop("process_group")
+        group, cls = group or own_group, BatchNorm
+    if issubclass(cls, nn.SyncBatchNorm):
+        layer.process_group = group or layer.process_group
+        mix_into(layer, SyncedByTorch)
+    elif not isinstance(layer, Synced):
+        layer._sync_group = None
+        mix_into(layer, SyncedStock if cls.forward is _BatchNorm.forward else SyncedCustom, cls)
+    if group is not None:
+        layer._sync_group = GroupHandle(group)
+
+
+def convert_sync_batchnorm(model: M, process_group: Any = None) -> M:
+    """Synchronize every batch-norm layer of `model` across ranks, in place, and return it.
+
+    A drop-in for `torch.nn.SyncBatchNorm.convert_sync_batchnorm` that takes MetaTensors, runs on CPU and CUDA, and
+    keeps each layer's class, hooks, buffers and parameters.
+    """
+    require_module(model, "convert_sync_batchnorm")
+    scripted = []
+    for name, layer in model.named_modules():
+        if isinstance(layer, _BatchNorm):
+            _convert(layer, process_group)
+        elif isinstance(layer, torch.jit.ScriptModule) and "BatchNorm" in layer.original_name:
+            scripted.append(name)
+    if scripted and ranks.world()[1] > 1:
+        warn(f"TorchScript layers cannot be synchronized: {some(scripted)}. Train the model before it is scripted.")
+    return model
+
+
+@contextmanager
+def torch_converts_safely() -> Iterator[None]:
+    """Give a script's own converter call, and layers that it built as SyncBatchNorm, the safe behaviour."""
+
+    def converter(cls: type, module: nn.Module, process_group: Any = None) -> nn.Module:
+        return convert_sync_batchnorm(module, process_group)
+
+    def ddp_init(original: Any, self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+        for layer in module.modules():
+            if isinstance(layer, nn.SyncBatchNorm):
+                _convert(layer, None)
+        original(self, module, *args, **kwargs)
+
+    with (
+        patches.replaced(nn.SyncBatchNorm, "convert_sync_batchnorm", classmethod(converter)),
+        patches.wrapped(DistributedDataParallel, "__init__", ddp_init),
+    ):
+        yield

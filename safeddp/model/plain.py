@@ -1,0 +1,84 @@
+"""Keeping MetaTensors out of a network, and giving its predictions their geometry back."""
+
+from typing import Any, TypeVar
+
+import torch
+from torch import nn
+
+from safeddp.errors import SafeDDPError
+from safeddp.model.mixins import Mixin, mix_into
+from safeddp.nests import map_leaves
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def is_meta_tensor(value: Any) -> bool:
+    # Known by its interface, so that a rank which never uses MONAI is spared the seconds that importing it takes.
+    return isinstance(value, torch.Tensor) and hasattr(type(value), "copy_meta_from")
+
+
+def _plain(value: Any) -> Any:
+    return value.as_subclass(torch.Tensor) if is_meta_tensor(value) else value
+
+
+def to_tensor(data: Any) -> Any:
+    """Turn every MetaTensor in a nest of dicts, lists and tuples into a plain tensor.
+
+    Nothing is copied, autograd is kept, and containers keep their types.
+    """
+    return map_leaves(_plain, data)
+
+
+def strip(data: Any) -> tuple[Any, list[Any]]:
+    """Return `to_tensor(data)` and the MetaTensors that were in it."""
+    found = []
+
+    def visit(value: Any) -> Any:
+        if is_meta_tensor(value):
+            found.append(value)
+        return _plain(value)
+
+    return map_leaves(visit, data), found
+
+
+def with_metadata(output: Any, sources: list[Any]) -> Any:
+    """Give each tensor in `output` the metadata that MONAI would have passed on to it from the inputs."""
+    from monai.data.meta_obj import get_track_meta
+
+    def attach(value: Any) -> Any:
+        if type(value) is not torch.Tensor:
+            return value
+        # Of several inputs, the one on the same grid is the image; the others are labels or conditions.
+        source = next((each for each in sources if each.shape[2:] == value.shape[2:]), sources[0])
+        result: Any = value.as_subclass(type(source))
+        return result.copy_meta_from(source, copy_attr=not source.is_batch)
+
+    return map_leaves(attach, output) if get_track_meta() else output
+
+
+class PlainInputs(Mixin):
+    """Strips in `__call__`, which leaves `forward` as it was for TorchScript and for signature checks."""
+
+    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+        (args, kwargs), sources = strip((args, kwargs))
+        output = super().__call__(*args, **kwargs)  # type: ignore[misc]
+        if sources and not (self.training and torch.is_grad_enabled()):
+            return with_metadata(output, sources)
+        return output
+
+
+def require_module(model: Any, caller: str) -> None:
+    if not isinstance(model, nn.Module):
+        kind = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
+        raise SafeDDPError(f"{caller}() takes an instance of torch.nn.Module, but got {kind}.")
+
+
+def with_plain_inputs(model: M) -> M:
+    """Make `model` see only plain tensors, in place, and return it.
+
+    With grad off or in eval mode, its outputs are MetaTensors with the input's geometry, as they are without safeddp.
+    In training they are plain tensors.
+    """
+    require_module(model, "with_plain_inputs")
+    mix_into(model, PlainInputs)
+    return model

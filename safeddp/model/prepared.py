@@ -1,0 +1,196 @@
+"""`prepare`: the device, synchronized batch norm, plain inputs and DDP, in the order that works."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from safeddp import ranks
+from safeddp.errors import SafeDDPError
+from safeddp.messages import some
+from safeddp.model.batchnorm import Synced, convert_sync_batchnorm
+from safeddp.model.plain import require_module, with_plain_inputs
+from safeddp.nests import to_device
+
+_DDP_OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters
+_BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")  # torch 2.14's name for the option, and the older one
+
+
+class _Wrapper(nn.Module):
+    """What a prepared model does at every world size."""
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            module = vars(self).get("_modules", {}).get("module")
+            if module is None or name.startswith("__"):  # the model's __deepcopy__ would drop the wrapper
+                raise
+        return getattr(module, name)
+
+    def _moved(self, args: Any, kwargs: Any) -> Any:
+        # The model's device now, so that a later model.cpu() or .to() is followed.
+        anchor = next(self.parameters(), None)
+        return to_device((args, kwargs), ranks.context().device if anchor is None else anchor.device)
+
+
+class Undistributed(_Wrapper):
+    """A prepared model that has no group, or no gradients to share."""
+
+    def __init__(self, module: nn.Module) -> None:
+        super().__init__()
+        self.module = module
+        self.training = module.training
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._moved(args, kwargs)
+        return self.module(*args, **kwargs)
+
+    def no_sync(self) -> AbstractContextManager[None]:
+        return nullcontext()
+
+
+class Distributed(_Wrapper, DistributedDataParallel):
+    """DDP that never communicates in evaluation, where the ranks may have different numbers of batches."""
+
+    def __init__(self, module: nn.Module, share_buffers: bool, **options: Any) -> None:
+        if not share_buffers:
+            options[next(name for name in _BUFFER_OPTIONS if name in _DDP_OPTIONS)] = False
+        with _dead_parameters_frozen(module):
+            super().__init__(module, **options)
+            self._reduced_names = [name for name, each in module.named_parameters() if self._is_reduced(name, each)]
+        self._drifting = _drifting_buffers(module, self.parameters_to_ignore) if share_buffers else []
+        self.training = module.training
+
+    def _is_reduced(self, name: str, parameter: nn.Parameter) -> bool:
+        return parameter.requires_grad and name not in self.parameters_to_ignore
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        with _dead_parameters_frozen(state["_modules"]["module"]):
+            super().__setstate__(state)
+
+    def will_sync_module_buffers(self) -> bool:
+        # Under Join, a rank that has finished mirrors DDP's own sequence of collectives, so that must stay.
+        return self._join_config.enable and super().will_sync_module_buffers()
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        args, kwargs = self._moved(args, kwargs)
+        if not torch.is_grad_enabled():
+            return self.module(*args, **kwargs)
+        try:
+            output = super().forward(*args, **kwargs)
+        except RuntimeError as error:
+            self._name_unused_parameters(error)
+            raise
+        if self._drifting and self.module.training and self.require_backward_grad_sync and not self._join_config.enable:
+            self._share_buffers()
+        return output
+
+    @torch.compiler.disable
+    def _share_buffers(self) -> None:
+        # After the step's forward, not before the next as in DDP, so that evaluation finds all ranks equal.
+        # Through .data, because autograd has saved batch norm's statistics, though it will not read them.
+        buffers = [getattr(layer, name).data for layer, name in self._drifting]
+        self._distributed_broadcast_coalesced(buffers, self.broadcast_bucket_size)
+
+    def _name_unused_parameters(self, error: RuntimeError) -> None:
+        found = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", str(error))
+        if found and not self.find_unused_parameters:
+            names = [self._reduced_names[int(index)] for index in found[1].split()]
+            raise SafeDDPError(
+                f"On rank {ranks.world()[0]}, these parameters got no gradient in the last step: {some(names, 20)}. "
+                "DDP waits for all of them, so that step's gradients were not joined. If they are never used, remove "
+                "them or call requires_grad_(False) on them before prepare(). If only some steps use them, call "
+                "prepare(model, find_unused_parameters=True)."
+            ) from None
+
+
+def _from_monai(layer: nn.Module, class_name: str) -> bool:
+    """Tell whether `layer` runs the forward of MONAI's class of that name."""
+    forward = type(layer).forward if not isinstance(layer, torch.jit.ScriptModule) else None
+    return getattr(forward, "__qualname__", "") == f"{class_name}.forward" and forward.__module__.startswith("monai.")
+
+
+@contextmanager
+def _dead_parameters_frozen(model: nn.Module) -> Iterator[None]:
+    """Hide from DDP the cross-attention parameters that MONAI's TransformerBlock builds even when it has no use for them."""
+    dead = [
+        parameter
+        for layer in model.modules()
+        if _from_monai(layer, "TransformerBlock") and not layer.with_cross_attention
+        for name, parameter in layer.named_parameters()
+        if name.startswith(("norm_cross_attn.", "cross_attn.")) and parameter.requires_grad
+    ]
+    for parameter in dead:
+        parameter.requires_grad_(False)
+    try:
+        yield
+    finally:
+        for parameter in dead:
+            parameter.requires_grad_(True)
+
+
+def _drifting_buffers(model: nn.Module, ignored: set[str]) -> list[tuple[nn.Module, str]]:
+    """Return the buffers that training may make differ between ranks."""
+
+    def stays_equal(layer: nn.Module, name: str) -> bool:
+        if isinstance(layer, Synced):
+            return name in ("running_mean", "running_var", "num_batches_tracked") and not layer.has_own_group()
+        return name == "relative_position_index" and _from_monai(layer, "WindowAttention")  # constant, and megabytes
+
+    return [
+        (layer, name)
+        for path, layer in model.named_modules()
+        for name, _ in layer.named_buffers(recurse=False)
+        if not stays_equal(layer, name) and f"{path}.{name}".lstrip(".") not in ignored
+    ]
+
+
+def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any) -> nn.Module:
+    """Collective. Move `model` to this rank's device, synchronize its batch norm, strip its inputs and wrap it in DDP.
+
+    `model` is changed in place. At every world size the result's `.module` is `model`, unknown attributes are looked up
+    on it, and inputs are moved to its device. `ddp_kwargs` go to `DistributedDataParallel`.
+    """
+    require_module(model, "prepare")
+    if any(isinstance(layer, (_Wrapper, DistributedDataParallel, nn.DataParallel)) for layer in model.modules()):
+        raise SafeDDPError("This model is wrapped for parallel training already. Call prepare(safeddp.unwrap(model)).")
+    share_buffers = all([ddp_kwargs.pop(name, None) in (None, True) for name in _BUFFER_OPTIONS])  # noqa: C419
+    unknown = [name for name in ddp_kwargs if name not in _DDP_OPTIONS]
+    if unknown:  # without a group DDP never sees them, and the misspelling would only show on the cluster
+        raise SafeDDPError(f"prepare() got {some(unknown)}, which DistributedDataParallel does not take.")
+
+    device = ranks.context().device
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # a script that made its own group may not have
+        ddp_kwargs.setdefault("device_ids", [device.index])
+    model.to(device)
+    if sync_batchnorm:
+        convert_sync_batchnorm(model, ddp_kwargs.get("process_group"))
+    with_plain_inputs(model)
+    if ranks.has_group() and any(parameter.requires_grad for parameter in model.parameters()):
+        return Distributed(model, share_buffers, **ddp_kwargs)
+    if ranks.world()[1] > 1:  # DDP refuses a frozen model, but its weights should be rank 0's all the same
+        group = ddp_kwargs.get("process_group")
+        for tensor in (*model.parameters(), *model.buffers()):
+            received = tensor.data.contiguous()
+            torch.distributed.broadcast(received, group=group, group_src=0)
+            tensor.data.copy_(received)
+    return Undistributed(model)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """Return the user's model from under DDP, `torch.compile` and `prepare`, in any stacking."""
+    require_module(model, "unwrap")
+    while True:
+        if isinstance(model, (Undistributed, DistributedDataParallel, nn.DataParallel)):
+            model = model.module
+        elif "_orig_mod" in model._modules:
+            model = model.get_submodule("_orig_mod")
+        else:
+            return model

@@ -1,0 +1,158 @@
+"""The table of everything that safeddp changes in torch and MONAI, and the means to apply and undo an entry."""
+
+import difflib
+import functools
+import inspect
+import os
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from safeddp.errors import LaunchError
+from safeddp.messages import warn
+
+DISABLE = "SAFEDDP_DISABLE"
+
+
+class Entry(NamedTuple):
+    target: str
+    reason: str
+
+
+TABLE = {
+    "process_group": Entry(
+        "`init_process_group`, `destroy_process_group`",
+        "A script's own call joins the running group, where torch would refuse a second one.",
+    ),
+    "own_gpu": Entry(
+        "`cuda.set_device`, `accelerator.set_device_index`, `Module.cuda`, `Module.to`, DDP's `device_ids`",
+        "Choosing another rank's GPU is an error at that line.",
+    ),
+    "collective_gpu": Entry(
+        "the argument check of `torch.distributed`'s collectives",
+        "Sending a tensor that is on another rank's GPU is an error at that line.",
+    ),
+    "thread_gpu": Entry(
+        "`threading.Thread`",
+        "A new thread starts on the rank's GPU, where CUDA would give it GPU 0.",
+    ),
+    "load_location": Entry(
+        "`torch.load` with no `map_location`",
+        "Tensors saved from any GPU load on the rank's own device.",
+    ),
+    "sync_batchnorm": Entry(
+        "`SyncBatchNorm.convert_sync_batchnorm`, and `SyncBatchNorm` layers given to DDP",
+        "They become safeddp's layers, which take MetaTensors and run on CPU too.",
+    ),
+    "loader_shutdown": Entry(
+        "the clean-up of an abandoned DataLoader iterator",
+        "It no longer holds an exception back for 5 s per busy worker.",
+    ),
+    "descriptor_limit": Entry(
+        "the soft limit on open files",
+        "It is raised to the hard limit, which needs no sudo.",
+    ),
+}
+
+_applied: dict[str, ExitStack] = {}
+
+
+def disabled(names: Iterable[str] | str = ()) -> frozenset[str]:
+    """Return `names` together with those in SAFEDDP_DISABLE, having checked that the table has them."""
+    given = names if isinstance(names, str) else ",".join(map(str, names))
+    found = set()
+    for source, text in (("disable", given), (DISABLE, os.environ.get(DISABLE, ""))):
+        for name in text.replace(",", " ").split():
+            if name not in TABLE:
+                guess = "".join(f" Did you mean {near!r}?" for near in difflib.get_close_matches(name, TABLE, 1))
+                raise LaunchError(f"{source} names {name!r}, which is unknown.{guess} Choose from: {', '.join(TABLE)}.")
+            found.add(name)
+    return frozenset(found)
+
+
+def apply(name: str, change: Callable[[], AbstractContextManager[Any]]) -> None:
+    """Enter `change()` as the table's entry `name`, unless that is on already or switched off."""
+    entry = TABLE[name]
+    if name in _applied or name in disabled():
+        return
+    stack = ExitStack()
+    try:
+        stack.enter_context(change())
+    except (AttributeError, ImportError) as moved:
+        warn(f"The protection {name!r} is off, because this version has moved a part of {entry.target}: {moved}")
+    else:
+        _applied[name] = stack
+
+
+def applied() -> list[str]:
+    return list(_applied)
+
+
+def undo(name: str) -> None:
+    if name in _applied:
+        _applied.pop(name).close()
+
+
+@contextmanager
+def restoring() -> Iterator[None]:
+    """On exit, undo the entries that were applied inside."""
+    before = applied()
+    try:
+        yield
+    finally:
+        for name in reversed(applied()):
+            if name not in before:
+                undo(name)
+
+
+@contextmanager
+def replaced(owner: Any, name: str, new: Any) -> Iterator[None]:
+    """Put `new` in place of an attribute of a class or module."""
+    old = inspect.getattr_static(owner, name)
+    inherited = name not in vars(owner)
+    _rebind(owner, name, old, new)
+    try:
+        yield
+    finally:
+        if inherited:
+            delattr(owner, name)
+        else:
+            _rebind(owner, name, new, old)
+
+
+def _rebind(owner: Any, name: str, old: Any, new: Any) -> None:
+    setattr(owner, name, new)
+    if isinstance(owner, ModuleType):  # `from torch.distributed import init_process_group` made copies of the name
+        for module in list(sys.modules.values()):
+            if issubclass(type(module), ModuleType):
+                namespace = object.__getattribute__(module, "__dict__")  # any other way would load a lazy module
+                if namespace.get(name) is old:
+                    namespace[name] = new
+
+
+def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
+    """Send calls of a function or method to `wrapper(original, *args, **kwargs)`."""
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, *args, **kwargs)
+
+    return replaced(owner, name, call)
+
+
+@contextmanager
+def environment(values: Mapping[str, str]) -> Iterator[None]:
+    """Set environment variables, and put back what they were."""
+    before = {name: os.environ.get(name) for name in values}
+    os.environ.update(values)
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value

@@ -1,0 +1,56 @@
+"""Turning objects into bytes for another process of the same job.
+
+torch's own format is used because it keeps aliased tensors aliased, and lets the receiver choose the device: a plainly
+pickled CUDA tensor comes back on the sender's GPU.
+"""
+
+import io
+import os
+import sys
+from types import FunctionType, SimpleNamespace
+from typing import Any
+
+import cloudpickle
+import torch
+
+
+def main_origin() -> dict[str, str]:
+    """Say how another process imports this one's `__main__`, in multiprocessing's terms. Empty in a notebook."""
+    main = sys.modules["__main__"]
+    name = getattr(getattr(main, "__spec__", None), "name", None)
+    if name is not None:
+        # A package's __main__.py has no guard by custom, so multiprocessing never imports it again.
+        return {} if name.rpartition(".")[2] == "__main__" else {"init_main_from_name": name}
+    path = getattr(main, "__file__", None)
+    if path and os.path.isfile(path) and not hasattr(main, "get_ipython"):
+        return {"init_main_from_path": os.path.abspath(path)}
+    return {}
+
+
+class Pickler(cloudpickle.Pickler):
+    """Pickles by name what the receiver can import, a script's own definitions too, and the rest by value."""
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, (type, FunctionType)) and obj.__module__ == "__main__" and main_origin():
+            found: Any = sys.modules["__main__"]
+            for part in obj.__qualname__.split("."):
+                found = getattr(found, part, None)
+            if found is obj:
+                return NotImplemented
+        return super().reducer_override(obj)
+
+
+def dumps(obj: Any, pickler: type[Pickler] = Pickler) -> bytes:
+    buffer = io.BytesIO()
+    module = SimpleNamespace(__name__=__name__, Pickler=pickler)
+    torch.save(obj, buffer, pickle_module=module, pickle_protocol=5)
+    return buffer.getvalue()
+
+
+def loads(data: bytes | bytearray, gpu: torch.device | None = None) -> Any:
+    """Undo `dumps`. Tensors that were on a GPU go to `gpu`, or else to the CPU."""
+
+    def place(storage: torch.UntypedStorage, location: str) -> Any:
+        return storage.to(device=gpu) if gpu is not None and location.startswith("cuda") else storage
+
+    return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
