@@ -50,7 +50,7 @@ def dumps(obj: Any, pickler: type[Pickler] = Pickler) -> bytes:
 def loads(data: bytes | bytearray, gpu: torch.device | None = None) -> Any:
     """Undo `dumps`. Tensors that were on a GPU go to `gpu`, or else to the CPU."""
 
-    def place(storage: torch.UntypedStorage, location: str) -> Any:
+    def place(storage: Any, location: str) -> Any:
         return storage.to(device=gpu) if gpu is not None and location.startswith("cuda") else storage
 
     return torch.load(io.BytesIO(data), map_location=place, weights_only=False)

@@ -133,7 +133,7 @@ def _all_gather_bytes(message: bytes) -> list[bytes]:
     dist.all_gather(lengths, torch.tensor([len(message)], device="cpu"), group=group)
     # One broadcast per rank needs no padding to the longest message, which may be a whole checkpoint.
     buffers = [bytearray(message if source == rank else int(length)) for source, length in enumerate(lengths)]
-    works = [
+    works: list[Any] = [
         dist.broadcast(torch.frombuffer(buffer, dtype=torch.uint8), source, group=group, async_op=True)
         for source, buffer in enumerate(buffers)
     ]

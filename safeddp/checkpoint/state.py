@@ -79,7 +79,7 @@ def load_checkpoint(
     if not collective:
         return _restore(file, read(file, trust), into or {})
     reads = ranks.world()[0] == 0
-    content = ranks.exchange(lambda: read(file, trust) if reads else None, "load_checkpoint()", CheckpointError)[0]
+    content: Any = ranks.exchange(lambda: read(file, trust) if reads else None, "load_checkpoint()", CheckpointError)[0]
 
     def restore() -> None:
         _restore(file, content, into or {})

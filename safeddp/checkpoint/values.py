@@ -35,8 +35,9 @@ def storable(value: Any, where: str) -> Any:
         return storable(vars(value), where)
     if isinstance(value, Mapping):
         items = {storable(key, f"a key of {where}"): storable(each, f"{where}[{key!r}]") for key, each in value.items()}
-        result: Any = type(value)(items) if type(value) in (OrderedDict, Counter) else items
-        if hasattr(value, "_metadata") and type(value) is OrderedDict:  # the layers' versions, which loading consults
+        kind: Any = type(value) if type(value) in (OrderedDict, Counter) else dict
+        result = kind(items)
+        if kind is OrderedDict and hasattr(value, "_metadata"):  # the layers' versions, which loading consults
             result._metadata = storable(value._metadata, where)
         return result
     for kind in (list, tuple, set):

@@ -20,7 +20,7 @@ _WRAPPERS = ("module", "_orig_mod")
 
 @dataclass(frozen=True)
 class LoadReport:
-    """The model's tensors that were `loaded`, `missing` from the file or `mismatched` in shape, and the file's others."""
+    """Names of tensors: `loaded`, `missing` from the file, `unexpected` by the model, and `mismatched` in shape."""
 
     loaded: list[str]
     missing: list[str]

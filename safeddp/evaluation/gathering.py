@@ -10,20 +10,18 @@ from safeddp import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.messages import by_rank
 from safeddp.model.plain import to_tensor
-from safeddp.nests import map_leaves, to_device
+from safeddp.nests import map_tensors, to_device
 
 
 def compact(data: Any) -> Any:
     """Detach the tensors in a nest, and copy those that are views, whose whole base would otherwise be sent."""
 
     def visit(value: Any) -> Any:
-        if not isinstance(value, torch.Tensor):
-            return value
         if value.layout == torch.strided and value.untyped_storage().nbytes() > value.nbytes:
             return value.detach().clone()
         return value.detach() if value.requires_grad else value
 
-    return map_leaves(visit, data)
+    return map_tensors(visit, data)
 
 
 def _part(values: Any) -> Any:
@@ -70,7 +68,7 @@ def join(parts: Sequence[Any], what: str = "gather()") -> Any:
 def gather(values: Any) -> Any:
     """Collective. Join each rank's list, array or tensor along the first axis, in rank order, on every rank.
 
-    A tensor comes back plain, detached and on the device of this rank's own. Tensors inside a list come back on the CPU.
+    A tensor comes back plain, detached and on the device that it was on. Tensors inside a list come back on the CPU.
     """
     joined = join(ranks.exchange(lambda: _part(values), "gather()"))
     if isinstance(joined, torch.Tensor):

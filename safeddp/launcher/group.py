@@ -120,12 +120,17 @@ class Group:
         if dist.is_initialized():
             running = Numbers(dist.get_backend(), dist.get_world_size(), dist.get_rank())
         asked = requested(call, os.environ, running, on_gpu)
+        timeout = call.get("timeout") or self.timeout
         if dist.is_initialized():
             used = self._own_calls is None or self._calls() != self._own_calls
             action = reconcile(asked, running, used)
+            if action == "absorb" and timeout != self.timeout and not used:
+                # Older torch cannot change the timeout of a gloo group that is up. Meet first, under the old one.
+                dist.barrier(group=ranks.control_group())
+                action = "reopen"
         else:  # the script destroyed the group, so there is nothing to contradict
             action = "reopen" if asked[1:] == running[1:] else "replace"
-        self.backend, self.timeout = asked.backend, call.get("timeout") or self.timeout
+        self.backend, self.timeout = asked.backend, timeout
         if action == "absorb":
             if call.get("timeout"):
                 self._apply_timeout()
@@ -163,7 +168,7 @@ class Group:
 
     @contextmanager
     def absorbing_script_calls(self) -> Iterator[None]:
-        dist.ProcessGroup._get_sequence_number_for_group  # noqa: B018  # switch off now if it has moved
+        inspect.getattr_static(dist.ProcessGroup, "_get_sequence_number_for_group")  # switch off now if it has moved
         with (
             patches.wrapped(dist, "init_process_group", self._script_init),
             patches.wrapped(dist, "destroy_process_group", self._script_destroy),

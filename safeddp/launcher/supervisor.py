@@ -66,6 +66,7 @@ class Rank:
                 self.log.write(f"{content.details}\n".encode(errors="replace"))
             elif kind == "abandoning":
                 self.outcome.abandoning = content
+                self.log.write(f"While leaving its group:\n{content.details}\n".encode(errors="replace"))
             elif kind == "renumbered":
                 self.outcome.rank = self.log.rank = content
             elif kind == "refused":

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from types import FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torch.overrides import TorchFunctionMode
 from safeddp import patches, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.messages import name_ranks, some, warn
+from safeddp.model.compiling import graph_break
 from safeddp.model.mixins import Mixin, mix_into
 from safeddp.model.plain import require_module, strip, with_metadata
 from safeddp.model.statistics import synced_batch_norm
@@ -58,20 +60,25 @@ class Synced(Mixin):
         """Return the group to synchronize with, or None where the layer acts as plain batch norm."""
         if not self.training or not ranks.has_group():
             return None
-        group = (self._sync_group and self._sync_group.get()) or dist.group.WORLD
+        group: Any = (self._sync_group and self._sync_group.get()) or dist.group.WORLD
         return group if group.size() > 1 else None
+
+
+def _renamed(function: Any, name: str) -> Any:
+    """Copy a function under another name, by which TorchScript tells methods apart."""
+    result = FunctionType(function.__code__, function.__globals__, name, function.__defaults__, function.__closure__)
+    result.__annotations__ = function.__annotations__
+    return result
 
 
 class SyncedStock(Synced):
     """For a layer whose `forward` is torch's."""
 
-    @staticmethod
-    def additions(base: Any) -> dict[str, Any]:
-        return {"_unsynced_forward": base.forward}
+    _unsynced_forward = _renamed(_BatchNorm.forward, "_unsynced_forward")
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():  # an exported model runs in one process
-            return self._unsynced_forward(input)  # type: ignore[attr-defined]
+            return self._unsynced_forward(input)
         else:
             return self._eager_forward(input)
 
@@ -81,12 +88,7 @@ class SyncedStock(Synced):
         group = self._peers()
         if group is None:
             return layer._unsynced_forward(input)
-        return _uncompiled(_synced_forward)(layer, input, group)
-
-
-def _uncompiled(function: Any) -> Any:
-    """Keep torch.compile from tracing the collectives and the counts that follow from them."""
-    return torch.compiler.disable(function) if torch.compiler.is_compiling() else function
+        return graph_break(_synced_forward)(layer, input, group)
 
 
 def _synced_forward(layer: Any, input: Tensor, group: Any) -> Tensor:
@@ -97,8 +99,8 @@ def _synced_forward(layer: Any, input: Tensor, group: Any) -> Tensor:
         layer.num_batches_tracked.add_(1)
         if layer.momentum is None:
             momentum = 1.0 / float(layer.num_batches_tracked)
-    running = (layer.running_mean, layer.running_var) if tracking else (None, None)
-    return _batch_norm(group, input, *running, layer.weight, layer.bias, True, momentum, layer.eps)
+    mean, var = (layer.running_mean, layer.running_var) if tracking else (None, None)
+    return _batch_norm(group, input, mean, var, layer.weight, layer.bias, True, momentum, layer.eps)
 
 
 def _batch_norm(
@@ -129,7 +131,7 @@ class SyncedCustom(Synced):
         group = self._peers()
         if group is None:
             return own_forward(*args, **kwargs)
-        return _uncompiled(_Redirect(group).run)(own_forward, args, kwargs)
+        return graph_break(_Redirect(group).run)(own_forward, args, kwargs)
 
 
 class _Redirect(TorchFunctionMode):

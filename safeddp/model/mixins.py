@@ -16,11 +16,6 @@ class Mixin:
     def name_for(base: type) -> str:
         return base.__name__
 
-    @staticmethod
-    def additions(base: Any) -> dict[str, Any]:
-        """Return the class attributes that depend on the class being extended."""
-        return {}
-
     def __reduce_ex__(self, protocol: Any) -> Any:
         # Pickle finds classes by name, and a made class has none, so store the recipe.
         made = next(cls for cls in type(self).__mro__ if "_recipe" in vars(cls))
@@ -34,7 +29,7 @@ def _recipe(cls: type) -> tuple[type, ...]:
     return (*_recipe(base), mixin)
 
 
-def rebuild(base: type, *mixins: type[Mixin]) -> Any:
+def rebuild(base: type, *mixins: Any) -> Any:
     """Make the empty object that pickle fills. Stored models name this function and the mixins, so they stay put."""
     for mixin in mixins:
         base = mixed(mixin, base)
@@ -48,13 +43,12 @@ def mixed(mixin: Any, base: Any) -> type:
         "__module__": __name__,
         "__doc__": base.__doc__,
         "__annotations__": getattr(base, "__annotations__", {}),  # TorchScript reads them from the class itself
-        **mixin.additions(base),
     }
     if getattr(base, "cls_to_become", None) is not None:  # a lazy layer changes its class on its first call
         namespace["cls_to_become"] = mixed(mixin, base.cls_to_become)
     return type(base)(mixin.name_for(base), (mixin, base), namespace)
 
 
-def mix_into(module: nn.Module, mixin: type[Mixin], base: type | None = None) -> None:
+def mix_into(module: nn.Module, mixin: Any, base: type | None = None) -> None:
     if not isinstance(module, mixin):
         object.__setattr__(module, "__class__", mixed(mixin, base or type(module)))

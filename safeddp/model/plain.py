@@ -6,8 +6,9 @@ import torch
 from torch import nn
 
 from safeddp.errors import SafeDDPError
+from safeddp.model.compiling import runs_eagerly
 from safeddp.model.mixins import Mixin, mix_into
-from safeddp.nests import map_leaves
+from safeddp.nests import map_tensors
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -26,9 +27,10 @@ def to_tensor(data: Any) -> Any:
 
     Nothing is copied, autograd is kept, and containers keep their types.
     """
-    return map_leaves(_plain, data)
+    return map_tensors(_plain, data)
 
 
+@runs_eagerly(callees_too=True)
 def strip(data: Any) -> tuple[Any, list[Any]]:
     """Return `to_tensor(data)` and the MetaTensors that were in it."""
     found = []
@@ -38,9 +40,10 @@ def strip(data: Any) -> tuple[Any, list[Any]]:
             found.append(value)
         return _plain(value)
 
-    return map_leaves(visit, data), found
+    return map_tensors(visit, data), found
 
 
+@runs_eagerly(callees_too=True)
 def with_metadata(output: Any, sources: list[Any]) -> Any:
     """Give each tensor in `output` the metadata that MONAI would have passed on to it from the inputs."""
     from monai.data.meta_obj import get_track_meta
@@ -53,18 +56,23 @@ def with_metadata(output: Any, sources: list[Any]) -> Any:
         result: Any = value.as_subclass(type(source))
         return result.copy_meta_from(source, copy_attr=not source.is_batch)
 
-    return map_leaves(attach, output) if get_track_meta() else output
+    return map_tensors(attach, output) if get_track_meta() else output
 
 
 class PlainInputs(Mixin):
     """Strips in `__call__`, which leaves `forward` as it was for TorchScript and for signature checks."""
 
+    @runs_eagerly(callees_too=False)
     def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
         (args, kwargs), sources = strip((args, kwargs))
-        output = super().__call__(*args, **kwargs)  # type: ignore[misc]
+        output = self._call_plainly(args, kwargs)
         if sources and not (self.training and torch.is_grad_enabled()):
             return with_metadata(output, sources)
         return output
+
+    def _call_plainly(self, args: Any, kwargs: Any) -> Any:
+        # Compilation starts here. It would not start inside torch's own modules, such as Sequential.
+        return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 
 def require_module(model: Any, caller: str) -> None:

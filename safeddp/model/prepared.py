@@ -14,6 +14,7 @@ from safeddp import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.messages import some
 from safeddp.model.batchnorm import Synced, convert_sync_batchnorm
+from safeddp.model.compiling import runs_eagerly
 from safeddp.model.plain import require_module, with_plain_inputs
 from safeddp.nests import to_device
 
@@ -33,6 +34,7 @@ class _Wrapper(nn.Module):
                 raise
         return getattr(module, name)
 
+    @runs_eagerly(callees_too=True)
     def _moved(self, args: Any, kwargs: Any) -> Any:
         # The model's device now, so that a later model.cpu() or .to() is followed.
         anchor = next(self.parameters(), None)
@@ -47,6 +49,7 @@ class Undistributed(_Wrapper):
         self.module = module
         self.training = module.training
 
+    @runs_eagerly(callees_too=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._moved(args, kwargs)
         return self.module(*args, **kwargs)
@@ -78,6 +81,7 @@ class Distributed(_Wrapper, DistributedDataParallel):
         # Under Join, a rank that has finished mirrors DDP's own sequence of collectives, so that must stay.
         return self._join_config.enable and super().will_sync_module_buffers()
 
+    @runs_eagerly(callees_too=False)
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._moved(args, kwargs)
         if not torch.is_grad_enabled():
@@ -91,7 +95,7 @@ class Distributed(_Wrapper, DistributedDataParallel):
             self._share_buffers()
         return output
 
-    @torch.compiler.disable
+    @runs_eagerly(callees_too=True)
     def _share_buffers(self) -> None:
         # After the step's forward, not before the next as in DDP, so that evaluation finds all ranks equal.
         # Through .data, because autograd has saved batch norm's statistics, though it will not read them.
@@ -118,7 +122,7 @@ def _from_monai(layer: nn.Module, class_name: str) -> bool:
 
 @contextmanager
 def _dead_parameters_frozen(model: nn.Module) -> Iterator[None]:
-    """Hide from DDP the cross-attention parameters that MONAI's TransformerBlock builds even when it has no use for them."""
+    """Hide from DDP the cross-attention parameters that MONAI's TransformerBlock builds and never uses."""
     dead = [
         parameter
         for layer in model.modules()

@@ -1,0 +1,37 @@
+# Each target sets up the virtual environment that it needs.
+PYTHON ?= python3
+VENV ?= .venv
+OLDEST ?= .venv-oldest
+
+.PHONY: demo test test-oldest lint format bench
+
+demo: $(VENV)/.tutorials
+	$(VENV)/bin/python tutorials/swinunetr.py $(ARGS)
+
+test: $(VENV)/.dev
+	$(VENV)/bin/python -m pytest $(ARGS)
+
+test-oldest: $(OLDEST)/.ready
+	$(OLDEST)/bin/python -m pytest -m internals $(ARGS)
+
+lint: $(VENV)/.dev
+	$(VENV)/bin/ruff check .
+	$(VENV)/bin/ruff format --check .
+	$(VENV)/bin/mypy
+
+format: $(VENV)/.dev
+	$(VENV)/bin/ruff format .
+	$(VENV)/bin/ruff check --fix .
+
+bench: $(VENV)/.dev
+	set -e; for script in benchmarks/bench_*.py; do $(VENV)/bin/python $$script; done
+
+$(VENV)/.tutorials $(VENV)/.dev: $(VENV)/.%: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install -e '.[$*]'
+	touch $@
+
+$(OLDEST)/.ready: pyproject.toml
+	$(PYTHON) -m venv $(OLDEST)
+	$(OLDEST)/bin/python -m pip install -e '.[test]' 'torch==2.8.*' 'torchvision==0.23.*' 'monai==1.5.*'
+	touch $@

@@ -1,0 +1,43 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+from tests.pool import Pool
+
+settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=60)
+settings.load_profile("quick")
+
+
+def pytest_configure(config):
+    # Only the `gpu` tests see a GPU, in processes of their own; the rest mean the same on every machine.
+    config.gpu_environment = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
+    config.has_gpu = torch.cuda.device_count() > 0
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # for the tests of stock torch too
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not item.config.has_gpu:
+        pytest.skip("needs a CUDA GPU")
+
+
+@pytest.fixture(scope="session")
+def on_ranks():
+    """`on_ranks(3)(function, *args)` runs the function on three ranks."""
+    pools = {}
+    yield lambda size: pools.setdefault(size, Pool(size))
+    for pool in pools.values():
+        pool.close()
+
+
+@pytest.fixture
+def two_ranks(on_ranks):
+    return on_ranks(2)
+
+
+@pytest.fixture
+def three_ranks(on_ranks):
+    return on_ranks(3)

@@ -1,0 +1,72 @@
+import threading
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from monai.data import MetaTensor
+
+import safeddp
+from tests.helpers import failure
+
+KINDS = {
+    "list": lambda rows: [{"row": row} for row in rows],
+    "array": lambda rows: np.array(rows, dtype=np.int16),
+    "strings": lambda rows: np.array([str(row) for row in rows]),
+    "tensor": lambda rows: torch.tensor(rows, dtype=torch.bfloat16, requires_grad=True) * 1,
+    "meta": lambda rows: MetaTensor(torch.tensor(rows)),
+}
+
+
+def gather_own(parts):
+    return safeddp.gather(parts[safeddp.context().rank])
+
+
+def gather_rows(kind, shares):
+    return gather_own([KINDS[kind](rows) for rows in shares])
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@settings(max_examples=15)
+@given(st.lists(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 99)), max_size=3), min_size=3, max_size=3))
+def test_any_lengths_are_joined_in_rank_order(on_ranks, kind, shares):
+    expected = safeddp.to_tensor(KINDS[kind]([row for rows in shares for row in rows]))
+    for found in on_ranks(3)(gather_rows, kind, shares):
+        assert type(found) is type(expected)
+        assert getattr(found, "dtype", None) == getattr(expected, "dtype", None)
+        assert found == expected if kind == "list" else found.tolist() == expected.tolist()
+
+
+def test_a_rank_with_no_cases_may_give_an_empty_list(two_ranks):
+    assert [each.shape for each in two_ranks(gather_own, [[], torch.ones(2, 3)])] == [(2, 3)] * 2
+
+
+@pytest.mark.parametrize(
+    ("other", "description"),
+    [
+        (torch.ones(1, 4), "tensor float32[1, 4]"),
+        (torch.ones(1, 3, dtype=torch.int32), "tensor int32[1, 3]"),
+        (np.ones((1, 3), "float32"), "array float32[1, 3]"),
+        ([1], "a list of 1"),
+    ],
+)
+def test_values_that_cannot_be_joined_raise_on_every_rank(two_ranks, other, description):
+    for message in two_ranks(failure, gather_own, [torch.ones(2, 3), other]):
+        assert f"rank 0   tensor float32[2, 3]\n  rank 1   {description}" in message
+
+
+def one_rank_cannot_send():
+    return [failure(gather_own, [[1], bad]) for bad in ([threading.Lock()], torch.tensor(1.0), {"a": 1})]
+
+
+def test_one_ranks_bad_value_raises_on_every_rank(two_ranks):
+    for lock, scalar, mapping in two_ranks(one_rank_cannot_send):
+        assert "rank 1   TypeError: cannot pickle" in lock
+        assert "Write gather([value])" in scalar
+        assert "not a dict" in mapping
+
+
+def test_one_process_gets_its_own_values():
+    assert safeddp.gather((1, "a")) == [1, "a"]
+    assert type(safeddp.gather(MetaTensor(torch.ones(2)))) is torch.Tensor

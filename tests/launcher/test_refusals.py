@@ -1,0 +1,69 @@
+"""What launch refuses before any rank starts."""
+
+import argparse
+import subprocess
+import threading
+
+import pytest
+import torch
+
+import safeddp
+from tests.helpers import run_python, write_script
+
+
+def worker(local_rank, args=None):
+    pass
+
+
+def yielding(local_rank):
+    yield
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"nprocs": 0}, "nprocs is 0.*Leave nprocs out"),
+        ({"nprocs": "2"}, "whole number"),
+        ({"nprocs": 2, "backend": "nccl"}, "2 ranks and 0 GPUs. Leave backend out"),
+        ({"backend": "mpi"}, "'nccl', 'gloo' or None"),
+        ({"timeout": 0}, "positive number of seconds"),
+        ({"args": (1, 2)}, r"worker\(local_rank, args=None\) cannot take"),
+        ({"main_worker": lambda: None}, "cannot take the local rank"),
+        ({"main_worker": None}, "must be a function"),
+        ({"main_worker": yielding}, "runs nothing"),
+        ({"args": argparse.Namespace()}, r"args=\(args,\)"),
+        (
+            {"args": (argparse.Namespace(io={"lock": threading.Lock()}),)},
+            r"args\[0\].io\['lock'\] .* inside the worker",
+        ),
+        ({"disable": ["sync_batchnrm"]}, "Did you mean 'sync_batchnorm'"),
+        ({"join": False}, "only join=True"),
+        ({"start_method": "fork"}, "only start_method='spawn'"),
+        ({"log_dir": "/dev/null/logs"}, "cannot be made"),
+    ],
+)
+def test_refused_with_no_process_started(options, message, monkeypatch):
+    monkeypatch.setattr(subprocess, "Popen", None)
+    with pytest.raises(safeddp.LaunchError, match=message):
+        safeddp.launch(**{"main_worker": worker, **options})
+
+
+def test_more_nccl_ranks_than_gpus(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 2)
+    with pytest.raises(safeddp.LaunchError, match=r"3 ranks and 2 GPUs. Lower nprocs, or pass backend='gloo'"):
+        safeddp.launch(worker, nprocs=3)
+
+
+@pytest.mark.parametrize(("extra", "runs"), [("", 1), ("    if __name__ == '__main__': pass", 2)])
+def test_a_missing_guard(tmp_path, extra, runs):
+    source = f"""
+    import safeddp
+    print("top level")
+{extra}
+    safeddp.launch(print)
+    """
+    status, output = run_python(write_script(tmp_path, source))
+    assert status == 1
+    assert "LaunchError" in output
+    assert "under\n    if __name__ == '__main__':" in output
+    assert output.count("top level") == runs

@@ -1,0 +1,72 @@
+"""Real ranks that stay up between tests, since each new process pays seconds to import torch and MONAI."""
+
+import contextlib
+import multiprocessing
+import os
+import signal
+import threading
+import time
+
+import torch
+
+import safeddp
+from safeddp import pickling
+
+
+def serve(local_rank, connections):
+    connection = connections[local_rank]
+    connection.send(os.getpid())
+    while request := connection.recv_bytes():
+        function, args = pickling.loads(request)
+        torch.manual_seed(0)
+        connection.send_bytes(pickling.dumps(function(*args)))
+
+
+class Pool:
+    """`pool(function, *args)` calls the function on every rank of one `launch`, and returns the results."""
+
+    def __init__(self, size):
+        self.size = size
+        self._thread = None
+
+    def _start(self):
+        self._ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(self.size)), strict=True)
+        self._error, self._pids = None, []
+
+        def run():
+            try:
+                safeddp.launch(serve, args=(theirs,), nprocs=self.size, backend="gloo", timeout=100)
+            except Exception as error:
+                self._error = error
+
+        self._thread = threading.Thread(target=run, daemon=True)
+        self._thread.start()
+        self._pids = [self._ready(connection, time.monotonic() + 100).recv() for connection in self._ours]
+
+    def _ready(self, connection, deadline):
+        while not connection.poll(0.05):
+            if not self._thread.is_alive():
+                raise self._error
+            if time.monotonic() > deadline:
+                raise TimeoutError("the ranks did not answer")
+        return connection
+
+    def __call__(self, function, *args, limit=120):
+        try:
+            if self._thread is None:
+                self._start()
+            for connection in self._ours:
+                connection.send_bytes(pickling.dumps((function, args)))
+            deadline = time.monotonic() + limit
+            return [pickling.loads(self._ready(connection, deadline).recv_bytes()) for connection in self._ours]
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self):
+        if self._thread is not None:
+            if self._thread.is_alive() and self._pids:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(self._pids[0], signal.SIGKILL)  # launch ends the others
+            self._thread.join(20)
+            self._thread = None

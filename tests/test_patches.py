@@ -1,0 +1,67 @@
+import sys
+import types
+
+import pytest
+import torch
+
+import safeddp
+from safeddp import patches
+from safeddp.messages import by_rank, name_ranks
+from tests.helpers import caught_warnings
+
+pytestmark = pytest.mark.internals
+
+
+def originals():
+    return [
+        torch.distributed.init_process_group,
+        torch.cuda.set_device,
+        torch.nn.Module.to,
+        torch.nn.parallel.DistributedDataParallel.__init__,
+        vars(torch.nn.SyncBatchNorm)["convert_sync_batchnorm"],
+        torch.serialization._get_restore_location,
+        torch.utils.data.DataLoader._get_iterator,
+    ]
+
+
+@pytest.mark.parametrize("name", patches.TABLE)
+def test_each_entry_applies_on_this_torch_and_can_be_switched_off(name):
+    before = originals()
+    with safeddp.init():
+        assert name in patches.applied()
+    with safeddp.init(disable=[name]):
+        assert set(patches.applied()) == set(patches.TABLE) - {name}
+    assert patches.applied() == []
+    assert originals() == before
+
+
+def test_the_environment_switches_entries_off(monkeypatch):
+    monkeypatch.setenv("SAFEDDP_DISABLE", "own_gpu, load_location")
+    with safeddp.init():
+        assert set(patches.TABLE) - set(patches.applied()) == {"own_gpu", "load_location"}
+    monkeypatch.setenv("SAFEDDP_DISABLE", "own_gpus")
+    with pytest.raises(safeddp.LaunchError, match=r"SAFEDDP_DISABLE names 'own_gpus'.*mean 'own_gpu'"):
+        safeddp.init()
+
+
+def test_a_moved_private_name_costs_one_protection_and_one_warning(monkeypatch):
+    monkeypatch.delattr(torch.serialization, "_get_restore_location")
+    with caught_warnings() as caught, safeddp.init():
+        assert set(patches.TABLE) - set(patches.applied()) == {"load_location"}
+    assert len(caught) == 1
+    assert "'load_location' is off" in caught[0]
+
+
+def test_a_name_imported_earlier_is_patched_and_restored(monkeypatch):
+    script = types.ModuleType("script")
+    original = script.init_process_group = torch.distributed.init_process_group
+    monkeypatch.setitem(sys.modules, "script", script)
+    with safeddp.init():
+        script.init_process_group("gloo", rank=0, world_size=1)
+    assert script.init_process_group is original
+
+
+def test_ranks_are_named_in_runs():
+    assert name_ranks([2]) == "rank 2"
+    assert name_ranks([5, 0, 3, 4]) == "ranks 0, 3-5"
+    assert by_rank(enumerate("abb")) == "  rank 0      a\n  ranks 1-2   b"
