@@ -1,0 +1,109 @@
+"""Train SwinUNETR to segment grey and white matter in a brain MRI, on any number of GPUs or CPU ranks.
+
+    python tutorials/swinunetr.py --nprocs 2
+    python tutorials/swinunetr.py --data Task04_Hippocampus/dataset.json
+
+By default it learns from slabs of one image, the MNI152 template (see tutorial_data.py). That shows the machinery at
+work, and says nothing about accuracy on patients.
+"""
+
+import argparse
+from pathlib import Path
+
+import torch
+from monai import transforms as T
+from monai.data import CacheDataset, Dataset, decollate_batch
+from monai.inferers import sliding_window_inference
+from monai.losses import DiceCELoss
+from monai.metrics import DiceMetric
+from monai.networks import one_hot
+from monai.networks.nets import SwinUNETR
+from monai.utils import set_determinism
+from tqdm import tqdm
+from tutorial_data import brain_slabs, read_datalist, save_picture
+
+import safeddp
+
+KEYS = ["image", "label"]
+PATCH = (64, 32, 32)
+
+
+def preprocessing():
+    return [
+        T.LoadImaged(KEYS, ensure_channel_first=True),
+        T.Orientationd(KEYS, axcodes="RAS", labels=(("L", "R"), ("P", "A"), ("I", "S"))),
+        T.ScaleIntensityRangePercentilesd("image", 0.5, 99.5, b_min=-1, b_max=1, clip=True),
+    ]
+
+
+def augmentation():
+    return [T.SpatialPadd(KEYS, PATCH), T.RandSpatialCropd(KEYS, PATCH), T.RandFlipd(KEYS, prob=0.5, spatial_axis=0)]
+
+
+@torch.no_grad()
+def validate(model, cases, classes, out):
+    """Return the mean Dice over all ranks' cases, and save each prediction on its input's own grid."""
+    model.eval()
+    transform = T.Compose(preprocessing())
+    invert = T.Invertd("pred", transform, orig_keys="image")
+    dice = DiceMetric(include_background=False)
+    for batch in safeddp.eval_loader(Dataset(cases, transform)):
+        logits = sliding_window_inference(batch["image"], PATCH, 4, model, overlap=0.125)
+        batch["pred"] = logits.argmax(dim=1, keepdim=True).cpu()
+        dice(one_hot(batch["pred"], classes), one_hot(batch["label"], classes))
+        for case in decollate_batch(batch):
+            if case["name"] == cases[0]["name"]:
+                save_picture(case["image"], case["label"], case["pred"], classes, out / "prediction.png")
+            save = T.SaveImage(output_dtype="uint8", resample=False, print_log=False)
+            save(invert(case)["pred"], filename=out / "predictions" / case["name"])
+    return safeddp.aggregate(dice).item()
+
+
+def main_worker(local_rank, args, data):
+    context = safeddp.context()
+    set_determinism(0)
+    train_set = CacheDataset(data.training, T.Compose(preprocessing() + augmentation()), progress=False)
+    loader = safeddp.train_loader(train_set, batch_size=1, num_workers=args.workers)
+
+    model = safeddp.prepare(SwinUNETR(data.channels, data.classes, feature_size=args.feature_size))
+    loss_function = DiceCELoss(to_onehot_y=True, softmax=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+
+    for epoch in range(args.epochs):
+        model.train()
+        progress = tqdm(loader, desc=f"epoch {epoch + 1}/{args.epochs}", disable=not context.is_main)
+        for batch in progress:
+            loss = loss_function(model(batch["image"]), batch["label"].to(context.device))
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+        dice = validate(model, data.validation, data.classes, args.out)
+        safeddp.save_checkpoint(args.out / "last.pt", {"model": model, "optimizer": optimizer, "dice": dice})
+        if context.is_main:
+            print(f"epoch {epoch + 1}: validation Dice {dice:.3f}")
+    return dice
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--nprocs", type=int, help="ranks (default: one per GPU, or two on the CPU)")
+    parser.add_argument("--epochs", type=int, default=5)
+    parser.add_argument("--out", type=Path, default=Path("runs/swinunetr"))
+    parser.add_argument("--data", type=Path, help="a Decathlon-style datalist (JSON) in place of the template")
+    parser.add_argument("--feature-size", type=int, default=12, help="a multiple of 12; the published models have 48")
+    parser.add_argument("--lr", type=float, default=3e-3)
+    parser.add_argument("--workers", type=int, default=0, help="loader workers per rank")
+    args = parser.parse_args()
+    if args.epochs < 1:
+        parser.error("--epochs must be 1 or more")
+
+    data = read_datalist(args.data) if args.data else brain_slabs(args.out / "data")
+    (args.out / "predictions").mkdir(parents=True, exist_ok=True)
+    nprocs = (torch.cuda.device_count() or 2) if args.nprocs is None else args.nprocs
+    dice = safeddp.launch(main_worker, args=(args, data), nprocs=nprocs)[0]
+    print(f"Validation Dice {dice:.3f}. Wrote last.pt, predictions/ and prediction.png to {args.out}")
+
+
+if __name__ == "__main__":
+    main()
