@@ -44,6 +44,16 @@ def oom_kills() -> int | None:
     return None
 
 
+def blame_for_sigkill(oom_killer_ran: bool) -> str:
+    """Complete "It was killed ..."."""
+    cause = (
+        "by the out-of-memory killer (SIGKILL)"
+        if oom_killer_ran
+        else "by SIGKILL. Unless someone sent it, that looks like the out-of-memory killer or a memory limit"
+    )
+    return f"{cause}. Ask for more memory, or lower the cache rate, num_workers or the batch size"
+
+
 def max_map_count() -> int | None:
     words = _words(Path("/proc/sys/vm/max_map_count"))
     return int(words[0]) if words else None

@@ -5,7 +5,7 @@ import os
 import sys
 import sysconfig
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from types import FrameType
 
@@ -42,12 +42,17 @@ def user_line() -> str:
     return describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name)
 
 
-def warn(message: str) -> None:
-    """Warn at the user's line. Python's default filter shows the same text there once."""
+def warner() -> Callable[[str], None]:
+    """Return a function that warns at the user's current line, whenever and from whichever thread it is called."""
     frame = user_frame()
     registry = frame.f_globals.setdefault("__warningregistry__", {})
-    module = frame.f_globals.get("__name__", "<unknown>")
-    warnings.warn_explicit(message, SafeDDPWarning, frame.f_code.co_filename, frame.f_lineno, module, registry)
+    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<unknown>"), registry
+    return lambda message: warnings.warn_explicit(message, SafeDDPWarning, *place)
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line. Python's default filter shows the same text there once."""
+    warner()(message)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

@@ -11,6 +11,7 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from safeddp.errors import LaunchError
+from safeddp.imports import after_import
 from safeddp.messages import warn
 
 DISABLE = "SAFEDDP_DISABLE"
@@ -50,6 +51,26 @@ TABLE = {
         "the clean-up of an abandoned DataLoader iterator",
         "It no longer holds an exception back for 5 s per busy worker.",
     ),
+    "loader_seeds": Entry(
+        "the start of each pass over a DataLoader",
+        "MONAI's random transforms draw differently for each rank, worker and epoch.",
+    ),
+    "set_epoch_warning": Entry(
+        "DataLoader iterators, `DistributedSampler.set_epoch`",
+        "A shuffling sampler that repeats its order earns one warning.",
+    ),
+    "batch_transport": Entry(
+        "the way a DataLoader's workers send batches, and spawned ones receive the dataset",
+        "It needs no descriptor per tensor and no `/dev/shm`.",
+    ),
+    "worker_deaths": Entry(
+        "torch's errors about a dead loader worker",
+        "They come at once, give the status, and say when it looks like the out-of-memory killer.",
+    ),
+    "thread_loader_errors": Entry(
+        "MONAI's `ThreadBuffer`, and so `ThreadDataLoader`",
+        "An error reaches the loop, where it used to end the epoch early.",
+    ),
     "descriptor_limit": Entry(
         "the soft limit on open files",
         "It is raised to the hard limit, which needs no sudo.",
@@ -74,16 +95,32 @@ def disabled(names: Iterable[str] | str = ()) -> frozenset[str]:
 
 def apply(name: str, change: Callable[[], AbstractContextManager[Any]]) -> None:
     """Enter `change()` as the table's entry `name`, unless that is on already or switched off."""
-    entry = TABLE[name]
-    if name in _applied or name in disabled():
-        return
-    stack = ExitStack()
+    if name not in _applied and name not in disabled():
+        stack = ExitStack()
+        if _enter(stack, name, change):
+            _applied[name] = stack
+
+
+def _enter(stack: ExitStack, name: str, change: Callable[[], AbstractContextManager[Any]]) -> bool:
+    target = TABLE[name].target
     try:
         stack.enter_context(change())
     except (AttributeError, ImportError) as moved:
-        warn(f"The protection {name!r} is off, because this version has moved a part of {entry.target}: {moved}")
-    else:
-        _applied[name] = stack
+        warn(f"The protection {name!r} is off, because this version has moved a part of {target}: {moved}")
+        return False
+    return True
+
+
+def apply_on_import(name: str, module: str, change: Callable[[Any], AbstractContextManager[Any]]) -> None:
+    """Like `apply`, for `change(module)`, but wait for the script to import that: doing it here would take seconds."""
+
+    @contextmanager
+    def waiting() -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(after_import(module, lambda loaded: _enter(stack, name, lambda: change(loaded))))
+            yield
+
+    apply(name, (lambda: change(sys.modules[module])) if module in sys.modules else waiting)
 
 
 def applied() -> list[str]:

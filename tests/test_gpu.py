@@ -80,5 +80,19 @@ def sharing_a_gpu(local_rank):
     return safeddp.context().device
 
 
+def pinned(local_rank):
+    samples = [
+        {"image": MetaTensor(torch.full((1, 40, 40, 40), float(index)), meta={"n": index})} for index in range(12)
+    ]
+    batches = list(safeddp.eval_loader(samples, 2, num_workers=2, pin_memory=True))
+    return [
+        (each["image"].is_pinned(), each["image"].cuda().max().item(), each["image"].meta["n"][1]) for each in batches
+    ]
+
+
+def test_pin_memory():
+    assert safeddp.launch(pinned) == [[(True, index, index) for index in range(1, 12, 2)]]
+
+
 def test_batch_norm_on_two_ranks_that_share_a_gpu():
     assert safeddp.launch(sharing_a_gpu, nprocs=2, backend="gloo", timeout=60) == [torch.device("cuda:0")] * 2

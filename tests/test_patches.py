@@ -20,7 +20,8 @@ def originals():
         torch.nn.parallel.DistributedDataParallel.__init__,
         vars(torch.nn.SyncBatchNorm)["convert_sync_batchnorm"],
         torch.serialization._get_restore_location,
-        torch.utils.data.DataLoader._get_iterator,
+        torch.utils.data.DataLoader.__iter__,
+        torch.utils.data.dataloader._MultiProcessingDataLoaderIter.__init__,
     ]
 
 
@@ -65,3 +66,16 @@ def test_ranks_are_named_in_runs():
     assert name_ranks([2]) == "rank 2"
     assert name_ranks([5, 0, 3, 4]) == "ranks 0, 3-5"
     assert by_rank(enumerate("abb")) == "  rank 0      a\n  ranks 1-2   b"
+
+
+def test_an_entry_waits_for_its_module_to_be_imported(tmp_path, monkeypatch):
+    (tmp_path / "late_module.py").write_text("value = 1")
+    monkeypatch.syspath_prepend(tmp_path)
+    finders = list(sys.meta_path)
+    with patches.restoring():
+        patches.apply_on_import("thread_loader_errors", "late_module", lambda late: patches.replaced(late, "value", 2))
+        assert "late_module" not in sys.modules
+        module = __import__("late_module")
+        assert module.value == 2
+    del sys.modules["late_module"]
+    assert (module.value, sys.meta_path) == (1, finders)

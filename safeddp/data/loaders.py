@@ -6,11 +6,13 @@ from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
 import torch
-from monai.data import DataLoader
+from monai.data import DataLoader, list_data_collate
 from torch.utils.data import IterableDataset
 
 from safeddp import ranks
+from safeddp.data.samples import SeededDataset, SeededIndices, ShowRealDataset
 from safeddp.data.shares import TrainSampler, eval_share
+from safeddp.data.views import LoaderView
 from safeddp.errors import CheckpointError, SafeDDPError
 from safeddp.messages import by_rank, warn
 
@@ -19,6 +21,20 @@ class TrainLoader(DataLoader):
     """A MONAI DataLoader over this rank's share, which counts its own epochs and can be saved and restored."""
 
     sampler: TrainSampler
+    seeds_samples = True  # so launch leaves its workers' seeds alone
+
+    def __init__(self, dataset: Any, **options: Any) -> None:
+        # Not MONAI's, which would reseed the dataset's transforms: here each sample has a seed of its own.
+        torch.utils.data.DataLoader.__init__(self, dataset, **{"collate_fn": list_data_collate, **options})
+
+    def _get_iterator(self) -> Any:
+        view: Any = LoaderView(
+            self,
+            dataset=SeededDataset(self.dataset),
+            worker_init_fn=ShowRealDataset(self.worker_init_fn),
+            _index_sampler=SeededIndices(self._index_sampler, self.sampler),
+        )
+        return torch.utils.data.DataLoader._get_iterator(view)
 
     @property
     def epoch(self) -> int:
@@ -114,7 +130,8 @@ def train_loader(
     """Collective. Return a MONAI DataLoader over this rank's share of `dataset`.
 
     Every rank gets the same number of batches, padded with repeated cases where needed, and the order changes after
-    each finished pass. `seed=None` takes rank 0's `torch.initial_seed()`.
+    each finished pass. A sample's augmentation depends only on the seed, the epoch and its index. `seed=None` takes
+    rank 0's `torch.initial_seed()`.
     """
     rank, world_size = ranks.world()
 

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 import torch.multiprocessing
 
 from safeddp import limits, patches
+from safeddp.data import failures
+from safeddp.data.transport import batches_in_parcels
 from safeddp.errors import SafeDDPError
 
 
@@ -40,15 +42,19 @@ def _all_descriptors_allowed() -> Iterator[None]:
 
 
 def setup_sharing(strategy: str = "auto") -> SharingReport:
-    """Raise this process's limit on open files as far as is allowed, and report the limits that loaders face.
+    """Make every DataLoader of this process safe from the limits on descriptors, mappings and /dev/shm.
 
-    `strategy` is "auto", or one of torch's sharing strategies.
+    `strategy` is "auto", or one of torch's sharing strategies. That then holds, in the workers too, for the tensors
+    that you share on purpose; batches need neither.
     """
     known = ["auto", *sorted(torch.multiprocessing.get_all_sharing_strategies())]
     if strategy not in known:
         raise SafeDDPError(f"setup_sharing() got the strategy {strategy!r}. Choose from: {', '.join(known)}.")
     before = _open_files()[0]
     patches.apply("descriptor_limit", _all_descriptors_allowed)
+    patches.apply("batch_transport", batches_in_parcels)
+    patches.apply("worker_deaths", failures.explained_worker_deaths)
+    patches.apply_on_import("thread_loader_errors", "monai.data.thread_buffer", failures.thread_buffer_raises)
     if strategy != "auto":
         torch.multiprocessing.set_sharing_strategy(strategy)
     soft, hard = _open_files()

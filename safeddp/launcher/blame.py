@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from safeddp.errors import DesyncError, SafeDDPError, WorkerError
+from safeddp.limits import blame_for_sigkill
 from safeddp.messages import name_ranks
 
 # A dying rank's sockets close a moment before the kernel reports its death.
@@ -42,12 +43,7 @@ def describe_death(code: int, oom_killer_ran: bool) -> str:
         return f"exited with status {code}, with no Python exception"
     name = next((each.name for each in signal.Signals if each == -code), f"signal {-code}")
     if name == "SIGKILL":
-        cause = (
-            "by the out-of-memory killer (SIGKILL)"
-            if oom_killer_ran
-            else "by SIGKILL. Unless someone sent it, that looks like the out-of-memory killer or a memory limit"
-        )
-        return f"was killed {cause}. Ask for more memory, or lower the cache rate, num_workers or the batch size"
+        return f"was killed {blame_for_sigkill(oom_killer_ran)}"
     if name == "SIGBUS":
         return "crashed with SIGBUS, which often means that /dev/shm is full or a mapped file was overwritten"
     return f"crashed with {name}" if name in ("SIGSEGV", "SIGABRT", "SIGFPE", "SIGILL") else f"was killed by {name}"

@@ -7,8 +7,10 @@ from contextlib import contextmanager
 import torch.distributed as dist
 
 from safeddp import patches, ranks
+from safeddp.data.failures import quick_loader_shutdown
+from safeddp.data.passes import set_epoch_reminder
+from safeddp.data.seeding import seeds_differ_between_ranks
 from safeddp.data.sharing import setup_sharing
-from safeddp.data.shutdown import quick_loader_shutdown
 from safeddp.launcher import devices
 from safeddp.launcher.group import Group
 from safeddp.model.batchnorm import torch_converts_safely
@@ -30,6 +32,8 @@ def session(group: Group) -> Iterator[ranks.Context]:
             patches.apply("load_location", devices.loads_on_own_device)
             patches.apply("sync_batchnorm", torch_converts_safely)
             patches.apply("loader_shutdown", quick_loader_shutdown)
+            patches.apply("loader_seeds", seeds_differ_between_ranks)
+            patches.apply("set_epoch_warning", set_epoch_reminder)
             setup_sharing()
             if not adopted:
                 group.open()

@@ -1,0 +1,19 @@
+"""Comparing contenders in one run, taking turns so that a change in the machine's load hits them all."""
+
+import statistics
+
+
+def interleave(contenders, rounds):
+    """Return each contender's measurements. A first round warms up, and the order rotates."""
+    names = list(contenders)
+    results = {name: [] for name in names}
+    for index in range(rounds + 1):
+        for name in names[index % len(names) :] + names[: index % len(names)]:
+            results[name].append(contenders[name]())
+    return {name: values[1:] for name, values in results.items()}
+
+
+def ratio(numerators, denominators):
+    """Return the median of the rounds' ratios, with their range."""
+    ratios = [top / bottom for top, bottom in zip(numerators, denominators, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"

@@ -1,0 +1,104 @@
+"""Seeding each sample by itself, so that its augmentation is the same for any number of workers or ranks."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from monai.transforms import Randomizable
+from torch.utils.data import Subset, get_worker_info
+
+from safeddp.data.seeding import mix, randomizables, seed_numpy
+
+
+class Request(NamedTuple):
+    """What the loader asks of its dataset. The seed travels with it, so persistent workers need not know the epoch."""
+
+    seed: int
+    indices: Any
+
+
+class SeededIndices:
+    """A loader's batches of indices, as requests."""
+
+    def __init__(self, indices: Any, sampler: Any) -> None:
+        self._indices, self._sampler = indices, sampler
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[Request]:
+        seed = mix(self._sampler.seed, self._sampler.epoch)
+        return iter([Request(seed, indices) for indices in self._indices])
+
+
+class SeededDataset:
+    def __init__(self, dataset: Any) -> None:
+        self.dataset = dataset
+        self._owners: list[Any] | None = None  # found on first use, so in the worker and after its worker_init_fn
+        self._generator = np.random.RandomState(0)
+
+    def __getitem__(self, request: Request) -> Any:
+        with self._borrowing():
+            self._seed(request.seed, request.indices)
+            return self.dataset[request.indices]
+
+    def __getitems__(self, request: Request) -> Any:
+        with self._borrowing():
+            inner = self.dataset
+            while isinstance(inner, Subset):
+                inner = inner.dataset
+            if getattr(inner, "__getitems__", None):  # it makes whole batches, so a batch is all that can be seeded
+                self._seed(request.seed, request.indices[0])
+                return self.dataset.__getitems__(request.indices)
+            samples = []
+            for index in request.indices:
+                self._seed(request.seed, index)
+                samples.append(self.dataset[index])
+            return samples
+
+    def _seed(self, epoch_seed: int, index: int) -> None:
+        seed = mix(epoch_seed, index)
+        torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the GPU's generator too
+        random.seed(seed + 1)
+        seed_numpy(np.random, seed + 2)
+        # One stream for all transforms. A dataset may replace it within a sample, to keep image and label in step.
+        seed_numpy(self._generator, seed + 3)
+        for owner in self._owners or ():
+            owner.R = self._generator
+
+    @contextlib.contextmanager
+    def _borrowing(self) -> Iterator[None]:
+        """In the training process, put all generators back afterwards."""
+        if self._owners is None:
+            # The class's own generator serves transforms that are made on the fly.
+            self._owners = [Randomizable, *randomizables(self.dataset)]
+        if get_worker_info() is not None:
+            yield
+            return
+        before = [owner.R for owner in self._owners]
+        states = torch.get_rng_state(), random.getstate()
+        name, keys, *rest = np.random.get_state()
+        try:
+            yield
+        finally:
+            torch.set_rng_state(states[0])
+            random.setstate(states[1])
+            np.random.set_state((name, np.asarray(keys).tolist(), *rest))  # type: ignore[arg-type]  # a list is faster
+            for owner, generator in zip(self._owners, before, strict=True):
+                owner.R = generator
+
+
+class ShowRealDataset:
+    """A worker_init_fn after which `get_worker_info().dataset` is the user's own."""
+
+    def __init__(self, worker_init_fn: Callable[[int], None] | None) -> None:
+        self._worker_init_fn = worker_init_fn
+
+    def __call__(self, worker_id: int) -> None:
+        info: Any = get_worker_info()
+        object.__setattr__(info, "dataset", info.dataset.dataset)
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(worker_id)

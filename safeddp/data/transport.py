@@ -1,0 +1,85 @@
+"""Making every DataLoader's workers send parcels in place of one shared segment per tensor."""
+
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, get_worker_info
+
+from safeddp import patches
+from safeddp.data.luggage import Luggage
+from safeddp.data.parcels import Receiver, Sender
+from safeddp.data.views import LoaderView
+
+
+class _Collate:
+    """Takes the place of a loader's collate_fn, in its workers."""
+
+    def __init__(self, collate_fn: Callable[[Any], Any], receiver: int, prefetch: int) -> None:
+        self._collate_fn, self._receiver, self._prefetch = collate_fn, receiver, prefetch
+        self._sender: Sender | None = None
+
+    def __call__(self, samples: Any) -> Any:
+        if self._sender is None:
+            info: Any = get_worker_info()
+            self._sender = Sender(self._receiver, info.id, self._prefetch)
+            _collate_into(self._sender)
+        return self._sender.collate(self._collate_fn, samples)
+
+
+def _collate_into(sender: Sender) -> None:
+    """Have torch's collate, and the many copies of it, ask `sender` for memory. This lasts for the worker's life."""
+
+    def new_shared(self: Any, size: int, *, device: Any = None) -> Any:
+        if torch.device(device or "cpu").type == "cpu":
+            storage = sender.new_storage(size * self.dtype.itemsize)
+            return torch.TypedStorage(wrap_storage=storage, dtype=self.dtype, _internal=True)
+        return original(self, size, device=device)
+
+    original = torch.TypedStorage._new_shared
+    torch.TypedStorage._new_shared = new_shared  # type: ignore[method-assign]
+
+
+class _WithStrategy:
+    """A worker_init_fn that first passes on the sharing strategy, which a spawned worker does not inherit."""
+
+    def __init__(self, worker_init_fn: Callable[[int], None] | None) -> None:
+        self._worker_init_fn, self._strategy = worker_init_fn, torch.multiprocessing.get_sharing_strategy()
+
+    def __call__(self, worker_id: int) -> None:
+        torch.multiprocessing.set_sharing_strategy(self._strategy)
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(worker_id)
+
+
+def _start_workers(original: Any, iterator: Any, loader: Any) -> None:
+    context = loader.multiprocessing_context or torch.multiprocessing
+    if isinstance(context.Process, type) and issubclass(context.Process, threading.Thread):  # they pickle nothing
+        original(iterator, loader)
+        return
+    receiver = iterator._safeddp_receiver = Receiver()
+    view = LoaderView(
+        loader,
+        collate_fn=_Collate(loader.collate_fn, id(receiver), loader.prefetch_factor),
+        worker_init_fn=_WithStrategy(loader.worker_init_fn),
+    )
+    if context.get_start_method() == "fork" or isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):
+        original(iterator, view)
+        return
+    luggage = Luggage(loader.dataset)
+    try:
+        original(iterator, LoaderView(view, dataset=luggage))
+    finally:
+        iterator._dataset = loader.dataset
+        luggage.close()
+
+
+def batches_in_parcels() -> AbstractContextManager[None]:
+    if not hasattr(os, "memfd_create"):
+        return nullcontext()
+    inspect.getattr_static(torch.TypedStorage, "_new_shared")  # switch off now if it has moved
+    return patches.wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", _start_workers)
