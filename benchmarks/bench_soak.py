@@ -28,7 +28,8 @@ def soak(contender, steps):
     losses = []
     try:
         for batch in DataLoader(cached, batch_size=2, sampler=sampler, num_workers=2, timeout=30):
-            losses.append((batch["image"] - batch["label"]).mean().detach().cpu())
+            # No large temporary: between kept small tensors, those would fragment the heap with any loader.
+            losses.append((batch["image"].mean() - batch["label"].mean()).detach().cpu())
             if len(losses) in (10, steps // 100, steps // 10, steps // 2, steps):
                 process, mappings = psutil.Process(), Path("/proc/self/maps").read_text().count("\n")
                 usage = f"{process.num_fds()} descriptors, {mappings} mappings, {process.memory_info().rss >> 20} MiB"

@@ -12,6 +12,7 @@ from types import FrameType
 from safeddp.errors import SafeDDPWarning
 
 _LIBRARIES = {"safeddp", "torch", "monai", "ignite", "torchmetrics", "lightning", "pytorch_lightning", "tqdm"}
+_LIBRARIES |= {"lightning_fabric", "lightning_utilities"}
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
 
@@ -22,10 +23,14 @@ def _is_library(module: str, filename: str) -> bool:
     return filename.startswith(_STDLIB) and "-packages" not in filename
 
 
+def is_library(frame: FrameType) -> bool:
+    return _is_library(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
+
+
 def user_frame() -> FrameType:
     """Return the innermost frame of the user's own code, or the outermost frame if there is none."""
     frame = sys._getframe(1)
-    while frame.f_back and _is_library(frame.f_globals.get("__name__", ""), frame.f_code.co_filename):
+    while frame.f_back and is_library(frame):
         frame = frame.f_back
     return frame
 

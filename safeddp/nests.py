@@ -58,3 +58,9 @@ def _with(data: Any, changes: dict[Any, Any]) -> Any:
 def to_device(data: Any, device: torch.device) -> Any:
     """Move every tensor in a nest to `device`."""
     return map_tensors(lambda tensor: tensor if tensor.device == device else tensor.to(device), data)
+
+
+def tensors_in(data: Any) -> list[torch.Tensor]:
+    if isinstance(data, torch.Tensor):
+        return [data]
+    return [tensor for _, child in _children(data) for tensor in tensors_in(child)]

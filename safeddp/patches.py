@@ -1,5 +1,6 @@
 """The table of everything that safeddp changes in torch and MONAI, and the means to apply and undo an entry."""
 
+import atexit
 import difflib
 import functools
 import inspect
@@ -27,6 +28,14 @@ TABLE = {
         "`init_process_group`, `destroy_process_group`",
         "A script's own call joins the running group, where torch would refuse a second one.",
     ),
+    "desync_monitor": Entry(
+        "every process group's collectives, `new_group`, `destroy_process_group`",
+        "Ranks that disagree end the job with a report, and a late rank earns a notice.",
+    ),
+    "model_check": Entry(
+        "the constructor of DDP",
+        "Models that differ between ranks are reported by parameter.",
+    ),
     "own_gpu": Entry(
         "`cuda.set_device`, `accelerator.set_device_index`, `Module.cuda`, `Module.to`, DDP's `device_ids`",
         "Choosing another rank's GPU is an error at that line.",
@@ -38,6 +47,10 @@ TABLE = {
     "thread_gpu": Entry(
         "`threading.Thread`",
         "A new thread starts on the rank's GPU, where CUDA would give it GPU 0.",
+    ),
+    "worker_gpu": Entry(
+        "a DataLoader's spawned workers",
+        "One that uses CUDA starts on the rank's GPU.",
     ),
     "load_location": Entry(
         "`torch.load` with no `map_location`",
@@ -58,6 +71,18 @@ TABLE = {
     "set_epoch_warning": Entry(
         "DataLoader iterators, `DistributedSampler.set_epoch`",
         "A shuffling sampler that repeats its order earns one warning.",
+    ),
+    "padding_warning": Entry(
+        "DataLoader iterators, `autograd.backward`",
+        "Evaluating through a sampler that pads earns one warning.",
+    ),
+    "metric_states": Entry(
+        "torchmetrics' `Metric.sync`",
+        "`compute()` is right with unequal and empty list states.",
+    ),
+    "ignite_rank": Entry(
+        "Ignite's first look at the process group",
+        "It is no longer a collective, so one rank may make it alone.",
     ),
     "batch_transport": Entry(
         "the way a DataLoader's workers send batches, and spawned ones receive the dataset",
@@ -91,6 +116,11 @@ def disabled(names: Iterable[str] | str = ()) -> frozenset[str]:
                 raise LaunchError(f"{source} names {name!r}, which is unknown.{guess} Choose from: {', '.join(TABLE)}.")
             found.add(name)
     return frozenset(found)
+
+
+def disabling(names: Iterable[str]) -> dict[str, str]:
+    """Return the environment that switches `names` off, in child processes too."""
+    return {DISABLE: ",".join(sorted(names))} if names else {}
 
 
 def apply(name: str, change: Callable[[], AbstractContextManager[Any]]) -> None:
@@ -132,6 +162,13 @@ def undo(name: str) -> None:
         _applied.pop(name).close()
 
 
+@atexit.register  # left to Python's own teardown, the entries would be undone after the modules that they need are gone
+def _undo_all_but(kept: Iterable[str] = ()) -> None:
+    for name in reversed(applied()):
+        if name not in kept:
+            undo(name)
+
+
 @contextmanager
 def restoring() -> Iterator[None]:
     """On exit, undo the entries that were applied inside."""
@@ -139,9 +176,7 @@ def restoring() -> Iterator[None]:
     try:
         yield
     finally:
-        for name in reversed(applied()):
-            if name not in before:
-                undo(name)
+        _undo_all_but(before)
 
 
 @contextmanager

@@ -37,11 +37,12 @@ class Context:
         global _undo
         if _undo is not None and _undo[0] is self:
             undo, _undo = _undo[1], None
-            undo()
+            undo(*exception)
 
 
 _assigned: Context | None = None
-_undo: tuple[Context, Callable[[], None]] | None = None
+on_exchange: Callable[[str], None] | None = None  # the monitor's
+_undo: tuple[Context, Callable[..., Any]] | None = None
 _control: tuple[Any, Any] | None = None  # the default group, and the private group made for it
 
 
@@ -51,8 +52,8 @@ def assign(place: Context | None) -> None:
     _assigned = place
 
 
-def undo_with(place: Context, undo: Callable[[], None]) -> None:
-    """Have `undo` called at the end of a `with` block on `place`."""
+def undo_with(place: Context, undo: Callable[..., Any]) -> None:
+    """Have `undo` serve as the `__exit__` of a `with` block on `place`."""
     global _undo
     _undo = place, undo
 
@@ -120,6 +121,8 @@ def exchange(compute: Callable[[], T], doing: str, error: type[SafeDDPError] = S
         cause = failure
         text = str(failure) if isinstance(failure, SafeDDPError) else f"{type(failure).__name__}: {failure}"
         message = b"-" + text.encode(errors="replace")
+    if on_exchange is not None:
+        on_exchange(doing)
     messages = _all_gather_bytes(message)
     failures = [(rank, each[1:].decode()) for rank, each in enumerate(messages) if each[:1] == b"-"]
     if failures:

@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import safeddp
-from tests.helpers import failure, save_as_if_from_gpu
+from tests.helpers import ROOT, failure, run_python, save_as_if_from_gpu
 
 pytestmark = pytest.mark.gpu
 
@@ -96,3 +96,10 @@ def test_pin_memory():
 
 def test_batch_norm_on_two_ranks_that_share_a_gpu():
     assert safeddp.launch(sharing_a_gpu, nprocs=2, backend="gloo", timeout=60) == [torch.device("cuda:0")] * 2
+
+
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("name", ["swinunetr", "mil", "lightning_segmentation"])
+def test_a_tutorial_runs(name, tmp_path):
+    status, output = run_python(ROOT / f"tutorials/{name}.py", "--epochs", 1, "--out", tmp_path, limit=500)
+    assert status == 0, output

@@ -1,8 +1,11 @@
 import sys
 import types
 
+import ignite.distributed  # noqa: F401  # so that the entries for these apply at once
+import monai  # noqa: F401
 import pytest
 import torch
+import torchmetrics  # noqa: F401
 
 import safeddp
 from safeddp import patches

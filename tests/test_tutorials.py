@@ -102,3 +102,10 @@ def test_mil_learns_from_bags_of_unequal_size(tutorial, tutorial_data, tmp_path)
     (auc,) = re.findall(r"validation AUC ([\d.]+)", output)
     assert torch.load(tmp_path / "last.pt", weights_only=True)["auc"] == pytest.approx(float(auc), abs=1e-3)
     assert float(auc) > 0.6
+
+
+def test_lightning_segmentation_learns(tutorial, tmp_path):
+    output = tutorial("lightning_segmentation.py", "--nprocs", 2, "--epochs", 3, "--out", tmp_path)
+    (dice,) = re.findall(r"Validation Dice (\d\.\d+)", output)
+    assert float(dice) > 0.6
+    assert torch.load(tmp_path / "last.ckpt")["epoch"] == 3

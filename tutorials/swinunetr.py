@@ -48,7 +48,7 @@ def validate(model, cases, classes, out):
     invert = T.Invertd("pred", transform, orig_keys="image")
     dice = DiceMetric(include_background=False)
     for batch in safeddp.eval_loader(Dataset(cases, transform)):
-        logits = sliding_window_inference(batch["image"], PATCH, 4, model, overlap=0.125)
+        logits = sliding_window_inference(batch["image"].to(safeddp.context().device), PATCH, 4, model, overlap=0.125)
         batch["pred"] = logits.argmax(dim=1, keepdim=True).cpu()
         dice(one_hot(batch["pred"], classes), one_hot(batch["label"], classes))
         for case in decollate_batch(batch):

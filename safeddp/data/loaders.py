@@ -1,7 +1,9 @@
 """`train_loader` and `eval_loader`."""
 
+import dis
 import math
 import operator
+import sys
 from collections.abc import Iterator, Mapping, Sized
 from typing import Any
 
@@ -11,7 +13,7 @@ from torch.utils.data import IterableDataset
 
 from safeddp import ranks
 from safeddp.data.samples import SeededDataset, SeededIndices, ShowRealDataset
-from safeddp.data.shares import TrainSampler, eval_share
+from safeddp.data.shares import EvalSampler, TrainSampler
 from safeddp.data.views import LoaderView
 from safeddp.errors import CheckpointError, SafeDDPError
 from safeddp.messages import by_rank, warn
@@ -21,6 +23,7 @@ class TrainLoader(DataLoader):
     """A MONAI DataLoader over this rank's share, which counts its own epochs and can be saved and restored."""
 
     sampler: TrainSampler
+    _single_batches = 0  # passes in a row that stopped after one
     seeds_samples = True  # so launch leaves its workers' seeds alone
 
     def __init__(self, dataset: Any, **options: Any) -> None:
@@ -49,14 +52,14 @@ class TrainLoader(DataLoader):
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         sampler = self.sampler
-        if sampler.handed_out > 1:  # one batch alone was a peek
-            if sampler.handed_out == self._batches_in_pass():  # a counted loop never asks for the batch after the last
-                sampler.set_epoch(sampler.epoch + 1)
-            else:
-                warn(
-                    f"The last pass over this loader stopped early, so this one repeats epoch {self.epoch}'s order. "
-                    "To move on, call loader.sampler.set_epoch(epoch) before each pass."
-                )
+        self._single_batches = self._single_batches + 1 if sampler.handed_out == 1 else 0
+        if 1 < sampler.handed_out == self._batches_in_pass():  # a counted loop never asks for the batch after the last
+            sampler.set_epoch(sampler.epoch + 1)
+        elif sampler.handed_out > 1 or self._single_batches > 1:  # one batch, once, was a peek
+            warn(
+                f"The last pass over this loader stopped early, so this one repeats epoch {self.epoch}'s order. "
+                "To move on, call loader.sampler.set_epoch(epoch) before each pass."
+            )
         sampler.handed_out = 0
         return _Pass(self, super().__iter__())
 
@@ -82,7 +85,12 @@ class _Pass:
 
     def __init__(self, loader: TrainLoader, batches: Iterator[Any]) -> None:
         self._sampler, self._batches, self._length = loader.sampler, batches, loader._batches_in_pass()
-        self._epoch, self._count = loader.epoch, 0
+        self._epoch, self._count, self._looped = loader.epoch, 0, False
+
+    def __del__(self) -> None:
+        # next(iter(loader)) trained on nothing, so a checkpoint must not count it. A loop's first batch does count.
+        if not self._looped and self._count == self._sampler.handed_out == 1 < self._length:
+            self._sampler.handed_out = 0
 
     def __iter__(self) -> "_Pass":
         return self
@@ -98,6 +106,9 @@ class _Pass:
             if current:
                 self._sampler.set_epoch(self._epoch + 1)
             raise
+        if self._count == 0:
+            caller = sys._getframe(1)
+            self._looped = dis.opname[caller.f_code.co_code[caller.f_lasti]] in ("FOR_ITER", "SEND", "YIELD_FROM")
         self._count += 1
         if current:
             self._sampler.handed_out = self._count
@@ -167,6 +178,7 @@ def eval_loader(dataset: Any, batch_size: int | None = 1, **loader_kwargs: Any) 
     """
     _refuse(loader_kwargs, ("sampler", "batch_sampler", "shuffle", "drop_last"), "eval_loader")
     rank, world_size = ranks.world()
-    share = eval_share(_length(dataset, "eval_loader"), rank, world_size)
+    _length(dataset, "eval_loader")
+    share = EvalSampler(dataset, rank, world_size)
     options = {"generator": _generator(torch.initial_seed(), rank), **loader_kwargs, "sampler": share}
     return DataLoader(dataset, batch_size=batch_size, **options)

@@ -1,5 +1,6 @@
 """A dataset's way to workers that are spawned. torch would spend a descriptor and /dev/shm on each cached tensor."""
 
+import operator
 import os
 import weakref
 from multiprocessing.reduction import DupFd
@@ -14,10 +15,10 @@ ALIGNMENT = 64
 
 
 class Luggage:
-    """Unpickles as the dataset. Its memory is written once for all workers, and shared copy-on-write."""
+    """Unpickles as its contents. Their memory is written once for all workers, and shared copy-on-write."""
 
-    def __init__(self, dataset: Any) -> None:
-        self._dataset = dataset
+    def __init__(self, *contents: Any) -> None:
+        self._contents = contents
         self._fd = os.memfd_create("safeddp-dataset")
         self.close = weakref.finalize(self, os.close, self._fd)
         self._written: dict[tuple[int, int], tuple[int, Block]] = {}  # the block too, so its address is not reused
@@ -35,10 +36,20 @@ class Luggage:
 
     def __reduce__(self) -> Any:
         # Packed again for each worker, since a lock or queue in the dataset registers with the process being started.
-        packed, blocks = pack(self._dataset)
+        packed, blocks = pack(self._contents)
         ranges = [self._store(block) for block in blocks]
         os.ftruncate(self._fd, self._size + 1)  # never empty, which cannot be mapped
         return _unpack, (packed, ranges, DupFd(self._fd), self._size + 1)
+
+
+class Item:
+    """Unpickles as one of the contents. They travel together, since collate_fn may be a method of the dataset."""
+
+    def __init__(self, luggage: Luggage, index: int) -> None:
+        self._place = luggage, index
+
+    def __reduce__(self) -> Any:
+        return operator.getitem, self._place
 
 
 def _unpack(packed: Packed, ranges: list[tuple[int, int]], handle: Any, size: int) -> Any:

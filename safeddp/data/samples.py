@@ -10,7 +10,7 @@ import torch
 from monai.transforms import Randomizable
 from torch.utils.data import Subset, get_worker_info
 
-from safeddp.data.seeding import mix, randomizables, seed_numpy
+from safeddp.data.seeding import mix, randomizables
 
 
 class Request(NamedTuple):
@@ -37,8 +37,8 @@ class SeededIndices:
 class SeededDataset:
     def __init__(self, dataset: Any) -> None:
         self.dataset = dataset
-        self._owners: list[Any] | None = None  # found on first use, so in the worker and after its worker_init_fn
-        self._generator = np.random.RandomState(0)
+        # Each owner, its position and its generator. Found on first use, so in the worker and after worker_init_fn.
+        self._owners: list[tuple[Any, int, Any]] = []
 
     def __getitem__(self, request: Request) -> Any:
         with self._borrowing():
@@ -61,24 +61,25 @@ class SeededDataset:
 
     def _seed(self, epoch_seed: int, index: int) -> None:
         seed = mix(epoch_seed, index)
-        torch.default_generator.manual_seed(seed)  # torch.manual_seed would reseed the GPU's generator too
-        random.seed(seed + 1)
-        seed_numpy(np.random, seed + 2)
-        # One stream for all transforms. A dataset may replace it within a sample, to keep image and label in step.
-        seed_numpy(self._generator, seed + 3)
-        for owner in self._owners or ():
-            owner.R = self._generator
+        # Each gets other bits, since torch and numpy draw the same numbers from the same seed.
+        torch.default_generator.manual_seed(seed >> 15)  # torch.manual_seed would reseed the GPU's generator too
+        random.seed(seed)
+        np.random.seed(seed & 0xFFFFFFFF)  # numpy takes longer seeds too, but six times as slowly
+        for owner, position, generator in self._owners:
+            generator.seed((seed >> 30 ^ position) & 0xFFFFFFFF)
+            owner.R = generator  # each time, since a dataset may replace it to keep image and label in step
 
     @contextlib.contextmanager
     def _borrowing(self) -> Iterator[None]:
         """In the training process, put all generators back afterwards."""
-        if self._owners is None:
+        if not self._owners:
             # The class's own generator serves transforms that are made on the fly.
-            self._owners = [Randomizable, *randomizables(self.dataset)]
+            found = [(Randomizable, mix()), *randomizables(self.dataset)]
+            self._owners = [(owner, position, np.random.RandomState(0)) for owner, position in found]
         if get_worker_info() is not None:
             yield
             return
-        before = [owner.R for owner in self._owners]
+        before = [owner.R for owner, _, _ in self._owners]
         states = torch.get_rng_state(), random.getstate()
         name, keys, *rest = np.random.get_state()
         try:
@@ -87,7 +88,7 @@ class SeededDataset:
             torch.set_rng_state(states[0])
             random.setstate(states[1])
             np.random.set_state((name, np.asarray(keys).tolist(), *rest))  # type: ignore[arg-type]  # a list is faster
-            for owner, generator in zip(self._owners, before, strict=True):
+            for (owner, _, _), generator in zip(self._owners, before, strict=True):
                 owner.R = generator
 
 

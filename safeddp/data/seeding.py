@@ -16,6 +16,7 @@ from safeddp import patches, ranks
 from safeddp.data.views import LoaderView
 
 _LEAVES = (str, bytes, int, float, type(None), np.ndarray, np.generic, torch.Tensor, type, ModuleType)
+_DEEP = 100
 _LONG = 64  # a container with more items than this, and data as its first, is taken to be all data
 
 
@@ -24,27 +25,39 @@ def mix(*numbers: Any) -> int:
     return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "big") >> 2
 
 
-def seed_numpy(generator: Any, seed: int) -> None:
+def _seed_numpy(generator: Any, seed: int) -> None:
     generator.seed((seed & 0xFFFFFFFF, seed >> 32))  # it takes 32 bits at a time
 
 
-def randomizables(dataset: Any) -> list[Any]:
-    """Return every MONAI object with a generator that `dataset` leads to, in an order that is the same everywhere.
+def randomizables(dataset: Any) -> list[tuple[Any, int]]:
+    """Return every MONAI object with a generator that `dataset` leads to, and a number for its position.
 
-    MONAI's own search stops at the first such object, so it misses the transforms of a DecathlonDataset, say.
+    As in MONAI's own seeding, the items of a list start from the same position, which keeps a ZipDataset's image and
+    label pipelines in step. Unlike that, it looks inside a dataset that has a generator, such as DecathlonDataset.
     """
     module = sys.modules.get("monai.transforms.transform")
     if module is None:
         return []
-    found, seen, stack = [], set(), [dataset]
-    while stack:
-        item = stack.pop()
-        if isinstance(item, _LEAVES) or id(item) in seen:
-            continue
+    found, seen = [], set()
+
+    def visit(item: Any, parent: int, ordinal: int, in_transform: bool, depth: int) -> int:
+        if isinstance(item, _LEAVES) or id(item) in seen or depth > _DEEP:
+            return ordinal
         seen.add(id(item))
+        children = _references(item, module.Randomizable)
         if isinstance(item, module.Randomizable):
-            found.append(item)
-        stack.extend(reversed(_references(item, module.Randomizable)))
+            position, inner = mix(parent, ordinal), 0
+            found.append((item, position))
+            for child in children:
+                inner = visit(child, position, inner, not isinstance(item, Dataset), depth + 1)
+            return ordinal + 1
+        if isinstance(item, (list, tuple)) and not in_transform:
+            return max([ordinal, *(visit(child, parent, ordinal, False, depth + 1) for child in children)])
+        for child in children:
+            ordinal = visit(child, parent, ordinal, in_transform, depth + 1)
+        return ordinal
+
+    visit(dataset, 0, 0, False, 0)
     return found
 
 
@@ -71,7 +84,7 @@ def _references(item: Any, randomizable: type) -> list[Any]:
 def _generators(dataset: Any) -> Iterator[tuple[Any, Any]]:
     """Yield each generator to reseed, with a fingerprint of its state."""
     # An iterable dataset may shuffle alike on all ranks and then take its share, so its own generator stays.
-    owners = [each for each in randomizables(dataset) if not isinstance(each, IterableDataset)]
+    owners = [each for each, _ in randomizables(dataset) if not isinstance(each, IterableDataset)]
     for generator in {id(each.R): each.R for each in owners if isinstance(each.R, np.random.RandomState)}.values():
         state = generator.get_state(legacy=False)["state"]
         yield generator, (*state["key"][:4].tolist(), state["pos"]) if "key" in state else repr(state)
@@ -88,7 +101,7 @@ class _SeedWorker:
         # Generators that were equal stay equal: that is how scripts keep an image's and a label's transforms in step.
         kinds: dict[Any, int] = {}
         for generator, state in _generators(info.dataset):
-            seed_numpy(generator, mix(info.seed, self._rank, kinds.setdefault(state, len(kinds))))
+            _seed_numpy(generator, mix(info.seed, self._rank, kinds.setdefault(state, len(kinds))))
         if self._worker_init_fn is not None:
             self._worker_init_fn(worker_id)
         if self._rank and isinstance(info.dataset, IterableDataset):  # whose workers have one seed on all ranks
@@ -97,7 +110,7 @@ class _SeedWorker:
 
 def _set_apart(dataset: Any, rank: int) -> None:
     for generator, state in _generators(dataset):
-        seed_numpy(generator, mix(state, rank))
+        _seed_numpy(generator, mix(state, rank))
 
 
 @contextlib.contextmanager

@@ -21,6 +21,20 @@ def train_share(order: Sequence[int], done: int, rank: int, world_size: int) -> 
     return [order[position % len(order)] for position in range(done + rank, stop, world_size)]
 
 
+class EvalSampler(DistributedSampler[int]):
+    """A DistributedSampler, so that frameworks do not divide the share again."""
+
+    pads = False
+
+    def __init__(self, dataset: Any, rank: int, world_size: int) -> None:
+        super().__init__(dataset, world_size, rank, shuffle=False)
+        self._share = eval_share(len(dataset), rank, world_size)
+        self.num_samples, self.total_size = len(self._share), len(dataset)
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self._share)
+
+
 class TrainSampler(DistributedSampler[int]):
     """A DistributedSampler that can start in the middle of an epoch."""
 

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, get_worker_info
 
 from safeddp import patches
-from safeddp.data.luggage import Luggage
+from safeddp.data.luggage import Item, Luggage
 from safeddp.data.parcels import Receiver, Sender
 from safeddp.data.views import LoaderView
 
@@ -70,9 +70,10 @@ def _start_workers(original: Any, iterator: Any, loader: Any) -> None:
     if context.get_start_method() == "fork" or isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):
         original(iterator, view)
         return
-    luggage = Luggage(loader.dataset)
+    luggage = Luggage(loader.dataset, view.collate_fn, view.worker_init_fn)
+    items = {name: Item(luggage, index) for index, name in enumerate(("dataset", "collate_fn", "worker_init_fn"))}
     try:
-        original(iterator, LoaderView(view, dataset=luggage))
+        original(iterator, LoaderView(view, **items))
     finally:
         iterator._dataset = loader.dataset
         luggage.close()

@@ -12,6 +12,8 @@ from safeddp.messages import by_rank
 from safeddp.model.plain import to_tensor
 from safeddp.nests import map_tensors, to_device
 
+NO_CASES = "aggregate() found no cases in this {} on any rank. Call the metric on each batch first, and reset() after."
+
 
 def compact(data: Any) -> Any:
     """Detach the tensors in a nest, and copy those that are views, whose whole base would otherwise be sent."""

@@ -1,53 +1,30 @@
 """`aggregate`: a metric's value over the cases of all ranks."""
 
-import copy
+import sys
+from importlib import import_module
 from typing import Any
 
-import torch
-from monai.metrics import Cumulative, CumulativeAverage
-
-from safeddp import ranks
 from safeddp.errors import SafeDDPError
-from safeddp.evaluation.gathering import join
-from safeddp.model.plain import to_tensor
 
-NO_CASES = "aggregate() found no cases in this {} on any rank. Call the metric on each batch first, and reset() after."
-
-
-def _cumulative(metric: Any) -> Any:
-    def stacked() -> list[torch.Tensor]:
-        return [torch.stack(to_tensor(buffer)).detach() for buffer in metric._buffers or () if buffer]
-
-    shares = ranks.exchange(stacked, "aggregate()")
-    count = max(map(len, shares))
-    if count == 0:
-        raise SafeDDPError(NO_CASES.format(type(metric).__name__))
-    buffers = [join([share[index] if share else [] for share in shares], "aggregate()") for index in range(count)]
-    # A copy that believes it has synchronized, so the metric itself still holds only this rank's cases.
-    whole = copy.copy(metric)
-    whole._synced_tensors, whole._synced = [buffer.cpu() for buffer in buffers], True
-    whole._buffers = [list(buffer) for buffer in whole._synced_tensors]
-    return whole.get_buffer() if type(metric).aggregate is Cumulative.aggregate else whole.aggregate()
-
-
-def _average(metric: Any) -> Any:
-    shares = ranks.exchange(lambda: to_tensor((metric.val, metric.sum, metric.count)), "aggregate()")
-    filled = [share for share in shares if share[0] is not None]
-    if not filled:
-        raise SafeDDPError(NO_CASES.format(type(metric).__name__))
-    whole = copy.copy(metric)
-    whole.val, whole.is_distributed = filled[-1][0], False
-    whole.sum, whole.count = sum(share[1] for share in filled), sum(share[2] for share in filled)
-    return whole.aggregate()
+# A library that made the metric is imported already, and the others need not be installed.
+_KINDS = (
+    ("monai.metrics", ("Cumulative", "CumulativeAverage"), "of_monai"),
+    ("torchmetrics", ("Metric", "MetricCollection"), "of_torchmetrics"),
+    ("ignite.metrics", ("Metric",), "of_ignite"),
+)
 
 
 def aggregate(metric: Any) -> Any:
-    """Collective. Return the value that `metric` gives in one process over all cases. The metric is left as it was."""
-    if isinstance(metric, Cumulative):
-        return _cumulative(metric)
-    if isinstance(metric, CumulativeAverage):
-        return _average(metric)
+    """Collective. Return the value that a MONAI, torchmetrics or Ignite metric gives in one process over all cases.
+
+    The metric is left as it was, with this rank's cases.
+    """
+    for library, classes, module in _KINDS:
+        if library in sys.modules and isinstance(
+            metric, tuple(getattr(sys.modules[library], name) for name in classes)
+        ):
+            return import_module(f"safeddp.evaluation.{module}").aggregate(metric)
     raise SafeDDPError(
-        f"aggregate() takes one of MONAI's cumulative metrics, but got a {type(metric).__name__}. For any other, "
-        "gather() the predictions and labels, and compute it from those."
+        f"aggregate() takes a metric of MONAI, torchmetrics or Ignite, but got a {type(metric).__name__}. For any "
+        "other, gather() the predictions and labels, and compute it from those."
     )

@@ -1,22 +1,18 @@
 """`launch` and `init`."""
 
-import atexit
 import os
-import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import ExitStack
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from safeddp import limits, patches, ranks
+from safeddp import patches, ranks
 from safeddp.errors import LaunchError
 from safeddp.launcher import clusters, placement, rank, work
-from safeddp.launcher.group import Group
 from safeddp.launcher.output import make_log_folder
-from safeddp.launcher.session import session
+from safeddp.launcher.session import start_in_this_process
 from safeddp.launcher.supervisor import Job
 from safeddp.messages import warn
 from safeddp.nests import to_device
@@ -33,6 +29,7 @@ def launch(
     timeout: float | timedelta = 3600,
     log_dir: str | os.PathLike[str] | None = None,
     disable: Iterable[str] = (),
+    warn_after: float | timedelta = 120,
     **spawn_options: Any,
 ) -> list[Any]:
     """Run `main_worker(local_rank, *args)` once per rank, with the device bound, the group up and every protection on.
@@ -43,6 +40,7 @@ def launch(
         timeout: Seconds that a collective may wait.
         log_dir: A folder for one log per rank. The output is still shown.
         disable: Names of protections to switch off.
+        warn_after: Seconds that a rank may keep others waiting before a notice says so.
         spawn_options: `mp.spawn`'s `fn`, and its other keywords at their default values.
 
     Returns:
@@ -51,6 +49,7 @@ def launch(
     Raises:
         LaunchError: The job cannot start as asked.
         WorkerError: A rank failed. All of the job's processes are gone by then.
+        DesyncError: The ranks disagreed about a collective, or one was later than `timeout`.
     """
     rank.refuse_launch_inside_rank()
     worker = spawn_options.pop("fn", None) if main_worker is None else main_worker
@@ -61,24 +60,21 @@ def launch(
             raise LaunchError(f"launch() supports only {name}={_SPAWN_DEFAULTS[name]!r}, not {value!r}. Leave it out.")
     work.check_worker(worker, args)
     switched_off, limit = patches.disabled(disable), placement.as_timeout(timeout)
+    patience = placement.as_timeout(warn_after, "warn_after")
     if clusters.under_torchrun(os.environ) and (ranks.assigned() is None or ranks.world()[1] > 1):
-        with init(backend=backend, timeout=limit, disable=switched_off) as context:
+        with init(backend=backend, timeout=limit, disable=switched_off, warn_after=patience) as context:
             return [to_device(worker(context.local_rank, *args), torch.device("cpu"))]
 
     gpus = torch.cuda.device_count()  # asks NVML, so this process opens no CUDA context
     count = placement.rank_count(nprocs, gpus)
-    backend = placement.choose_backend(backend, gpus, count)
+    settings = placement.Settings(placement.choose_backend(backend, gpus, count), limit, patience)
     work.check_main_guard()
     _warn_if_one_of_many_tasks()
     packed = work.pack(worker, tuple(args))
     with Job(make_log_folder(log_dir)) as job:
-        job.start(packed, count, backend, limit, {**os.environ, **_disabling(switched_off)})
+        job.start(packed, count, settings, {**os.environ, **patches.disabling(switched_off)})
         del packed
         return job.wait()
-
-
-def _disabling(names: frozenset[str]) -> dict[str, str]:
-    return {patches.DISABLE: ",".join(sorted(names))} if names else {}
 
 
 def _warn_if_one_of_many_tasks() -> None:
@@ -91,7 +87,11 @@ def _warn_if_one_of_many_tasks() -> None:
 
 
 def init(
-    *, backend: str | None = None, timeout: float | timedelta = 3600, disable: Iterable[str] = ()
+    *,
+    backend: str | None = None,
+    timeout: float | timedelta = 3600,
+    disable: Iterable[str] = (),
+    warn_after: float | timedelta = 120,
 ) -> ranks.Context:
     """Do `launch`'s set-up in this process, for a script that torchrun or srun starts and that has no worker function.
 
@@ -106,21 +106,8 @@ def init(
         backend = dist.get_backend()
     else:
         backend = placement.choose_backend(backend, torch.cuda.device_count(), place.local_size)
-    with ExitStack() as stack:
-        numbers = {name: value for name, value in placement.rank_environment(place).items() if name not in os.environ}
-        stack.enter_context(patches.environment({**numbers, **_disabling(switched_off)}))
-        _divide_threads(stack, place)
-        context = stack.enter_context(session(Group(place, backend, limit, store)))
-        undo = stack.pop_all().close
-    ranks.undo_with(context, undo)
-    atexit.register(_leave_group, os.getpid())
-    return context
-
-
-def _leave_group(pid: int) -> None:
-    # NCCL warns about a group that is still up at exit, but after an error destroying it would wait for the peers.
-    if os.getpid() == pid and ranks.assigned() is not None and dist.is_initialized() and not hasattr(sys, "last_value"):
-        dist.destroy_process_group()
+    settings = placement.Settings(backend, limit, placement.as_timeout(warn_after, "warn_after"))
+    return start_in_this_process(place, settings, store, switched_off)
 
 
 def _own_place() -> tuple[placement.Placement, dist.Store | None]:
@@ -134,11 +121,3 @@ def _own_place() -> tuple[placement.Placement, dist.Store | None]:
         return place, dist.HashStore()
     clusters.require_address(starter, os.environ)
     return place, None
-
-
-def _divide_threads(stack: ExitStack, place: placement.Placement) -> None:
-    threads = torch.get_num_threads()
-    chosen = placement.thread_environment(os.environ, limits.usable_cpus(), place.local_size)
-    if chosen and int(chosen["OMP_NUM_THREADS"]) < threads:
-        torch.set_num_threads(int(chosen["OMP_NUM_THREADS"]))
-        stack.callback(torch.set_num_threads, threads)

@@ -58,6 +58,8 @@ def verdict(outcomes: Sequence[Outcome], now: float) -> SafeDDPError | None:
     causes = causes or [(each.abandoning, each.rank) for each in outcomes if each.abandoning and not each.finished]
     causes = [pair for pair in causes if not pair[0].lost_a_peer]
     failure, rank = min(causes or failures)
+    if "SIGABRT" in failure.summary and now < failure.time + GRACE_SECONDS:
+        return None  # gloo aborts on a message of the wrong size, and then a peer can tell why
     if not causes:
         if now < failure.time + GRACE_SECONDS:
             return None

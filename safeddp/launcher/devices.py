@@ -1,5 +1,6 @@
 """Binding a rank to its GPU, and the protections that keep it there."""
 
+import inspect
 import os
 import threading
 from collections.abc import Iterator
@@ -10,8 +11,10 @@ import torch
 from torch import nn
 from torch.distributed import distributed_c10d
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import dataloader
 
 from safeddp import patches, ranks
+from safeddp.data.views import LoaderView
 from safeddp.errors import SafeDDPError
 from safeddp.launcher.placement import device_index
 from safeddp.messages import user_line
@@ -106,6 +109,31 @@ def threads_on_own_gpu() -> AbstractContextManager[None]:
             original(thread)
 
     return patches.wrapped(threading.Thread, "_bootstrap_inner", bootstrap)
+
+
+class _BindWorker:
+    """A worker_init_fn. It binds when the worker first uses CUDA, so that the others open no context."""
+
+    def __init__(self, worker_init_fn: Any, index: int) -> None:
+        self._worker_init_fn, self._index = worker_init_fn, index
+
+    def __call__(self, worker_id: int) -> None:
+        torch.cuda._lazy_call(lambda: torch.cuda.set_device(self._index))
+        if self._worker_init_fn is not None:
+            self._worker_init_fn(worker_id)
+
+
+def workers_on_own_gpu() -> AbstractContextManager[None]:
+    device = ranks.context().device
+
+    def start_workers(original: Any, iterator: Any, loader: Any) -> None:
+        method = (loader.multiprocessing_context or torch.multiprocessing).get_start_method()
+        if device.type == "cuda" and method in ("spawn", "forkserver"):  # a forked worker cannot use CUDA at all
+            loader = LoaderView(loader, worker_init_fn=_BindWorker(loader.worker_init_fn, device.index))
+        original(iterator, loader)
+
+    inspect.getattr_static(torch.cuda, "_lazy_call")  # switch off now if it has moved
+    return patches.wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", start_workers)
 
 
 def loads_on_own_device() -> AbstractContextManager[None]:

@@ -10,13 +10,18 @@ from datetime import timedelta
 from typing import Any, Literal, NamedTuple
 from urllib.parse import parse_qsl, urlparse
 
+import torch
 import torch.distributed as dist
 
 from safeddp import patches, ranks
 from safeddp.errors import LaunchError
 from safeddp.launcher.devices import require_own
-from safeddp.launcher.placement import Placement, rank_environment
+from safeddp.launcher.placement import Placement, Settings, rank_environment
 from safeddp.messages import user_line
+from safeddp.monitor.watch import Monitor, print_and_exit
+
+# torch's own timeout comes this much later than ours, since its error says nothing of the late rank.
+HEAD_START = timedelta(seconds=10)
 
 
 class Numbers(NamedTuple):
@@ -65,9 +70,16 @@ def reconcile(asked: Numbers, running: Numbers, used: bool) -> Literal["absorb",
 class Group:
     """Opens and closes the default group, and safeddp's private one beside it."""
 
-    def __init__(self, place: Placement, backend: str, timeout: timedelta, store: dist.Store | None) -> None:
+    def __init__(
+        self,
+        place: Placement,
+        settings: Settings,
+        store: dist.Store | None,
+        end_job: Callable[[str], Any] = print_and_exit,
+    ) -> None:
         """`store` is private to a job on one node. Without it, the ranks meet as MASTER_ADDR and MASTER_PORT say."""
-        self.place, self.backend, self.timeout, self.store = place, backend, timeout, store
+        self.place, self.backend, self.timeout, self.store = place, settings.backend, settings.timeout, store
+        self.monitor = Monitor(settings.warn_after.total_seconds(), self._monitors_timeout, end_job)
         self.on_renumbered: Callable[[int], None] = lambda rank: None
         self.on_abandoned: Callable[[BaseException], None] = lambda error: None
         self._init, self._destroy = dist.init_process_group, dist.destroy_process_group
@@ -91,10 +103,23 @@ class Group:
 
     def _start(self, **options: Any) -> None:
         # With no device_id NCCL starts at the first collective, so a script can still replace the group for free.
-        self._init(backend=self.backend, timeout=self.timeout, **options)
+        self._init(backend=self.backend, timeout=self._torchs_timeout(), **options)
         # A rank that returned at once would otherwise close its sockets on peers that are still connecting.
-        dist.barrier(group=ranks.control_group(self.timeout))
+        dist.barrier(group=ranks.control_group(self._torchs_timeout()))
+        self.monitor.start()
         self._own_calls = self._calls()
+
+    def _torchs_timeout(self) -> timedelta:
+        return self.timeout + HEAD_START if self.monitor.is_enabled else self.timeout
+
+    def _monitors_timeout(self) -> float:
+        """Follow torch's, where the script has made that longer or brought its own group."""
+        try:
+            device = torch.device("cuda" if "nccl" in self.backend else "cpu")
+            torchs = dist.group.WORLD._get_backend(device).options._timeout  # type: ignore[union-attr]
+        except (AttributeError, RuntimeError):
+            torchs = self.timeout
+        return max(self.timeout, torchs - HEAD_START).total_seconds()
 
     def _calls(self) -> int:
         """Return a number that grows with every collective and every new group."""
@@ -102,12 +127,14 @@ class Group:
         return sum(counts) + dist.get_pg_count()
 
     def _stop(self) -> None:
+        self.monitor.stop(finished=False)
         ranks.forget_control_group()
         if dist.is_initialized():
             self._destroy()
 
-    def close(self) -> None:
-        self._stop()
+    def close(self, failed: bool) -> None:
+        if not (failed and "nccl" in self.backend):  # which would wait for collectives that the peers never join
+            self._stop()
         self._loopback.close()
 
     def _script_init(self, original: Any, *args: Any, **kwargs: Any) -> None:
@@ -145,7 +172,7 @@ class Group:
     def _apply_timeout(self) -> None:
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
         for group in ranks.groups():
-            set_timeout(self.timeout, group)
+            set_timeout(self._torchs_timeout(), group)
 
     def _replace(self, asked: Numbers, **options: Any) -> None:
         if asked.world_size > self.place.local_size:

@@ -5,10 +5,9 @@ import pickle
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
-from datetime import timedelta
 from typing import Any
 
-from safeddp.launcher.placement import Placement
+from safeddp.launcher.placement import Placement, Settings
 
 _LENGTH = struct.Struct("!Q")
 
@@ -18,13 +17,13 @@ class Orders:
     """All that a rank is told, but for the worker and its arguments."""
 
     place: Placement
-    backend: str
-    timeout: timedelta
+    settings: Settings
     folder: str  # private to the job, and removed after it
     preparation: dict[str, Any]  # for multiprocessing.spawn.prepare
     start_method: str | None
     report_fd: int
     tracker_fd: int
+    descriptors: list[int]  # those that the arguments refer to
 
 
 def crash_file(folder: str, local_rank: int) -> str:

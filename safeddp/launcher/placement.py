@@ -22,6 +22,15 @@ class Placement:
     local_size: int = 1
 
 
+@dataclass(frozen=True)
+class Settings:
+    """What all ranks of a job are asked."""
+
+    backend: str
+    timeout: timedelta
+    warn_after: timedelta
+
+
 def rank_count(nprocs: Any, gpus: int) -> int:
     if nprocs is None:
         return max(gpus, 1)
@@ -50,10 +59,10 @@ def device_index(local_rank: int, gpus: int) -> int | None:
     return local_rank % gpus if gpus else None
 
 
-def as_timeout(timeout: Any) -> timedelta:
+def as_timeout(timeout: Any, name: str = "timeout") -> timedelta:
     seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
     if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
-        raise LaunchError(f"timeout must be a positive number of seconds, but it is {timeout!r}.")
+        raise LaunchError(f"{name} must be a positive number of seconds, but it is {timeout!r}.")
     return timedelta(seconds=float(seconds))
 
 

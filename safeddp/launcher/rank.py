@@ -14,12 +14,13 @@ from typing import Any, NoReturn
 import torch.distributed as dist
 
 from safeddp import pickling
-from safeddp.errors import LaunchError
+from safeddp.errors import DesyncError, LaunchError
 from safeddp.launcher.blame import Failure
 from safeddp.launcher.group import Group
 from safeddp.launcher.orders import Orders, crash_file, send
 from safeddp.launcher.session import session
 from safeddp.launcher.work import MISSING_GUARD
+from safeddp.monitor.watch import is_clean
 
 _stage: str | None = None
 
@@ -38,7 +39,7 @@ class _Refusal(BaseException):
 def main(orders: Orders, work: bytearray) -> None:
     _become_child(orders)
     store = dist.FileStore(os.path.join(orders.folder, "store"), -1)  # no port to collide on, or for strangers to reach
-    group = Group(orders.place, orders.backend, orders.timeout, store)
+    group = Group(orders.place, orders.settings, store, lambda report: _fail(orders, DesyncError(report)))
     group.on_renumbered = lambda rank: send(orders.report_fd, "renumbered", rank)
     group.on_abandoned = lambda error: _report_abandoning(orders, error)
     pid = os.getpid()
@@ -50,6 +51,7 @@ def main(orders: Orders, work: bytearray) -> None:
                 if os.getpid() != pid:  # a child that the script forked, which does not speak for the rank
                     raise
                 if not _is_clean_exit(error):
+                    group.monitor.last_look(error)
                     _fail(orders, error)
                 result = None
             _send_result(orders, result)
@@ -83,6 +85,8 @@ def _run(orders: Orders, work: bytearray, device: Any) -> Any:
             "level of a module or of the script, not under `if __name__ == '__main__':`."
         ) from error
     work.clear()
+    for fd in set(orders.descriptors):
+        os.close(fd)
     _stage = "working"
     gc.freeze()  # what the imports made stays for good, so later collections and forked workers can leave it alone
     gc.enable()
@@ -90,7 +94,7 @@ def _run(orders: Orders, work: bytearray, device: Any) -> Any:
 
 
 def _is_clean_exit(error: BaseException) -> bool:
-    return isinstance(error, SystemExit) and error.code in (None, 0) and _stage == "working"
+    return is_clean(error) and _stage == "working"
 
 
 def _send_result(orders: Orders, result: Any) -> None:
@@ -126,7 +130,9 @@ def _fail(orders: Orders, error: BaseException) -> NoReturn:
             stream.flush()
     finally:
         if isinstance(error, _Refusal):
-            send(orders.report_fd, "refused", str(error))
+            send(orders.report_fd, "error", LaunchError(str(error)))
+        elif isinstance(error, DesyncError):
+            send(orders.report_fd, "error", DesyncError(str(error)))
         else:
             send(orders.report_fd, "failed", _failure(error))
         time.sleep(10)

@@ -1,45 +1,109 @@
 """Setting one rank up: its device first, then the protections, then the group."""
 
+import atexit
+import os
 import sys
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
+import torch
 import torch.distributed as dist
 
-from safeddp import patches, ranks
+from safeddp import limits, patches, ranks
+from safeddp.data import passes
 from safeddp.data.failures import quick_loader_shutdown
-from safeddp.data.passes import set_epoch_reminder
 from safeddp.data.seeding import seeds_differ_between_ranks
 from safeddp.data.sharing import setup_sharing
-from safeddp.launcher import devices
+from safeddp.evaluation import of_ignite, of_torchmetrics
+from safeddp.launcher import devices, placement
 from safeddp.launcher.group import Group
+from safeddp.launcher.placement import Placement, Settings
 from safeddp.model.batchnorm import torch_converts_safely
+from safeddp.monitor.models import models_are_compared
+from safeddp.monitor.watch import is_clean
+
+
+def _protect(group: Group) -> None:
+    patches.apply("process_group", group.absorbing_script_calls)
+    patches.apply("desync_monitor", group.monitor.enabled)
+    patches.apply("model_check", models_are_compared)
+    patches.apply("own_gpu", devices.only_own_gpu)
+    patches.apply("collective_gpu", devices.collectives_on_own_gpu)
+    patches.apply("thread_gpu", devices.threads_on_own_gpu)
+    patches.apply("worker_gpu", devices.workers_on_own_gpu)
+    patches.apply("load_location", devices.loads_on_own_device)
+    patches.apply("sync_batchnorm", torch_converts_safely)
+    patches.apply("loader_shutdown", quick_loader_shutdown)
+    patches.apply("loader_seeds", seeds_differ_between_ranks)
+    patches.apply("set_epoch_warning", passes.set_epoch_reminder)
+    patches.apply("padding_warning", passes.padding_reminder)
+    patches.apply_on_import("metric_states", "torchmetrics.metric", of_torchmetrics.states_are_joined_at_once)
+    patches.apply_on_import("ignite_rank", "ignite.distributed.comp_models.native", of_ignite.finds_its_rank_alone)
+    setup_sharing()
 
 
 @contextmanager
-def session(group: Group) -> Iterator[ranks.Context]:
-    """Make this process the rank that `group` describes. A group that is up already is adopted, and left up."""
+def session(group: Group, device: torch.device | None = None) -> Iterator[ranks.Context]:
+    """Make this process the rank that `group` describes. A group that is up already is adopted, and left up.
+
+    `device` is for a framework that has chosen and bound one itself.
+    """
     place = group.place
-    context = ranks.Context(place.rank, place.local_rank, place.world_size, devices.bind(place.local_rank))
+    context = ranks.Context(place.rank, place.local_rank, place.world_size, device or devices.bind(place.local_rank))
     adopted, excepthook = dist.is_initialized(), sys.excepthook
     ranks.assign(context)
+    failed = False
     try:
         with patches.restoring():
-            patches.apply("process_group", group.absorbing_script_calls)
-            patches.apply("own_gpu", devices.only_own_gpu)
-            patches.apply("collective_gpu", devices.collectives_on_own_gpu)
-            patches.apply("thread_gpu", devices.threads_on_own_gpu)
-            patches.apply("load_location", devices.loads_on_own_device)
-            patches.apply("sync_batchnorm", torch_converts_safely)
-            patches.apply("loader_shutdown", quick_loader_shutdown)
-            patches.apply("loader_seeds", seeds_differ_between_ranks)
-            patches.apply("set_epoch_warning", set_epoch_reminder)
-            setup_sharing()
-            if not adopted:
+            _protect(group)
+            if adopted:
+                group.monitor.start()
+            else:
                 group.open()
-            yield context
+            try:
+                yield context
+            except BaseException as error:
+                failed = not is_clean(error)
+                raise
+            finally:
+                group.monitor.stop(finished=not (adopted or failed))
     finally:
         if not adopted:
-            group.close()
+            group.close(failed)
             sys.excepthook = excepthook  # init_process_group wraps it
         ranks.assign(None)
+
+
+def start_in_this_process(
+    place: Placement,
+    settings: Settings,
+    store: dist.Store | None,
+    disabled: frozenset[str],
+    device: torch.device | None = None,
+) -> ranks.Context:
+    """Begin a session that lasts until the end of a `with` block on the result, or else of the process."""
+    group = Group(place, settings, store)
+    with ExitStack() as stack:
+        numbers = {name: value for name, value in placement.rank_environment(place).items() if name not in os.environ}
+        stack.enter_context(patches.environment({**numbers, **patches.disabling(disabled)}))
+        _divide_threads(stack, place)
+        context = stack.enter_context(session(group, device))
+        stack.callback(atexit.unregister, _leave)
+        undo = stack.pop_all()
+    ranks.undo_with(context, undo.__exit__)
+    atexit.register(_leave, undo, os.getpid())
+    return context
+
+
+def _leave(undo: ExitStack, pid: int) -> None:
+    if os.getpid() == pid:
+        error = getattr(sys, "last_value", None)  # the one that ended the script
+        undo.__exit__(error and type(error), error, None)
+
+
+def _divide_threads(stack: ExitStack, place: Placement) -> None:
+    threads = torch.get_num_threads()
+    chosen = placement.thread_environment(os.environ, limits.usable_cpus(), place.local_size)
+    if chosen and int(chosen["OMP_NUM_THREADS"]) < threads:
+        torch.set_num_threads(int(chosen["OMP_NUM_THREADS"]))
+        stack.callback(torch.set_num_threads, threads)

@@ -13,7 +13,6 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable
-from datetime import timedelta
 from multiprocessing import spawn, util
 from pathlib import Path
 from typing import Any
@@ -21,7 +20,7 @@ from typing import Any
 import torch
 
 from safeddp import limits, pickling
-from safeddp.errors import LaunchError
+from safeddp.errors import SafeDDPError
 from safeddp.launcher import janitor, placement
 from safeddp.launcher.blame import Failure, Outcome, describe_death, verdict
 from safeddp.launcher.orders import Inbox, Orders, crash_file
@@ -50,7 +49,7 @@ class Rank:
         self.local_rank, self.process, self.log = local_rank, process, log
         self.outcome = Outcome(local_rank)
         self.over = False
-        self.refusal: str | None = None
+        self.error: SafeDDPError | None = None  # one that the rank has put into words itself
         self._inbox = Inbox()
         self._result = b""
         self._unpicklable: str | None = None
@@ -69,8 +68,9 @@ class Rank:
                 self.log.write(f"While leaving its group:\n{content.details}\n".encode(errors="replace"))
             elif kind == "renumbered":
                 self.outcome.rank = self.log.rank = content
-            elif kind == "refused":
-                self.refusal = content
+            elif kind == "error":
+                self.error = content
+                self.log.write(f"{type(content).__name__}: {content}\n".encode(errors="replace"))
 
     def result(self) -> Any:
         problem = self._unpicklable
@@ -126,7 +126,7 @@ class Job:
             stack.callback(os.close, self._janitor_fd)
             stack.callback(os.close, self._tracker_fd)
 
-    def start(self, work: Packed, nprocs: int, backend: str, timeout: timedelta, env: dict[str, str]) -> None:
+    def start(self, work: Packed, nprocs: int, settings: placement.Settings, env: dict[str, str]) -> None:
         cpus = min(limits.usable_cpus(), torch.get_num_threads())
         env = {
             **env,
@@ -140,13 +140,13 @@ class Job:
             start_method = multiprocessing.get_start_method(allow_none=True)
             orders = Orders(
                 place,
-                backend,
-                timeout,
+                settings,
                 self._folder,
                 _preparation(local_rank),
                 start_method,
                 report_fd,
                 self._tracker_fd,
+                work.descriptors,
             )
             pending.append((process, orders))
         for process, orders in pending:
@@ -194,8 +194,8 @@ class Job:
             for rank in self._ranks:
                 if not rank.over and rank.process.poll() is not None:
                     self._note_exit(rank)
-                if rank.refusal is not None:
-                    raise LaunchError(rank.refusal)
+                if rank.error is not None:
+                    raise rank.error
             outcomes = [rank.outcome for rank in self._ranks]
             error = verdict(outcomes, time.monotonic())
             if error is not None:

@@ -1,6 +1,7 @@
 """The worker and its arguments: checking them in the caller, and packing them for the ranks."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable
 from multiprocessing import context as mp_context
@@ -67,7 +68,7 @@ class _Inherited(NamedTuple):
     fd: int
 
     def detach(self) -> int:
-        return self.fd
+        return os.dup(self.fd)  # the caller closes it, and two views of one tensor both ask
 
 
 class _Spawning:

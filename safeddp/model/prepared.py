@@ -16,7 +16,7 @@ from safeddp.messages import some
 from safeddp.model.batchnorm import Synced, convert_sync_batchnorm
 from safeddp.model.compiling import runs_eagerly
 from safeddp.model.plain import require_module, with_plain_inputs
-from safeddp.nests import to_device
+from safeddp.nests import tensors_in, to_device
 
 _DDP_OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters
 _BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")  # torch 2.14's name for the option, and the older one
@@ -92,15 +92,21 @@ class Distributed(_Wrapper, DistributedDataParallel):
             self._name_unused_parameters(error)
             raise
         if self._drifting and self.module.training and self.require_backward_grad_sync and not self._join_config.enable:
-            self._share_buffers()
+            self._share_buffers_after_backward(output)
         return output
 
     @runs_eagerly(callees_too=True)
-    def _share_buffers(self) -> None:
-        # After the step's forward, not before the next as in DDP, so that evaluation finds all ranks equal.
-        # Through .data, because autograd has saved batch norm's statistics, though it will not read them.
-        buffers = [getattr(layer, name).data for layer, name in self._drifting]
-        self._distributed_broadcast_coalesced(buffers, self.broadcast_bucket_size)
+    def _share_buffers_after_backward(self, output: Any) -> None:
+        # Not before the next forward as in DDP, so that evaluation finds all ranks equal; and not now, since backward
+        # may read them.
+        def share() -> None:
+            buffers = [getattr(layer, name).data for layer, name in self._drifting]
+            self._distributed_broadcast_coalesced(buffers, self.broadcast_bucket_size)
+
+        tensors = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
+        torch.autograd.graph.register_multi_grad_hook(
+            tensors, lambda _: torch.autograd.Variable._execution_engine.queue_callback(share), mode="any"
+        )
 
     def _name_unused_parameters(self, error: RuntimeError) -> None:
         found = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", str(error))
@@ -155,6 +161,13 @@ def _drifting_buffers(model: nn.Module, ignored: set[str]) -> list[tuple[nn.Modu
     ]
 
 
+def distribute(model: nn.Module, options: dict[str, Any]) -> Distributed:
+    share_buffers = all(options.get(name) in (None, True) for name in _BUFFER_OPTIONS)
+    return Distributed(
+        model, share_buffers, **{name: each for name, each in options.items() if name not in _BUFFER_OPTIONS}
+    )
+
+
 def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any) -> nn.Module:
     """Collective. Move `model` to this rank's device, synchronize its batch norm, strip its inputs and wrap it in DDP.
 
@@ -164,8 +177,7 @@ def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any)
     require_module(model, "prepare")
     if any(isinstance(layer, (_Wrapper, DistributedDataParallel, nn.DataParallel)) for layer in model.modules()):
         raise SafeDDPError("This model is wrapped for parallel training already. Call prepare(safeddp.unwrap(model)).")
-    share_buffers = all([ddp_kwargs.pop(name, None) in (None, True) for name in _BUFFER_OPTIONS])  # noqa: C419
-    unknown = [name for name in ddp_kwargs if name not in _DDP_OPTIONS]
+    unknown = [name for name in ddp_kwargs if name not in (*_DDP_OPTIONS, *_BUFFER_OPTIONS)]
     if unknown:  # without a group DDP never sees them, and the misspelling would only show on the cluster
         raise SafeDDPError(f"prepare() got {some(unknown)}, which DistributedDataParallel does not take.")
 
@@ -178,7 +190,7 @@ def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any)
         convert_sync_batchnorm(model, ddp_kwargs.get("process_group"))
     with_plain_inputs(model)
     if ranks.has_group() and any(parameter.requires_grad for parameter in model.parameters()):
-        return Distributed(model, share_buffers, **ddp_kwargs)
+        return distribute(model, ddp_kwargs)
     if ranks.world()[1] > 1:  # DDP refuses a frozen model, but its weights should be rank 0's all the same
         group = ddp_kwargs.get("process_group")
         for tensor in (*model.parameters(), *model.buffers()):

@@ -40,6 +40,8 @@ class Stream(IterableDataset):
 class Cached(Dataset):
     """Holds more tensors than there are descriptors, and one that is shared on purpose."""
 
+    offset = 0
+
     def __init__(self):
         self.items = [{"image": torch.full((5,), index), "mask": np.full(20_000, index, "u1")} for index in range(200)]
         self.many = [torch.tensor([index]) for index in range(1500)]
@@ -48,10 +50,13 @@ class Cached(Dataset):
     def __len__(self):
         return len(self.items)
 
+    def open(self, worker_id):
+        self.offset = 1000
+
     def __getitem__(self, index):
         self.shared[index] = 1
         item = self.items[index]
-        item["image"] += self.many[index + 1000]  # must stay in this worker
+        item["image"] += self.many[index + self.offset]  # must stay in this worker
         return {**item, "strategy": torch.multiprocessing.get_sharing_strategy()}
 
 

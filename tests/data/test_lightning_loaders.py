@@ -1,9 +1,7 @@
-import pytest
+import lightning
 import torch
 
 from tests.data.datasets import Filled, usage
-
-lightning = pytest.importorskip("lightning")
 
 
 class Keeper(lightning.LightningModule):

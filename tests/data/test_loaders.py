@@ -96,6 +96,23 @@ def test_a_restored_loader_goes_on_where_it_was(batches):
     assert [cases(restored), cases(restored)] == [cases(iterator), cases(loader)]
 
 
+def test_a_peek_is_not_saved_as_progress_but_a_loops_first_batch_is():
+    loader = safeddp.train_loader(list(range(6)))
+    next(iter(loader))
+    assert loader.state_dict()["done"] == 0
+    for _ in enumerate(loader):
+        break
+    assert loader.state_dict()["done"] == 1
+
+
+def test_counted_loops_over_one_batch_are_warned_of():
+    loader = safeddp.train_loader([1])
+    with caught_warnings() as caught:
+        for _ in range(3):
+            next(iter(loader))
+    assert len(caught) == 1
+
+
 def test_loaders_leave_the_global_generator_alone():
     torch.rand(1)
     before = torch.get_rng_state()

@@ -4,12 +4,11 @@ import numpy as np
 import pytest
 import torch
 from monai import transforms as T
-from monai.data import CacheDataset, DataLoader, Dataset, IterableDataset, ThreadDataLoader
+from monai.data import CacheDataset, DataLoader, Dataset, IterableDataset, ThreadDataLoader, ZipDataset
 from monai.utils import set_determinism
-from torch.utils.data import ConcatDataset, DistributedSampler, Subset, get_worker_info
+from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 import safeddp
-from tests.helpers import caught_warnings
 
 pytestmark = [pytest.mark.internals, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 LOADERS = {"torch": torch.utils.data.DataLoader, "monai": DataLoader, "thread": ThreadDataLoader}
@@ -106,6 +105,15 @@ def test_a_samples_augmentation_depends_only_on_seed_epoch_and_index(on_ranks):
         assert {key: row for rank in on_ranks(size)(augmentations, workers, 2) for key, row in rank.items()} == expected
 
 
+@pytest.mark.parametrize("make", [DataLoader, safeddp.train_loader])
+def test_zipped_pipelines_stay_in_step_and_two_views_differ_as_in_monais_loader(make):
+    def dataset():
+        return Dataset([np.empty(0)] * 4, T.Compose([Draw(), Draw()]))
+
+    assert all(torch.equal(image, label) for image, label in make(ZipDataset([dataset(), dataset()])))
+    assert all(first != second for first, second in make(Paired()))
+
+
 def test_the_loops_own_generators_are_not_disturbed():
     def loop_draws(load):
         torch.manual_seed(1), np.random.seed(1), random.seed(1), AT_MODULE_LEVEL.set_random_state(1)
@@ -126,32 +134,3 @@ def test_workers_see_the_users_own_dataset():
     loader = safeddp.train_loader(dataset, num_workers=1)
     assert loader.dataset is dataset
     assert list(loader) == [True]
-
-
-def sampler_warnings(habit, loader="torch", **options):
-    sampler = DistributedSampler(range(8), shuffle=habit != "no shuffle")
-    batches = LOADERS[loader](range(8), sampler=sampler, **options)
-    with caught_warnings() as caught:
-        for epoch in range(3):
-            if habit in ("set_epoch", "peek"):
-                sampler.set_epoch(epoch)
-            if habit == "peek":
-                next(iter(batches))
-            for _ in batches:
-                pass
-    return caught
-
-
-@pytest.mark.parametrize("loader", ["torch", "thread"])
-def test_a_forgotten_set_epoch_earns_one_warning_at_the_loop(two_ranks, loader):
-    (message,), others = two_ranks(sampler_warnings, "forgotten", loader)
-    name, line, text = message.split(":", 2)
-    with open(__file__) as source:
-        assert (name, source.readlines()[int(line) - 1].strip()) == ("test_randomness.py", "for _ in batches:")
-    assert "set_epoch" in text
-    assert others == []
-
-
-@pytest.mark.parametrize("habit", ["set_epoch", "peek", "no shuffle"])
-def test_right_habits_earn_none(two_ranks, habit):
-    assert two_ranks(lambda: sampler_warnings(habit, num_workers=2, batch_size=None)) == [[], []]

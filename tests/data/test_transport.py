@@ -190,7 +190,7 @@ def test_every_start_method_with_few_descriptors(method, monkeypatch):
     try:
         with patches.restoring():
             safeddp.setup_sharing()
-            loader = DataLoader(dataset, 10, **options)
+            loader = DataLoader(dataset, 10, worker_init_fn=dataset.open, **options)
             next(iter(loader))  # an early break
             batches = list(loader)
     finally:

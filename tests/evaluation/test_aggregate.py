@@ -54,7 +54,7 @@ def on_all_ranks(name, count):
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
 @pytest.mark.parametrize("count", [2, 7])
-@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("size", [1, 2, 3, 4])
 @pytest.mark.parametrize("name", METRICS)
 def test_monais_metrics_equal_one_process(on_ranks, name, size, count):
     results = [on_all_ranks(name, count)] if size == 1 else on_ranks(size)(on_all_ranks, name, count)

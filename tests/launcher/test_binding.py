@@ -28,6 +28,11 @@ class Argument:
 class OnGpuZero(torch.Tensor):
     is_cuda, device = True, torch.device("cuda:0")
 
+def in_loader_worker(samples):
+    before = list(events)
+    torch.cuda._queued_calls[-1][0]()  # as CUDA's start does
+    return before, events[len(before) :]
+
 def main_worker(gpu, argument):
     events.append("worker")
     dist.init_process_group("nccl", rank=gpu, world_size=2)
@@ -46,7 +51,10 @@ def main_worker(gpu, argument):
         failure(dist.all_reduce, torch.ones(1).as_subclass(OnGpuZero)),
         failure(dist.init_process_group, "gloo", device_id=torch.device("cuda:0")),
     ]
-    return events, str(safeddp.context().device), wrong
+    seen = [each for each in events if "another thread" not in each], events[-1]  # the monitor has a thread too
+    options = {"num_workers": 1, "multiprocessing_context": "spawn", "collate_fn": in_loader_worker}
+    loaded = gpu and next(iter(torch.utils.data.DataLoader([0], **options)))
+    return seen, str(safeddp.context().device), wrong, loaded
 
 if __name__ == "__main__":
     print(json.dumps([safeddp.launch(main_worker, args=(Argument(),)), events]))
@@ -65,7 +73,7 @@ def job(tmp_path_factory):
 
 @pytest.mark.parametrize("gpu", [0, 1])
 def test_the_gpu_is_bound_before_all_else(job, gpu):
-    events, device, _ = job[0][gpu]
+    (events, last), device, *_ = job[0][gpu]
     assert device == f"cuda:{gpu}"
     assert events == [
         f"set_device({gpu}) in the main thread",
@@ -75,8 +83,8 @@ def test_the_gpu_is_bound_before_all_else(job, gpu):
         "worker",
         "init_process_group(gloo, device_id=None)",  # the call for nccl was absorbed, and the explicit gloo honoured
         f"load on cuda:{gpu}",
-        f"set_device({gpu}) in another thread",
     ]
+    assert last == f"set_device({gpu}) in another thread"
 
 
 def test_the_parent_touches_no_gpu(job):
@@ -89,3 +97,7 @@ def test_each_way_to_another_ranks_gpu_is_an_error(job):
     for message in messages:
         assert "GPU 0, but its own is GPU 1" in message
         assert "safeddp.context().device" in message
+
+
+def test_a_spawned_loader_worker_is_bound_when_it_starts_cuda(job):
+    assert job[0][1][3] == [["script imported"], ["set_device(1) in the main thread"]]

@@ -90,7 +90,7 @@ def with_short_timeout(local_rank):
 
 
 def test_the_scripts_timeout_is_honoured():
-    with pytest.raises(safeddp.SafeDDPError, match=r"1000 ?ms|timeout of 1 s"):
+    with pytest.raises(safeddp.SafeDDPError, match="timeout of 1 s"):
         safeddp.launch(with_short_timeout, nprocs=2, timeout=60)
 
 

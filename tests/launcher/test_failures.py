@@ -105,16 +105,6 @@ def test_the_first_failure_is_named_and_nothing_is_left(folder, capfd, kind, met
     assert str(caught.value).splitlines()[-1] in (folder / "logs/rank1.log").read_text()
 
 
-def returns_early(local_rank):
-    if local_rank:
-        dist.barrier()
-
-
-def test_a_rank_that_waits_for_one_that_returned_is_not_blamed():
-    with pytest.raises(safeddp.DesyncError, match=r"rank 0 .*returned"):
-        safeddp.launch(returns_early, nprocs=2)
-
-
 CALLER = """
 import signal, sys
 import torch.distributed as dist, torch.multiprocessing as mp

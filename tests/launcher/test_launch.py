@@ -111,15 +111,15 @@ def test_a_scripts_own_definitions_cross_by_name_and_lambdas_by_value(tmp_path):
     class Result:
         value: int
 
-    def main_worker(local_rank, written, function):
+    def main_worker(local_rank, written, view, function):
         CALLS.append(local_rank)
-        written[local_rank] = 7
+        view[0] = 7
         return Result(function(len(sys.modules["__main__"].CALLS)))
 
     if __name__ == "__main__":
-        written = torch.zeros(1)
-        assert safeddp.launch(fn=main_worker, args=(written, lambda n: n + 1)) == [Result(2)]
-        assert written.item() == 7
+        written = torch.zeros(2)
+        assert safeddp.launch(fn=main_worker, args=(written, written[1:], lambda n: n + 1)) == [Result(2)]
+        assert written.tolist() == [0, 7]
     """
     status, output = run_python(write_script(tmp_path, source))
     assert status == 0, output
@@ -174,3 +174,10 @@ def test_init_and_launch_under_torchrun(tmp_path):
     status, output = run_python("-m", "torch.distributed.run", *options, write_script(tmp_path, source), cwd=tmp_path)
     assert status == 0, output
     assert [Path(tmp_path, f"rank{rank}").read_text() for rank in range(2)] == ["[[0, 1]] 2"] * 2
+
+
+@pytest.mark.parametrize("ending", ["safeddp.setup_sharing()", "safeddp.init()", "safeddp.init(); 1 / 0"])
+def test_a_script_that_never_undoes_the_set_up_exits_quietly(ending):
+    output = run_python("-c", f"import safeddp; {ending}")[1]
+    assert "Exception ignored" not in output
+    assert output.count("Traceback") == ending.endswith("0")

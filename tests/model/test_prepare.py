@@ -144,6 +144,27 @@ def test_uneven_evaluation_finishes_with_one_model_on_all_ranks(three_ranks, opt
     assert torch.equal(first, last) == equal
 
 
+class Rescaled(nn.Linear):
+    def __init__(self):
+        super().__init__(1, 1)
+        self.register_buffer("scale", torch.ones(1))
+
+    def forward(self, x):
+        self.scale.lerp_(x, 0.5)
+        return super().forward(x) / self.scale
+
+
+def rescaled(wrap):
+    model = wrap(Rescaled())
+    for _ in range(2):
+        model(torch.tensor([1.0 + 8 * dist.get_rank()])).backward()
+    return model.module.weight.grad
+
+
+def test_a_buffer_that_backward_reads_gives_stocks_gradient(two_ranks):
+    assert_close(two_ranks(rescaled, safeddp.prepare), two_ranks(rescaled, DistributedDataParallel))
+
+
 def joined():
     model = safeddp.prepare(Small(), sync_batchnorm=False)
     optimizer = torch.optim.SGD(model.parameters(), 0.1)

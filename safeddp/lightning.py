@@ -1,0 +1,146 @@
+"""`SafeDDPStrategy`, for Lightning's Trainer. Importing this module also registers it under the name "safeddp"."""
+
+import importlib.util
+import itertools
+import os
+import socket
+import sys
+import warnings
+from collections.abc import Iterable, Iterator
+from datetime import timedelta
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.utils.data import DistributedSampler
+
+from safeddp import patches, ranks
+from safeddp.errors import SafeDDPError
+from safeddp.launcher import placement
+from safeddp.launcher.session import start_in_this_process
+from safeddp.model.batchnorm import convert_sync_batchnorm
+from safeddp.model.plain import with_plain_inputs
+from safeddp.model.prepared import distribute
+
+# The two packages hold the same code, and each refuses the other's classes, so follow the one that the script uses.
+if (
+    TYPE_CHECKING
+    or "lightning" in sys.modules
+    or ("pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning"))
+):
+    from lightning.fabric.utilities.seed import reset_seed
+    from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
+else:
+    from lightning_fabric.utilities.seed import reset_seed
+    from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
+
+
+class SafeDDPStrategy(DDPStrategy):
+    """Lightning's DDP with safeddp's protections, and validation and testing that count each case once.
+
+    Args:
+        sync_batchnorm: Synchronize batch norm, on CPU too.
+        timeout: Seconds that a collective may wait.
+        warn_after: Seconds after which a notice says which rank is late.
+        disable: Names of protections to switch off.
+        kwargs: Those of `DDPStrategy`, and so of `DistributedDataParallel`.
+    """
+
+    strategy_name = "safeddp"
+
+    def __init__(
+        self,
+        *,
+        sync_batchnorm: bool = True,
+        timeout: float | timedelta = 3600,
+        warn_after: float = 120,
+        disable: Iterable[str] = (),
+        **kwargs: Any,
+    ) -> None:
+        self._limit, self._warn_after = placement.as_timeout(timeout), placement.as_timeout(warn_after, "warn_after")
+        self._sync_batchnorm, self._disable = sync_batchnorm, patches.disabled(disable)
+        super().__init__(timeout=self._limit, **kwargs)
+
+    def setup_distributed(self) -> None:
+        reset_seed()
+        self.set_world_ranks()
+        self._process_group_backend = self._get_process_group_backend()
+        warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")  # about padding
+        if ranks.assigned() is None:  # not under launch, nor a second fit or test
+            place = placement.Placement(self.global_rank, self.world_size, self.local_rank, self.num_processes)
+            settings = placement.Settings(self._process_group_backend, self._limit, self._warn_after)
+            store = None if dist.is_initialized() else self._store()
+            start_in_this_process(place, settings, store, self._disable, self.root_device)
+
+    def _store(self) -> dist.Store | None:
+        cluster: Any = self.cluster_environment
+        address, port = cluster.main_address, cluster.main_port
+        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
+        if self.num_nodes > 1 or "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun has a store on that port
+            return None
+        # torch's own store would listen on every interface.
+        listener = socket.create_server(("127.0.0.1", port)).detach() if self.is_global_zero else None
+        return dist.TCPStore(
+            "127.0.0.1", port, self.world_size, self.is_global_zero, self._limit, master_listen_fd=listener
+        )
+
+    def model_to_device(self) -> None:
+        super().model_to_device()
+        module: Any = self.lightning_module
+        if self._sync_batchnorm:
+            convert_sync_batchnorm(module)
+        # Not the module itself, whose steps need the batch's metadata for Invertd and the like.
+        for network in _networks(module):
+            with_plain_inputs(network)
+
+    def _setup_model(self, model: nn.Module) -> Any:
+        return distribute(model, {"device_ids": self.determine_ddp_device_ids(), **self._ddp_kwargs})
+
+    def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
+        # self.log weights a mean by the ranks' mean count of cases, which Lightning rounds down when shares are uneven.
+        if isinstance(tensor, Tensor) and not tensor.is_floating_point() and reduce_op in ("mean", "avg"):
+            tensor = tensor.float()
+        return super().reduce(tensor, group, reduce_op)
+
+    def process_dataloader(self, dataloader: Any) -> Any:
+        module: Any = self.lightning_module
+        if module.trainer.evaluating or module.trainer.sanity_checking:
+            batches = getattr(dataloader, "batch_sampler", None)
+            for sampler in (getattr(dataloader, "sampler", None), getattr(batches, "sampler", None)):
+                if isinstance(sampler, DistributedSampler):
+                    _remove_padding(sampler)
+        return dataloader
+
+
+def _networks(module: nn.Module) -> Iterator[nn.Module]:
+    for child in module.children():
+        if isinstance(child, (nn.ModuleList, nn.ModuleDict)):
+            yield from _networks(child)
+        elif next(child.parameters(), None) is not None and not hasattr(child, "compute"):  # nor a metric's own network
+            yield child
+
+
+@cache
+def _unpadded(base: Any) -> type:
+    def iterate(sampler: Any) -> Iterator[Any]:
+        return itertools.islice(base.__iter__(sampler), len(sampler))  # a repeated case always comes last
+
+    def length(sampler: Any) -> int:
+        return len(range(sampler.rank, len(sampler.dataset), sampler.num_replicas))
+
+    return type(base.__name__, (base,), {"__iter__": iterate, "__len__": length, "pads": False})
+
+
+def _remove_padding(sampler: Any) -> None:
+    cases = len(sampler.dataset)
+    if 0 < cases < sampler.num_replicas:
+        raise SafeDDPError(
+            f"This evaluation has {cases} case(s) for {sampler.num_replicas} ranks. Lightning needs a batch on every "
+            "rank, and repeating cases would change the metrics. Use fewer devices, or more cases."
+        )
+    if sampler.total_size > cases and getattr(sampler, "pads", True):
+        sampler.__class__ = _unpadded(sampler.__class__)
+
+
+StrategyRegistry.register("safeddp", SafeDDPStrategy, description="DDP with safeddp's protections", override=True)

@@ -1,0 +1,1 @@
+"""Recording each rank's collectives, comparing the ranks, and saying how they disagree."""

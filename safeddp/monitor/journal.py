@@ -1,0 +1,175 @@
+"""One rank's record of its collectives, in memory that the other ranks of its node can read.
+
+It has a fixed size and one writer, needs no file, and stays readable after its rank has died.
+"""
+
+import contextlib
+import mmap
+import os
+import secrets
+import struct
+import time
+import zlib
+from typing import NamedTuple
+
+SLOTS = 64  # groups that can be watched at once
+DEPTH = 1024  # collectives kept for each; NCCL lets a rank run about this far ahead
+SITES = 4096  # distinct lines that call collectives
+MAX_DIMS = 5
+
+_SITE_BYTES = 384
+_STACK_BYTES = 8192
+_NUMBER = struct.Struct("q")
+_COUNT = struct.Struct("qq")  # the group's key, and how many collectives it has had
+_BLOCKED = struct.Struct("qqd")  # the group's key, the collective, and when it was last seen waiting there
+_SIGNATURE = struct.Struct("qqqqq")  # key and index, then what must be equal on all ranks: kind, size and root
+_DETAILS = struct.Struct(f"qq{MAX_DIMS}q")  # site, and the shape to show
+_IDENTITY = 16  # bytes of the signature that say which collective it is
+_RECORD = _SIGNATURE.size + _DETAILS.size
+
+_TOKEN, _FINISHED, _REPORTED, _BLOCKED_AT, _COUNTS = 0, 8, 16, 24, 64
+_STACK = _COUNTS + SLOTS * _COUNT.size
+_TEXTS = _STACK + _STACK_BYTES
+_RINGS = _TEXTS + SITES * _SITE_BYTES
+_SIZE = _RINGS + SLOTS * DEPTH * _RECORD
+_PADDING = [(0,) * (MAX_DIMS - dims) for dims in range(MAX_DIMS + 1)]
+
+
+class Call(NamedTuple):
+    """One collective, as a report shows it."""
+
+    operation: str
+    dtype: str = ""
+    line: str = ""
+    through: str = ""  # the library function that the user's line called
+    shape: tuple[int, ...] = ()
+    root: int = -1
+    size: int = 0
+
+
+class Site(NamedTuple):
+    """What a collective has in common with every other from the same line."""
+
+    kind: int
+    number: int
+
+
+def _place(key: int, index: int) -> int:
+    return _RINGS + (key % SLOTS * DEPTH + index % DEPTH) * _RECORD
+
+
+class Journal:
+    def __init__(self, fd: int) -> None:
+        self._memory = mmap.mmap(fd, _SIZE)
+        self._sites = 0
+        self.address = (0, 0, 0)
+
+    @classmethod
+    def create(cls) -> "Journal":
+        """Make this rank's journal. Its `address` holds until `stop_sharing`."""
+        fd = os.memfd_create("safeddp-journal")
+        os.ftruncate(fd, _SIZE)
+        journal, token = cls(fd), secrets.randbits(62)
+        _NUMBER.pack_into(journal._memory, _TOKEN, token)
+        journal.address = os.getpid(), fd, token
+        return journal
+
+    @classmethod
+    def find(cls, pid: int, fd: int, token: int) -> "Journal | None":
+        """Open another rank's journal, or return None if that rank is on another node."""
+        path = f"/proc/{pid}/fd/{fd}"
+        with contextlib.suppress(OSError, ValueError):
+            if "safeddp-journal" in os.readlink(path):
+                with open(path, "r+b") as file:
+                    journal = cls(file.fileno())
+                if journal._number(_TOKEN) == token:
+                    return journal
+        return None
+
+    def stop_sharing(self) -> None:
+        os.close(self.address[1])
+
+    def _number(self, offset: int) -> int:
+        return int(_NUMBER.unpack_from(self._memory, offset)[0])
+
+    def _write_text(self, offset: int, size: int, text: str) -> None:
+        self._memory[offset : offset + size] = text.encode(errors="replace")[:size].ljust(size, b"\0")
+
+    def _read_text(self, offset: int, size: int) -> str:
+        return self._memory[offset : offset + size].rstrip(b"\0").decode(errors="replace")
+
+    def add_site(self, operation: str, dtype: str, through: str, line: str) -> Site:
+        kind = zlib.crc32(f"{operation} {dtype}".encode())
+        if self._sites == SITES:
+            return Site(kind, -1)
+        self._write_text(_TEXTS + self._sites * _SITE_BYTES, _SITE_BYTES, "\n".join((operation, dtype, through, line)))
+        self._sites += 1
+        return Site(kind, self._sites - 1)
+
+    def write(self, key: int, index: int, site: Site, size: int, root: int, shape: tuple[int, ...]) -> bytes:
+        """Record a collective, and return its signature."""
+        if len(shape) > MAX_DIMS:
+            shape = (size,)
+        signature, offset = _SIGNATURE.pack(key, index, site.kind, size, root), _place(key, index)
+        _DETAILS.pack_into(
+            self._memory, offset + _SIGNATURE.size, site.number, len(shape), *shape, *_PADDING[len(shape)]
+        )
+        self._memory[offset : offset + _SIGNATURE.size] = signature
+        return signature
+
+    def contradicts(self, key: int, index: int, signature: bytes) -> bool:
+        """Tell whether this rank has recorded that collective as another, or has left without it."""
+        offset = _place(key, index)
+        own = self._memory[offset : offset + _SIGNATURE.size]
+        if own == signature:
+            return False
+        return own[:_IDENTITY] == signature[:_IDENTITY] or self.left_before(key, index)
+
+    def read(self, key: int, index: int) -> Call | None:
+        offset = _place(key, index)
+        *identity, _, size, root = _SIGNATURE.unpack_from(self._memory, offset)
+        if identity != [key, index]:
+            return None
+        site, dims, *shape = _DETAILS.unpack_from(self._memory, offset + _SIGNATURE.size)
+        text = self._read_text(_TEXTS + site * _SITE_BYTES, _SITE_BYTES) if site >= 0 else "a collective\n\n\n"
+        operation, dtype, through, line = text.split("\n", 3)
+        return Call(operation, dtype, line, through, tuple(shape[:dims]), root, size)
+
+    def set_count(self, key: int, count: int) -> None:
+        # Not pack_into, which clears its target first: a reader would see a count of 0.
+        offset = _COUNTS + key % SLOTS * _COUNT.size
+        self._memory[offset : offset + _COUNT.size] = _COUNT.pack(key, count)
+
+    def count(self, key: int) -> int | None:
+        """Return how many collectives this rank has begun in a group, or None if it does not record that group."""
+        found, count = _COUNT.unpack_from(self._memory, _COUNTS + key % SLOTS * _COUNT.size)
+        return int(count) if found == key else None
+
+    def left_before(self, key: int, index: int) -> bool:
+        count = self.count(key) if self.finished else None
+        return count is not None and count <= index
+
+    @property
+    def finished(self) -> bool:
+        return bool(self._memory[_FINISHED])
+
+    def finish(self) -> None:
+        self._memory[_FINISHED] = 1
+
+    def claim_report(self) -> bool:
+        """Return True to the first rank that asks. All ask the same journal."""
+        first, self._memory[_REPORTED] = not self._memory[_REPORTED], 1
+        return first
+
+    def set_blocked(self, key: int, index: int) -> None:
+        self._memory[_BLOCKED_AT : _BLOCKED_AT + _BLOCKED.size] = _BLOCKED.pack(key, index, time.monotonic())
+
+    def blocked(self, within: float) -> tuple[int, int] | None:
+        key, index, when = _BLOCKED.unpack_from(self._memory, _BLOCKED_AT)
+        return (key, index) if key and time.monotonic() - when < within else None
+
+    def set_stack(self, text: str) -> None:
+        self._write_text(_STACK, _STACK_BYTES, text[-_STACK_BYTES // 2 :])
+
+    def stack(self) -> str:
+        return self._read_text(_STACK, _STACK_BYTES)

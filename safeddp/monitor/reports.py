@@ -1,0 +1,87 @@
+"""The wording of what the monitor finds, and the search for a deadlock. Pure functions of plain data."""
+
+from collections.abc import Collection, Mapping
+
+from safeddp.messages import by_rank, name_ranks
+from safeddp.monitor.journal import Call
+
+RETURNED = Call("returned")
+UNRECORDED = Call("a collective inside torch, such as DDP's")
+SAME_ORDER = "Every rank must make the same collective calls in the same order."
+_METRIC_CALLS = {"aggregate", "compute", "get_buffer", "get_current", "__len__", "wrapped_func", "gather"}
+
+
+def _table(calls: Mapping[int, Call]) -> str:
+    def cells(call: Call) -> tuple[str, str]:
+        root = f" (root {call.root})" if call.root >= 0 else ""
+        return call.operation + root, f"{call.dtype}{list(call.shape)}" if call.dtype else ""
+
+    widths = [max(len(cells(call)[column]) for call in calls.values()) for column in range(2)]
+    rows = {rank: [*map(str.ljust, cells(call), widths), call.line] for rank, call in sorted(calls.items())}
+    return by_rank((rank, "  ".join(filter(None, row)).rstrip()) for rank, row in rows.items())
+
+
+def likely_fix(calls: Collection[Call], looping: Collection[Call] = ()) -> str:
+    """`looping` are those of the calls whose line also made the same rank's previous collective call."""
+    made = [call for call in calls if call != RETURNED]
+    alike = len(made) == len(calls) and len({(call.operation, call.line) for call in made}) == 1
+    if alike and len({call.root for call in made}) > 1:
+        return "All ranks must name the same src or dst."
+    if alike and not any(call.through == "backward" for call in made):
+        return (
+            "The tensors must have the same dtype and size on every rank. Convert or pad them, or use safeddp.gather, "
+            "which takes any lengths."
+        )
+    metric = next((call for call in made if call.through in _METRIC_CALLS), None)
+    if metric is not None:
+        name = {"wrapped_func": "compute", "__len__": "len"}.get(metric.through, metric.through)
+        move = "If it is in the loop over batches, move it out of the loop, since the ranks' shares may be uneven."
+        if metric in looping:
+            return f"{SAME_ORDER} {name}() is one. {move}"
+        return (
+            f"{SAME_ORDER} {name}() is one: call it on all ranks, and keep only the printing under `if rank == 0`. "
+            f"{move} A MONAI metric skips it on a rank that had no cases; safeddp.aggregate(metric) does not."
+        )
+    if any(call.through in ("backward", "_wrapped_call_impl", "__call__") or call == UNRECORDED for call in made):
+        return (
+            f"{SAME_ORDER} A training step makes some, so every rank needs the same number of batches, which "
+            "safeddp.train_loader gives, and none may skip backward(): to drop a batch, multiply its loss by 0. To run "
+            "the model on one rank alone, use eval mode under torch.no_grad(), on safeddp.unwrap(model)."
+        )
+    return f"{SAME_ORDER} Look for an `if`, an early return or a loop whose length depends on the rank."
+
+
+def _where(index: int, members: Collection[int] | None) -> str:
+    return f"collective {index + 1}" + (f" of the group of {name_ranks(members)}" if members else "")
+
+
+def disagreement(
+    calls: Mapping[int, Call], looping: Collection[Call], index: int, members: Collection[int] | None
+) -> str:
+    return f"the ranks disagree about {_where(index, members)}.\n{_table(calls)}\n{likely_fix(calls.values(), looping)}"
+
+
+def deadlocked(waits: Mapping[int, Collection[int]]) -> set[int]:
+    """Return the ranks that can never go on. `waits` gives, for each blocked rank, those that it is waiting for."""
+    stuck = {rank for rank, others in waits.items() if others}
+    while free := {rank for rank in stuck if not stuck.issuperset(waits[rank])}:
+        stuck -= free
+    return stuck
+
+
+def deadlock(calls: Mapping[int, Call]) -> str:
+    return f"the ranks wait for each other in different groups.\n{_table(calls)}\n{likely_fix(calls.values())}"
+
+
+def lateness(
+    calls: Mapping[int, Call], stacks: Mapping[int, str], seconds: float, index: int, members: Collection[int] | None
+) -> str:
+    lines = [f"{name_ranks(calls)} waited {seconds:.0f} s for {name_ranks(stacks)} at {_where(index, members)}."]
+    lines.append(_table(calls))
+    places: dict[str, list[int]] = {}
+    for rank, stack in stacks.items():
+        places.setdefault(stack, []).append(rank)
+    for stack, late in places.items():
+        unknown = "  unknown: the process is stopped, or is in a call that holds the GIL"
+        lines.append(f"The stack of {name_ranks(late)}:\n{stack.rstrip() or unknown}")
+    return "\n".join(lines)

@@ -1,0 +1,178 @@
+"""Feeding a stream with a process group's collectives, through torch's hook or, before 2.14, without it."""
+
+import contextlib
+import functools
+import math
+import os
+import pickle
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, ClassVar
+
+import torch
+import torch.distributed as dist
+
+from safeddp import patches
+from safeddp.monitor.streams import Stream
+from safeddp.nests import tensors_in
+
+HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")
+_HOOK_ID = 0x5AFEDD9
+
+# The tensors whose total size must be the same on every rank. Those of all_to_all, and the inputs of all_gather, may
+# legally differ. Send and recv are left out, since only two ranks take part.
+_COMPARED = {
+    "all_reduce": "inputs",
+    "broadcast": "inputs",
+    "reduce": "inputs",
+    "gather": "inputs",
+    "reduce_scatter": "inputs",
+    "all_gather": "outputs",
+    "scatter": "outputs",
+    "all_to_all": None,
+    "barrier": None,
+}
+_OPERATIONS = {name.replace("_", ""): name for name in _COMPARED}
+
+
+def _begin(stream: Stream, operation: str, inputs: Sequence[Any], outputs: Sequence[Any], root: int) -> None:
+    side = _COMPARED[operation]
+    shown = outputs if operation == "scatter" else inputs
+    if not shown or operation == "barrier":
+        stream.begin(operation)
+        return
+    with torch._C.DisableTorchFunction():  # a MetaTensor would take microseconds for each of these
+        size = sum([tensor.numel() for tensor in (inputs if side == "inputs" else outputs)]) if side else 0
+        dtype, shape = shown[0].dtype, shown[0].shape
+    stream.begin(operation, dtype, size, root, shape)
+
+
+class HookTap:
+    """Sees every collective, those of DDP's C++ reducer too."""
+
+    def __init__(self, group: Any, stream: Stream) -> None:
+        self.group, self.stream = group, stream
+        kinds = torch._C._distributed_c10d.HookOpName.__members__
+        operations = {kind: _OPERATIONS.get(name.lower().replace("_", "")) for name, kind in kinds.items()}
+
+        def hook(call: Any) -> None:
+            operation = operations[call.name]
+            if operation is not None:
+                _begin(stream, operation, call.input_tensors, call.output_tensors, call.root)
+
+        group.register_pre_hook(_HOOK_ID, hook)
+
+    def catch_up(self, *, look_closer: bool = False) -> None:
+        """Nothing escapes the hook."""
+
+    def begin_own(self, operation: str) -> None:
+        self.stream.begin(operation)
+
+    def close(self) -> None:
+        self.group.unregister_pre_hook(_HOOK_ID)  # left in place, it crashes Python's exit
+
+
+class MethodTap:
+    """Sees the collectives that Python starts. Those from C++ are only counted, until they stall."""
+
+    open: ClassVar[dict[Any, "MethodTap"]] = {}
+
+    def __init__(self, group: Any, stream: Stream) -> None:
+        self.group, self.stream = group, stream
+        self._seen = group._get_sequence_number_for_group()
+        self._unrecorded = 0  # how many of the latest collectives
+        self.open[group] = self
+
+    def catch_up(self, *, look_closer: bool = False) -> None:
+        if not self.stream.lock.acquire(blocking=False):  # a call is under way, and may block for long
+            return
+        try:
+            now = self.group._get_sequence_number_for_group()
+            self.stream.advance(now - self._seen)
+            self._unrecorded += now - self._seen
+            self._seen = now
+            if look_closer and self._unrecorded:
+                self._read_flight_recorder()
+        finally:
+            self.stream.lock.release()
+
+    def begin_own(self, operation: str) -> None:
+        with self.stream.lock:
+            self.catch_up()
+            self.stream.begin(operation)
+            self._unrecorded = 0
+
+    def call(self, operation: str | None, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        with self.stream.lock:
+            self.catch_up()
+            if operation is not None:
+                _begin(self.stream, operation, *_arguments(operation, [*args, *kwargs.values()]))
+                self._unrecorded = 0
+            try:
+                return method(self.group, *args, **kwargs)
+            finally:  # gloo counts sends and receives too, and a second backend's collectives are not counted at all
+                moved = self.group._get_sequence_number_for_group() - self._seen
+                self._seen += moved if operation is None else min(moved, 1)
+
+    def _read_flight_recorder(self) -> None:
+        name = "_dump_nccl_trace" if "nccl" in dist.get_backend(self.group) else "_dump_fr_trace"
+        dump = getattr(torch._C._distributed_c10d, name)(True, False, False)
+        entries = [each for each in pickle.loads(dump).get("entries", ()) if self._is_ours(each)]
+        if self.group._get_sequence_number_for_group() != self._seen:
+            return  # it moved on, so the entries no longer line up
+        latest, self._unrecorded = entries[-self._unrecorded :], 0
+        for index, entry in enumerate(latest, self.stream.count - len(latest)):
+            # Only DDP's gradients: the recorder names no root, and splits other operations in its own way.
+            if entry["profiling_name"].endswith(":all_reduce") and len(entry["input_sizes"]) == 1:
+                dtype = getattr(torch, entry["input_dtypes"][0].lower(), None)
+                shape = tuple(entry["input_sizes"][0])
+                if isinstance(dtype, torch.dtype):
+                    self.stream.record(index, "all_reduce", dtype, math.prod(shape), -1, shape)
+            elif entry["profiling_name"].endswith(":broadcast"):
+                self.stream.expect(index, "broadcast")
+
+    def _is_ours(self, entry: dict[str, Any]) -> bool:
+        return entry["process_group"][0] == self.group.group_name and not entry["is_p2p"]
+
+    def close(self) -> None:
+        del self.open[self.group]
+
+
+def _arguments(operation: str, args: list[Any]) -> tuple[list[Any], list[Any], int]:
+    """Return the inputs, outputs and root among the arguments of a ProcessGroup method."""
+    first, second = (tensors_in(args[position]) if position < len(args) else [] for position in range(2))
+    root = -1
+    if operation in ("broadcast", "reduce", "gather", "scatter"):
+        root = next((getattr(each, "rootRank", each) for each in args if _names_root(each)), 0)
+    return (first, [], root) if operation in ("all_reduce", "broadcast", "reduce") else (second, first, root)
+
+
+def _names_root(argument: Any) -> bool:
+    return isinstance(argument, int) or hasattr(argument, "rootRank")
+
+
+def _operation_of(method: str) -> str | None:
+    words = method.replace("_", "")
+    return next(
+        (_OPERATIONS[each] for each in sorted(_OPERATIONS, key=len, reverse=True) if words.startswith(each)), None
+    )
+
+
+@contextlib.contextmanager
+def ready_to_tap() -> Iterator[type[HookTap | MethodTap]]:
+    """Yield the kind of tap that this torch allows. Enter it before the first group is made."""
+    if HAS_HOOKS:
+        yield HookTap
+        return
+
+    def route(operation: str | None, method: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+        tap = MethodTap.open.get(group)
+        return method(group, *args, **kwargs) if tap is None else tap.call(operation, method, args, kwargs)
+
+    with contextlib.ExitStack() as stack:
+        if not any(name in os.environ for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
+            stack.enter_context(patches.environment({"TORCH_FR_BUFFER_SIZE": "256"}))  # 2.8 records nothing without
+        for name in list(vars(dist.ProcessGroup)):
+            operation = _operation_of(name)
+            if operation or name in ("send", "recv", "recv_anysource", "monitored_barrier"):
+                stack.enter_context(patches.wrapped(dist.ProcessGroup, name, functools.partial(route, operation)))
+        yield MethodTap

@@ -1,0 +1,107 @@
+"""What shows only over time: ranks that wait for each other, and a rank that is late. A thread on each rank looks."""
+
+import sys
+import time
+import traceback
+from collections.abc import Callable, Mapping
+from types import FrameType
+
+from safeddp.monitor import reports
+from safeddp.monitor.streams import Recorder, Stream
+
+TICK_SECONDS = 0.2
+DEADLOCK_TICKS = 3  # in a row, so that no rank's word is out of date
+
+# Where a thread stands while it waits for a collective that it began.
+_WAITING_IN = ("torch.distributed.distributed_c10d", "safeddp.ranks")
+
+
+class Waits:
+    def __init__(self, recorder: Recorder, warn_after: float, timeout: Callable[[], float]) -> None:
+        self._recorder, self._warn_after, self._timeout = recorder, warn_after, timeout
+        self._since: dict[int, tuple[int, float]] = {}  # by group: the collective that some rank lacks, and since when
+        self._noticed: set[tuple[str, tuple[int, ...]]] = set()
+        self._stuck_ticks = 0
+        self._cpu_time = 0.0
+        self._stack_shown = False
+
+    def look(self, streams: Mapping[int, Stream]) -> None:
+        frame = sys._current_frames().get(self._recorder.main_thread)
+        for stream in streams.values():
+            stream.check_leavers()
+        self._look_for_deadlock(streams, frame)
+        is_late = [self._look_for_lateness(stream) for stream in streams.values()]
+        if any(is_late) or self._stack_shown:
+            self._stack_shown = any(is_late)
+            self._recorder.journal.set_stack(_own_stack(frame) if frame and self._stack_shown else "")
+
+    def _is_blocked(self, frame: FrameType | None) -> bool:
+        if frame is None:
+            return False
+        before, self._cpu_time = (
+            self._cpu_time,
+            time.clock_gettime(time.pthread_getcpuclockid(self._recorder.main_thread)),
+        )
+        if frame.f_code.co_name == "_engine_run_backward":  # where DDP waits, but also where backward computes
+            return self._cpu_time == before
+        waits_for_peer = frame.f_code.co_name in ("send", "recv", "monitored_barrier", "_new_process_group_helper")
+        return frame.f_globals.get("__name__") in _WAITING_IN and not waits_for_peer
+
+    def _look_for_deadlock(self, streams: Mapping[int, Stream], frame: FrameType | None) -> None:
+        recorder, latest = self._recorder, self._recorder.latest
+        if latest is not None and self._is_blocked(frame):
+            recorder.journal.set_blocked(latest.key, latest.count - 1)
+        else:
+            recorder.journal.set_blocked(0, 0)
+        blocked = {rank: found for rank, each in recorder.journals.items() if (found := each.blocked(2 * TICK_SECONDS))}
+        stuck = reports.deadlocked({rank: self._awaited(streams, *found) for rank, found in blocked.items()})
+        self._stuck_ticks = self._stuck_ticks + 1 if recorder.rank in stuck else 0
+        if self._stuck_ticks >= DEADLOCK_TICKS:
+            calls = {rank: recorder.journals[rank].read(*blocked[rank]) or reports.UNRECORDED for rank in stuck}
+            recorder.on_desync(reports.deadlock(calls))
+
+    def _awaited(self, streams: Mapping[int, Stream], key: int, index: int) -> list[int]:
+        """Return the ranks that have not begun a collective, or none where this rank cannot tell."""
+        counts = {rank: each.count(key) for rank, each in self._recorder.journals.items()}
+        known = {rank: count for rank, count in counts.items() if count is not None}
+        if key in streams and len(known) < len(streams[key].members):
+            return []
+        return [rank for rank, count in known.items() if count <= index]
+
+    def _look_for_lateness(self, stream: Stream) -> bool:
+        """Speak if this is the first of the ranks that wait. Return whether this rank is one that they wait for."""
+        counts = stream.counts()
+        index, now = min(counts.values()), time.monotonic()
+        late = [rank for rank, count in counts.items() if count == index]
+        if len(late) == len(counts):
+            self._since.pop(stream.key, None)
+            return False
+        if self._since.get(stream.key, (None,))[0] != index:
+            self._since[stream.key] = index, now
+        seconds = now - self._since[stream.key][1]
+        if self._recorder.rank == min(counts.keys() - set(late)):
+            self._speak(stream, index, late, seconds)
+        return self._recorder.rank in late and seconds >= min(self._warn_after, self._timeout()) - 1
+
+    def _speak(self, stream: Stream, index: int, late: list[int], seconds: float) -> None:
+        # A script's own group has its own timeout, which torch enforces.
+        over = stream.is_default and seconds >= self._timeout()
+        if seconds < self._warn_after and not over:
+            return
+        calls = stream.calls(index)
+        topic = calls[self._recorder.rank].line, tuple(late)
+        if topic in self._noticed and not over:
+            return
+        self._noticed.add(topic)
+        stacks = {rank: stream.journals[rank].stack() for rank in late}
+        report = reports.lateness(calls, stacks, seconds, index, stream.named_members)
+        if over:
+            limit = f"That is the timeout of {self._timeout():g} s. Raise it if the work there really takes so long."
+            self._recorder.on_desync(f"{report}\n{limit}")
+        else:
+            print(f"safeddp: {report}\nThe job goes on waiting.", file=sys.stderr, flush=True)
+
+
+def _own_stack(frame: FrameType) -> str:
+    entries = [each for each in traceback.extract_stack(frame) if "safeddp/launcher/" not in each.filename]
+    return "".join(traceback.format_list([each for each in entries if each.filename != "<string>"][-12:]))

@@ -1,0 +1,109 @@
+"""SafeDDPStrategy, both under Lightning's own launcher and inside launch."""
+
+import json
+import re
+
+import lightning
+import pytest
+import torch
+from monai.data import DataLoader, MetaTensor
+from sklearn.metrics import roc_auc_score
+from torch import nn
+from torch.testing import assert_close
+
+import safeddp
+from safeddp.lightning import SafeDDPStrategy
+from tests.evaluation.test_other_libraries import ListAUROC
+from tests.helpers import failure, run_python, write_script
+
+pytestmark = pytest.mark.internals
+QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
+
+
+def cases(count):
+    images = torch.randn(count, 4, generator=torch.Generator().manual_seed(count)).double()
+    return [{"image": MetaTensor(image, meta={"n": index}), "label": index % 3} for index, image in enumerate(images)]
+
+
+class Classifier(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.net = nn.Sequential(nn.Linear(4, 5), nn.BatchNorm1d(5), nn.ReLU(inplace=True), nn.Linear(5, 3)).double()
+        self.auroc, self.seen = ListAUROC(), set()
+        self.net[0].register_forward_pre_hook(lambda layer, args: self.seen.add(type(args[0]).__name__))
+
+    def training_step(self, batch):
+        return nn.functional.cross_entropy(self.net(batch["image"]), batch["label"])
+
+    def validation_step(self, batch):
+        scores = self.net(batch["image"]).softmax(1)
+        self.auroc.update(scores.as_tensor(), batch["label"])
+        self.log("auroc", self.auroc, batch_size=len(scores))
+        self.log("mean index", scores.meta["n"].double().mean(), batch_size=len(scores), sync_dist=True)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def fit(strategy, devices, make_loader=DataLoader):
+    model = Classifier()
+    options = {"accelerator": "cpu", "devices": devices, "max_epochs": 2, "num_sanity_val_steps": 0, **QUIET}
+    trainer = lightning.Trainer(strategy=strategy, **options)
+    trainer.fit(model, DataLoader(cases(8), batch_size=8 // devices), make_loader(cases(13), batch_size=2))
+    during = {name: value.item() for name, value in trainer.callback_metrics.items()}
+    (after,) = trainer.validate(model, make_loader(cases(13), batch_size=3), verbose=False)
+    weights = torch.cat([each.flatten() for each in model.state_dict().values()]).tolist()
+    return during, after, weights, sorted(model.seen), model, trainer
+
+
+@pytest.fixture(scope="module")
+def alone():
+    *_, weights, seen, model, _ = fit("auto", 1)
+    batch = next(iter(DataLoader(cases(13), batch_size=13)))
+    scores = model.eval().net(batch["image"].as_tensor()).softmax(1).detach()
+    assert seen == ["MetaTensor"]
+    return {"auroc": roc_auc_score(batch["label"], scores, multi_class="ovr"), "mean index": 6}, weights
+
+
+def assert_as_alone(result, alone):
+    during, after, weights, seen = result
+    assert during == after == pytest.approx(alone[0])
+    assert_close(weights, alone[1])
+    assert seen == ["Tensor"]
+
+
+def inside_launch(make_loader):
+    *result, model, trainer = fit(SafeDDPStrategy(), 2, make_loader)
+    return result, failure(trainer.validate, model, DataLoader(cases(1)))
+
+
+@pytest.mark.parametrize("make_loader", [DataLoader, safeddp.eval_loader])
+def test_inside_launch(two_ranks, alone, make_loader):
+    for result, too_few in two_ranks(inside_launch, make_loader):
+        assert_as_alone(result, alone)
+        assert "1 case(s) for 2 ranks" in too_few
+
+
+def test_by_name_under_lightnings_launcher_with_a_desync_at_the_end(tmp_path, alone):
+    source = """
+    import json, psutil, torch
+    from tests.test_lightning import fit
+
+    *result, model, trainer = fit("safeddp", 2)
+    listening = sorted({each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"})
+    if trainer.is_global_zero:
+        print("RESULT", json.dumps([result, listening]))
+        model.auroc.update(torch.eye(3), torch.arange(3))
+        model.auroc.compute()
+    trainer.strategy.barrier()
+    """
+    status, output = run_python(write_script(tmp_path, source), cwd=tmp_path, env={"GLOO_SOCKET_IFNAME": "lo"})
+    assert "RESULT" in output, output
+    result, listening = json.loads(re.search("RESULT (.*)", output)[1])
+    assert_as_alone(result, alone)
+    assert listening == ["127.0.0.1"]
+    assert status != 0
+    assert re.search(r"DesyncError.*\n +rank 0 +ListAUROC.compute\(\) +train.py:10 .*\n +rank 1 +barrier", output), (
+        output
+    )
