@@ -1,10 +1,14 @@
-"""What the desync monitor costs on two ranks, beside TORCH_DISTRIBUTED_DEBUG=DETAIL, and how soon it reports."""
+"""What the desync monitor costs on two ranks, beside TORCH_DISTRIBUTED_DEBUG=DETAIL, and how soon it reports.
+
+It measures should_stop() too.
+"""
 
 import argparse
 import os
 import statistics
 import tempfile
 import time
+import timeit
 from pathlib import Path
 
 import psutil
@@ -29,8 +33,7 @@ class Switch:
         self.tap = monitor()
 
     def without(self, measure):
-        with self.stream.lock:
-            self.tap.close()
+        self.tap.close()
         try:
             return measure()
         finally:
@@ -86,6 +89,9 @@ def costs(local_rank, million):
         f"UNet step of {seconds * 1e3:.0f} ms and {count} collectives: {ratio(found['monitor'], found['stock'])} "
         f"of stock's time; the CPU cost comes to {count * extra['monitor'] / seconds / 1e4:.2f}%"
     )
+
+    stop = statistics.median(timeit.repeat(safeddp.should_stop, number=1, repeat=500))
+    lines.append(f"should_stop(): {stop * 1e6:.0f} us, or {stop / seconds:.2%} of that step")
 
     sizes = []
     for _ in range(10):

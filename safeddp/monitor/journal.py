@@ -22,17 +22,16 @@ _STACK_BYTES = 8192
 _NUMBER = struct.Struct("q")
 _COUNT = struct.Struct("qq")  # the group's key, and how many collectives it has had
 _BLOCKED = struct.Struct("qqd")  # the group's key, the collective, and when it was last seen waiting there
-_SIGNATURE = struct.Struct("qqqqq")  # key and index, then what must be equal on all ranks: kind, size and root
+SIGNATURE = struct.Struct("qqqqq")  # key and index, then what must be equal on all ranks: kind, size and root
 _DETAILS = struct.Struct(f"qq{MAX_DIMS}q")  # site, and the shape to show
-_IDENTITY = 16  # bytes of the signature that say which collective it is
-_RECORD = _SIGNATURE.size + _DETAILS.size
+IDENTITY = struct.Struct("qq")  # the signature's start, which says which collective it is
+RECORD = SIGNATURE.size + _DETAILS.size
 
-_TOKEN, _FINISHED, _REPORTED, _BLOCKED_AT, _COUNTS = 0, 8, 16, 24, 64
+_TOKEN, FINISHED, _REPORTED, _BLOCKED_AT, _COUNTS = 0, 8, 16, 24, 64
 _STACK = _COUNTS + SLOTS * _COUNT.size
 _TEXTS = _STACK + _STACK_BYTES
 _RINGS = _TEXTS + SITES * _SITE_BYTES
-_SIZE = _RINGS + SLOTS * DEPTH * _RECORD
-_PADDING = [(0,) * (MAX_DIMS - dims) for dims in range(MAX_DIMS + 1)]
+_SIZE = _RINGS + SLOTS * DEPTH * RECORD
 
 
 class Call(NamedTuple):
@@ -54,8 +53,15 @@ class Site(NamedTuple):
     number: int
 
 
+def encode(site: Site, size: int, root: int, shape: tuple[int, ...]) -> bytes:
+    """Return a record, less the identity that it begins with."""
+    shape = (size,) if len(shape) > MAX_DIMS else shape
+    signature = SIGNATURE.pack(0, 0, site.kind, size, root)[IDENTITY.size :]
+    return signature + _DETAILS.pack(site.number, len(shape), *shape, *[0] * (MAX_DIMS - len(shape)))
+
+
 def _place(key: int, index: int) -> int:
-    return _RINGS + (key % SLOTS * DEPTH + index % DEPTH) * _RECORD
+    return _RINGS + (key % SLOTS * DEPTH + index % DEPTH) * RECORD
 
 
 class Journal:
@@ -106,39 +112,32 @@ class Journal:
         self._sites += 1
         return Site(kind, self._sites - 1)
 
-    def write(self, key: int, index: int, site: Site, size: int, root: int, shape: tuple[int, ...]) -> bytes:
-        """Record a collective, and return its signature."""
-        if len(shape) > MAX_DIMS:
-            shape = (size,)
-        signature, offset = _SIGNATURE.pack(key, index, site.kind, size, root), _place(key, index)
-        _DETAILS.pack_into(
-            self._memory, offset + _SIGNATURE.size, site.number, len(shape), *shape, *_PADDING[len(shape)]
-        )
-        self._memory[offset : offset + _SIGNATURE.size] = signature
-        return signature
+    def ring(self, key: int) -> tuple[mmap.mmap, int]:
+        """Return the memory, and where a group's records begin in it, for the code that runs at every collective."""
+        return self._memory, _place(key, 0)
 
     def contradicts(self, key: int, index: int, signature: bytes) -> bool:
         """Tell whether this rank has recorded that collective as another, or has left without it."""
         offset = _place(key, index)
-        own = self._memory[offset : offset + _SIGNATURE.size]
+        own = self._memory[offset : offset + SIGNATURE.size]
         if own == signature:
             return False
-        return own[:_IDENTITY] == signature[:_IDENTITY] or self.left_before(key, index)
+        return own[: IDENTITY.size] == signature[: IDENTITY.size] or self.left_before(key, index)
 
     def read(self, key: int, index: int) -> Call | None:
         offset = _place(key, index)
-        *identity, _, size, root = _SIGNATURE.unpack_from(self._memory, offset)
+        *identity, _, size, root = SIGNATURE.unpack_from(self._memory, offset)
         if identity != [key, index]:
             return None
-        site, dims, *shape = _DETAILS.unpack_from(self._memory, offset + _SIGNATURE.size)
+        site, dims, *shape = _DETAILS.unpack_from(self._memory, offset + SIGNATURE.size)
         text = self._read_text(_TEXTS + site * _SITE_BYTES, _SITE_BYTES) if site >= 0 else "a collective\n\n\n"
         operation, dtype, through, line = text.split("\n", 3)
         return Call(operation, dtype, line, through, tuple(shape[:dims]), root, size)
 
-    def set_count(self, key: int, count: int) -> None:
-        # Not pack_into, which clears its target first: a reader would see a count of 0.
+    def count_field(self, key: int) -> slice:
+        """Return where a group's key and count go. Assign to it: a reader could see pack_into clear it first."""
         offset = _COUNTS + key % SLOTS * _COUNT.size
-        self._memory[offset : offset + _COUNT.size] = _COUNT.pack(key, count)
+        return slice(offset, offset + _COUNT.size)
 
     def count(self, key: int) -> int | None:
         """Return how many collectives this rank has begun in a group, or None if it does not record that group."""
@@ -151,10 +150,10 @@ class Journal:
 
     @property
     def finished(self) -> bool:
-        return bool(self._memory[_FINISHED])
+        return bool(self._memory[FINISHED])
 
     def finish(self) -> None:
-        self._memory[_FINISHED] = 1
+        self._memory[FINISHED] = 1
 
     def claim_report(self) -> bool:
         """Return True to the first rank that asks. All ask the same journal."""

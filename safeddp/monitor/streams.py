@@ -4,6 +4,7 @@ The later of two ranks to arrive sees the earlier one's record. It stops before 
 neither abort the process nor give garbage.
 """
 
+import itertools
 import sys
 import threading
 import time
@@ -13,7 +14,15 @@ from typing import Any
 
 from safeddp.messages import describe_line, is_library
 from safeddp.monitor import reports
-from safeddp.monitor.journal import Call, Journal, Site
+from safeddp.monitor.journal import DEPTH, FINISHED, IDENTITY, RECORD, SIGNATURE, SITES, Call, Journal, Site, encode
+
+# The operation, the dtype, how many elements must be the same on all ranks, the root, and the shape to show.
+What = tuple[str, Any, int, int, tuple[int, ...]]
+_pack, _COMPARED, _thread_id = IDENTITY.pack, SIGNATURE.size, threading.get_ident
+
+
+def bare(operation: str) -> What:
+    return operation, None, 0, -1, ()
 
 
 class Recorder:
@@ -27,32 +36,39 @@ class Recorder:
         self.latest: Stream | None = None  # where the last collective began, if the main thread began it
         self.stopped_at: FrameType | None = None  # where the error that is ending this rank was raised
         self._sites: dict[Any, Site] = {}
+        self._records: dict[Any, bytes] = {}
+        self._codes: list[Any] = []
         self._libraries: dict[str, bool] = {}
 
-    def _user_frame(self, frame: FrameType | None) -> tuple[FrameType | None, str]:
-        through, libraries = "", self._libraries
+    def describe(self, what: What, frame: FrameType | None, own_thread: bool = True) -> bytes:
+        """Return the record of a collective that `frame` leads to. A loop repeats the same few, so they are kept."""
+        libraries, through = self._libraries, None
         while frame is not None:
             code = frame.f_code
             library = libraries.get(code.co_filename)
             if library is None:
                 library = libraries[code.co_filename] = is_library(frame)
             if not library:
-                break
-            through, frame = code.co_name, frame.f_back
-        return frame, through
+                key = id(code), frame.f_lasti, id(through), what
+                return self._records.get(key) or self._encode(key, frame, through.co_name if through else "")
+            through, frame = code, frame.f_back
+        if own_thread:  # one with no code of the user's, such as autograd's on a GPU
+            return self.describe(what, sys._current_frames().get(self.main_thread), False)
+        return self._records.get((what,)) or self._encode((what,), None, "")
 
-    def site(self, operation: str, dtype: Any) -> Site:
-        frame, through = self._user_frame(self.stopped_at or sys._getframe(1))
-        if frame is None:  # autograd's own thread, as on a GPU
-            frame, through = self._user_frame(sys._current_frames().get(self.main_thread))
-        key = operation, dtype, through, frame and frame.f_code.co_filename, frame and frame.f_lineno
-        site = self._sites.get(key)
-        if site is None:
-            line = describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else ""
-            site = self.journal.add_site(operation, str(dtype or "").removeprefix("torch."), through, line)
-            if site.number >= 0:
-                self._sites[key] = site
-        return site
+    def _encode(self, key: tuple[Any, ...], frame: FrameType | None, through: str) -> bytes:
+        operation, dtype, size, root, shape = key[-1]
+        line = describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else ""
+        texts = operation, str(dtype or "").removeprefix("torch."), through, line
+        site = self._sites.get(texts) or self.journal.add_site(*texts)
+        if site.number >= 0:
+            self._sites[texts] = site
+        if len(self._records) > SITES:  # sizes that never repeat, as those of pickled objects
+            self._records.clear()
+            self._codes.clear()
+        self._codes.append(frame and frame.f_code)  # kept alive, so that its id is not reused
+        record = self._records[key] = encode(site, size, root, shape)
+        return record
 
 
 class Stream:
@@ -61,8 +77,10 @@ class Stream:
         self.journals = {rank: recorder.journals[rank] for rank in members if rank in recorder.journals}
         self._peers = [journal for rank, journal in self.journals.items() if rank != recorder.rank]
         self.count = 0
-        self.lock = threading.RLock()
-        recorder.journal.set_count(key, 0)
+        self._memory, self._ring = recorder.journal.ring(key)
+        self._count_field = recorder.journal.count_field(key)
+        self._others = [(peer, peer.ring(key)[0]) for peer in self._peers]
+        self.advance(0)
 
     @property
     def named_members(self) -> list[int] | None:
@@ -70,29 +88,40 @@ class Stream:
 
     def advance(self, by: int) -> None:
         self.count += by
-        self.recorder.journal.set_count(self.key, self.count)
+        self.indices = itertools.count(self.count)  # atomic, for collectives that callback threads begin
+        self._memory[self._count_field] = _pack(self.key, self.count)
 
-    def begin(self, operation: str, dtype: Any = None, size: int = 0, root: int = -1, shape: Any = ()) -> None:
-        """Record this rank's next collective. `size` counts the elements that must be the same on all ranks."""
-        with self.lock:
-            self.record(self.count, operation, dtype, size, root, shape)
-            self.advance(1)
-        self.recorder.latest = self if threading.get_ident() == self.recorder.main_thread else None
+    def begin(self, what: What, frame: FrameType | None) -> None:
+        """Record this rank's next collective. This runs at each one, with cold caches, so it makes few calls."""
+        recorder, index = self.recorder, next(self.indices)
+        self._record(index, recorder.describe(what, frame))
+        self.count = index + 1
+        self._memory[self._count_field] = _pack(self.key, index + 1)
+        recorder.latest = self if _thread_id() == recorder.main_thread else None
 
-    def record(self, index: int, operation: str, dtype: Any, size: int, root: int, shape: Any) -> None:
-        recorder, key = self.recorder, self.key
-        signature = recorder.journal.write(key, index, recorder.site(operation, dtype), size, root, shape)
-        for peer in self._peers:
-            if peer.contradicts(key, index, signature):
+    def fill_in(self, index: int, what: What) -> None:
+        """Record a collective that was only counted when it began."""
+        self._record(index, self.recorder.describe(what, self.recorder.stopped_at or sys._getframe()))
+
+    def _record(self, index: int, description: bytes) -> None:
+        start = self._ring + index % DEPTH * RECORD
+        identity = _pack(self.key, index)
+        record = self._memory[start : start + RECORD] = identity + description
+        signature = record[:_COMPARED]
+        for peer, memory in self._others:
+            theirs = memory[start : start + _COMPARED]
+            if theirs == signature or not (memory[FINISHED] or theirs.startswith(identity)):
+                continue  # the peer agrees, or has not come this far
+            if peer.contradicts(self.key, index, signature):
                 time.sleep(0.1)  # for a record that was half written, and for the other ranks to add theirs
-                if peer.contradicts(key, index, signature):
+                if peer.contradicts(self.key, index, signature):
                     self.report(index)
 
     def expect(self, index: int, operation: str) -> None:
         """Check a collective of which only the operation is known."""
         others = (journal.read(self.key, index) for journal in self._peers)
         if any(call is not None and call.operation != operation for call in others):
-            self.record(index, operation, None, 0, -1, ())
+            self.fill_in(index, bare(operation))
 
     def counts(self) -> dict[int, int]:
         counts = {rank: journal.count(self.key) for rank, journal in self.journals.items()}

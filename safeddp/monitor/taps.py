@@ -5,6 +5,8 @@ import functools
 import math
 import os
 import pickle
+import sys
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -12,7 +14,7 @@ import torch
 import torch.distributed as dist
 
 from safeddp import patches
-from safeddp.monitor.streams import Stream
+from safeddp.monitor.streams import Stream, What, bare
 from safeddp.nests import tensors_in
 
 HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")
@@ -34,16 +36,18 @@ _COMPARED = {
 _OPERATIONS = {name.replace("_", ""): name for name in _COMPARED}
 
 
-def _begin(stream: Stream, operation: str, inputs: Sequence[Any], outputs: Sequence[Any], root: int) -> None:
-    side = _COMPARED[operation]
+def _what(operation: str, inputs: Sequence[Any], outputs: Sequence[Any], root: int) -> What:
     shown = outputs if operation == "scatter" else inputs
     if not shown or operation == "barrier":
-        stream.begin(operation)
-        return
-    with torch._C.DisableTorchFunction():  # a MetaTensor would take microseconds for each of these
-        size = sum([tensor.numel() for tensor in (inputs if side == "inputs" else outputs)]) if side else 0
-        dtype, shape = shown[0].dtype, shown[0].shape
-    stream.begin(operation, dtype, size, root, shape)
+        return bare(operation)
+    first, side = shown[0], _COMPARED[operation]
+    if type(first) is not torch.Tensor and torch._C._is_torch_function_enabled():
+        with torch._C.DisableTorchFunction():  # a MetaTensor would take microseconds for each attribute
+            return _what(operation, inputs, outputs, root)
+    size = 0
+    for tensor in inputs if side == "inputs" else outputs if side else ():
+        size += tensor.numel()
+    return operation, first.dtype, size, root, first.shape
 
 
 class HookTap:
@@ -52,12 +56,16 @@ class HookTap:
     def __init__(self, group: Any, stream: Stream) -> None:
         self.group, self.stream = group, stream
         kinds = torch._C._distributed_c10d.HookOpName.__members__
-        operations = {kind: _OPERATIONS.get(name.lower().replace("_", "")) for name, kind in kinds.items()}
+        operations = {kind.value: _OPERATIONS.get(name.lower().replace("_", "")) for name, kind in kinds.items()}
 
         def hook(call: Any) -> None:
-            operation = operations[call.name]
-            if operation is not None:
-                _begin(stream, operation, call.input_tensors, call.output_tensors, call.root)
+            operation, inputs = operations[call.name.value], call.input_tensors
+            caller = sys._getframe().f_back
+            if operation in ("all_reduce", "broadcast") and len(inputs) == 1 and type(inputs[0]) is torch.Tensor:
+                shape = inputs[0].shape  # the commonest calls, without the call to _what
+                stream.begin((operation, inputs[0].dtype, shape.numel(), call.root, shape), caller)
+            elif operation is not None:
+                stream.begin(_what(operation, inputs, call.output_tensors, call.root), caller)
 
         group.register_pre_hook(_HOOK_ID, hook)
 
@@ -65,7 +73,7 @@ class HookTap:
         """Nothing escapes the hook."""
 
     def begin_own(self, operation: str) -> None:
-        self.stream.begin(operation)
+        self.stream.begin(bare(operation), sys._getframe())
 
     def close(self) -> None:
         self.group.unregister_pre_hook(_HOOK_ID)  # left in place, it crashes Python's exit
@@ -79,11 +87,12 @@ class MethodTap:
     def __init__(self, group: Any, stream: Stream) -> None:
         self.group, self.stream = group, stream
         self._seen = group._get_sequence_number_for_group()
+        self._lock = threading.RLock()
         self._unrecorded = 0  # how many of the latest collectives
         self.open[group] = self
 
     def catch_up(self, *, look_closer: bool = False) -> None:
-        if not self.stream.lock.acquire(blocking=False):  # a call is under way, and may block for long
+        if not self._lock.acquire(blocking=False):  # a call is under way, and may block for long
             return
         try:
             now = self.group._get_sequence_number_for_group()
@@ -93,19 +102,20 @@ class MethodTap:
             if look_closer and self._unrecorded:
                 self._read_flight_recorder()
         finally:
-            self.stream.lock.release()
+            self._lock.release()
 
     def begin_own(self, operation: str) -> None:
-        with self.stream.lock:
+        with self._lock:
             self.catch_up()
-            self.stream.begin(operation)
+            self.stream.begin(bare(operation), sys._getframe())
             self._unrecorded = 0
 
     def call(self, operation: str | None, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-        with self.stream.lock:
+        with self._lock:
             self.catch_up()
             if operation is not None:
-                _begin(self.stream, operation, *_arguments(operation, [*args, *kwargs.values()]))
+                what = _what(operation, *_arguments(operation, [*args, *kwargs.values()]))
+                self.stream.begin(what, sys._getframe())
                 self._unrecorded = 0
             try:
                 return method(self.group, *args, **kwargs)
@@ -126,7 +136,7 @@ class MethodTap:
                 dtype = getattr(torch, entry["input_dtypes"][0].lower(), None)
                 shape = tuple(entry["input_sizes"][0])
                 if isinstance(dtype, torch.dtype):
-                    self.stream.record(index, "all_reduce", dtype, math.prod(shape), -1, shape)
+                    self.stream.fill_in(index, ("all_reduce", dtype, math.prod(shape), -1, shape))
             elif entry["profiling_name"].endswith(":broadcast"):
                 self.stream.expect(index, "broadcast")
 
