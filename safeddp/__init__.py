@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from safeddp.evaluation.gathering import gather
     from safeddp.evaluation.metrics import aggregate
     from safeddp.launcher.api import init, launch
+    from safeddp.launcher.stopping import should_stop
     from safeddp.model.batchnorm import convert_sync_batchnorm
     from safeddp.model.plain import to_tensor, with_plain_inputs
     from safeddp.model.prepared import prepare, unwrap
@@ -40,6 +41,7 @@ __all__ = [
     "prepare",
     "save_checkpoint",
     "setup_sharing",
+    "should_stop",
     "to_tensor",
     "train_loader",
     "unwrap",
@@ -55,6 +57,7 @@ _HOMES = {
     "evaluation.gathering": ("gather",),
     "evaluation.metrics": ("aggregate",),
     "launcher.api": ("init", "launch"),
+    "launcher.stopping": ("should_stop",),
     "model.batchnorm": ("convert_sync_batchnorm",),
     "model.plain": ("to_tensor", "with_plain_inputs"),
     "model.prepared": ("prepare", "unwrap"),

@@ -36,6 +36,11 @@ class _Watcher:
 
 @contextmanager
 def after_import(name: str, action: Callable[[ModuleType], Any]) -> Iterator[None]:
+    """Call `action` on a module: now if it is loaded, or else as soon as it is."""
+    if name in sys.modules:
+        action(sys.modules[name])
+        yield
+        return
     watcher = _Watcher(name, action)
     sys.meta_path.insert(0, watcher)
     try:

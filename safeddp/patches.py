@@ -56,6 +56,14 @@ TABLE = {
         "`torch.load` with no `map_location`",
         "Tensors saved from any GPU load on the rank's own device.",
     ),
+    "plain_data": Entry(
+        "the classes that `torch.load` allows with `weights_only`",
+        "numpy values, `argparse.Namespace`, paths and MetaTensors load, with no code run.",
+    ),
+    "empty_load_warning": Entry(
+        "`Module.load_state_dict`",
+        "A call with `strict=False` that matches no key earns a warning.",
+    ),
     "sync_batchnorm": Entry(
         "`SyncBatchNorm.convert_sync_batchnorm`, and `SyncBatchNorm` layers given to DDP",
         "They become safeddp's layers, which take MetaTensors and run on CPU too.",
@@ -95,6 +103,14 @@ TABLE = {
     "thread_loader_errors": Entry(
         "MONAI's `ThreadBuffer`, and so `ThreadDataLoader`",
         "An error reaches the loop, where it used to end the epoch early.",
+    ),
+    "worker_signals": Entry(
+        "SIGTERM and SIGUSR1 in a DataLoader's workers",
+        "The workers live until their rank ends them, so that it can save first.",
+    ),
+    "stop_signals": Entry(
+        "SIGTERM and SIGUSR1 in a rank, from its first `should_stop()`",
+        "They make `should_stop()` true, and no longer end the process.",
     ),
     "descriptor_limit": Entry(
         "the soft limit on open files",

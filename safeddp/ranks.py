@@ -110,6 +110,13 @@ def forget_control_group() -> None:
     _control = None
 
 
+def announced(doing: str) -> Any:
+    """Return the private group, having told the monitor which of safeddp's collectives is about to use it."""
+    if on_exchange is not None:
+        on_exchange(doing)
+    return control_group()
+
+
 def exchange(compute: Callable[[], T], doing: str, error: type[SafeDDPError] = SafeDDPError) -> list[T]:
     """Collective. Return every rank's `compute()`, tensors on the CPU. A failure on any rank raises on all."""
     if world()[1] == 1:
@@ -121,17 +128,15 @@ def exchange(compute: Callable[[], T], doing: str, error: type[SafeDDPError] = S
         cause = failure
         text = str(failure) if isinstance(failure, SafeDDPError) else f"{type(failure).__name__}: {failure}"
         message = b"-" + text.encode(errors="replace")
-    if on_exchange is not None:
-        on_exchange(doing)
-    messages = _all_gather_bytes(message)
+    messages = _all_gather_bytes(message, announced(doing))
     failures = [(rank, each[1:].decode()) for rank, each in enumerate(messages) if each[:1] == b"-"]
     if failures:
         raise error(f"{doing} failed.\n{by_rank(failures)}") from cause
     return [pickling.loads(each[1:]) for each in messages]
 
 
-def _all_gather_bytes(message: bytes) -> list[bytes]:
-    group, (rank, size) = control_group(), world()
+def _all_gather_bytes(message: bytes, group: Any) -> list[bytes]:
+    rank, size = world()
     lengths = [torch.zeros(1, dtype=torch.int64, device="cpu") for _ in range(size)]
     dist.all_gather(lengths, torch.tensor([len(message)], device="cpu"), group=group)
     # One broadcast per rank needs no padding to the longest message, which may be a whole checkpoint.

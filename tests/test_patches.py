@@ -32,8 +32,10 @@ def originals():
 def test_each_entry_applies_on_this_torch_and_can_be_switched_off(name):
     before = originals()
     with safeddp.init():
+        safeddp.should_stop()
         assert name in patches.applied()
     with safeddp.init(disable=[name]):
+        safeddp.should_stop()
         assert set(patches.applied()) == set(patches.TABLE) - {name}
     assert patches.applied() == []
     assert originals() == before
@@ -42,6 +44,7 @@ def test_each_entry_applies_on_this_torch_and_can_be_switched_off(name):
 def test_the_environment_switches_entries_off(monkeypatch):
     monkeypatch.setenv("SAFEDDP_DISABLE", "own_gpu, load_location")
     with safeddp.init():
+        safeddp.should_stop()
         assert set(patches.TABLE) - set(patches.applied()) == {"own_gpu", "load_location"}
     monkeypatch.setenv("SAFEDDP_DISABLE", "own_gpus")
     with pytest.raises(safeddp.LaunchError, match=r"SAFEDDP_DISABLE names 'own_gpus'.*mean 'own_gpu'"):
@@ -51,6 +54,7 @@ def test_the_environment_switches_entries_off(monkeypatch):
 def test_a_moved_private_name_costs_one_protection_and_one_warning(monkeypatch):
     monkeypatch.delattr(torch.serialization, "_get_restore_location")
     with caught_warnings() as caught, safeddp.init():
+        safeddp.should_stop()
         assert set(patches.TABLE) - set(patches.applied()) == {"load_location"}
     assert len(caught) == 1
     assert "'load_location' is off" in caught[0]

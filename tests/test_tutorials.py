@@ -10,6 +10,7 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from monai.networks.nets import SwinUNETR
 from sklearn.metrics import f1_score
 
 from tests.helpers import ROOT, run_python
@@ -74,7 +75,11 @@ def write_cases(folder, count):
 
 def test_swinunetr_takes_a_datalist_with_fewer_validation_cases_than_ranks(tutorial, tmp_path):
     (tmp_path / "dataset.json").write_text(json.dumps({"training": write_cases(tmp_path, 3)}), encoding="utf-8-sig")
-    tutorial("swinunetr.py", "--data", tmp_path / "dataset.json", "--epochs", 1, "--out", tmp_path / "out")
+    torch.save({"state_dict": SwinUNETR(2, 14, feature_size=12).state_dict()}, tmp_path / "other_task.pt")
+    options = ["--data", tmp_path / "dataset.json", "--pretrained", tmp_path / "other_task.pt", "--legacy"]
+    assert "loaded 157 of 159" in tutorial("swinunetr.py", *options, "--epochs", 1, "--out", tmp_path / "out")
+    resumed = tutorial("swinunetr.py", *options, "--epochs", 2, "--out", tmp_path / "out")
+    assert re.findall(r"epoch (\d): validation|loaded", resumed) == ["2"]
     prediction, label = nib.load(tmp_path / "out/predictions/000_image0.nii.gz"), nib.load(tmp_path / "label0.nii.gz")
     np.testing.assert_allclose(prediction.affine, label.affine, atol=1e-6)
     expected = mean_dice([(label.get_fdata(), prediction.get_fdata())], 2)

@@ -61,11 +61,19 @@ def main():
         val_set = CacheDataset(data.validation, preprocessing(), progress=False)
 
     trainer = lightning.Trainer(
-        strategy=SafeDDPStrategy(), devices=args.nprocs, max_epochs=args.epochs, default_root_dir=args.out, logger=False
+        strategy=SafeDDPStrategy(),
+        devices=args.nprocs,
+        max_epochs=args.epochs,
+        logger=False,
+        enable_checkpointing=False,
     )
-    trainer.fit(Segmenter(data.classes), DataLoader(train_set, shuffle=True), DataLoader(val_set))
-    trainer.save_checkpoint(args.out / "last.ckpt")
-    trainer.print(f"Validation Dice {trainer.callback_metrics['dice']:.3f}. Wrote last.ckpt to {args.out}")
+    last, model = args.out / "last.ckpt", Segmenter(data.classes)
+    trainer.fit(
+        model, DataLoader(train_set, shuffle=True), DataLoader(val_set), ckpt_path=last if last.exists() else None
+    )
+    trainer.save_checkpoint(last)
+    (scores,) = trainer.validate(model, DataLoader(val_set), verbose=False)
+    trainer.print(f"Validation Dice {scores['dice']:.3f}. Wrote last.ckpt to {args.out}")
 
 
 if __name__ == "__main__":

@@ -41,7 +41,11 @@ def main_worker(local_rank, args, train_bags, val_bags):
     model = safeddp.prepare(MILModel(num_classes=1, mil_mode="att", backbone="resnet18", pretrained=False))
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 
-    for epoch in range(args.epochs):
+    last, state, auc = args.out / "last.pt", {"model": model, "optimizer": optimizer, "loader": loader}, None
+    if args.resume:
+        auc = safeddp.load_checkpoint(last, into=state)["auc"]
+
+    for epoch in range(loader.epoch, args.epochs):
         model.train()
         progress = tqdm(loader, desc=f"epoch {epoch + 1}/{args.epochs}", disable=not context.is_main)
         for batch in progress:
@@ -51,8 +55,11 @@ def main_worker(local_rank, args, train_bags, val_bags):
             loss.backward()
             optimizer.step()
             progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            if safeddp.should_stop():  # the scheduler's signal: the same command goes on from here
+                safeddp.save_checkpoint(last, {**state, "auc": auc}, collective=True)
+                return None
         auc = validate(model, Dataset(val_bags, scale))
-        safeddp.save_checkpoint(args.out / "last.pt", {"model": model, "optimizer": optimizer, "auc": auc})
+        safeddp.save_checkpoint(last, {**state, "auc": auc}, collective=True)
         if context.is_main:
             print(f"epoch {epoch + 1}: validation AUC {auc:.3f}")
     return auc
@@ -68,8 +75,14 @@ def main():
     if args.epochs < 1:
         parser.error("--epochs must be 1 or more")
 
+    args.resume = (args.out / "last.pt").exists()
+    if args.resume:
+        print(f"Resuming from {args.out / 'last.pt'}. To start anew, choose another --out.")
     nprocs = (torch.cuda.device_count() or 2) if args.nprocs is None else args.nprocs
     auc = safeddp.launch(main_worker, args=(args, *slide_bags()), nprocs=nprocs)[0]
+    if auc is None:
+        print("Stopped by a signal, and saved. Run the same command to go on.")
+        return
     print(f"Validation AUC {auc:.3f}, against labels computed from the stain. Wrote last.pt to {args.out}")
 
 

@@ -69,7 +69,13 @@ def main_worker(local_rank, args, data):
     loss_function = DiceCELoss(to_onehot_y=True, softmax=True)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
 
-    for epoch in range(args.epochs):
+    last, state, dice = args.out / "last.pt", {"model": model, "optimizer": optimizer, "loader": loader}, None
+    if args.resume:
+        dice = safeddp.load_checkpoint(last, into=state)["dice"]
+    elif args.pretrained:
+        safeddp.load_weights(model, args.pretrained, allow_missing=["out.*"], legacy_patch_merging=args.legacy)
+
+    for epoch in range(loader.epoch, args.epochs):
         model.train()
         progress = tqdm(loader, desc=f"epoch {epoch + 1}/{args.epochs}", disable=not context.is_main)
         for batch in progress:
@@ -78,8 +84,11 @@ def main_worker(local_rank, args, data):
             loss.backward()
             optimizer.step()
             progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            if safeddp.should_stop():  # the scheduler's signal: the same command goes on from here
+                safeddp.save_checkpoint(last, {**state, "dice": dice}, collective=True)
+                return None
         dice = validate(model, data.validation, data.classes, args.out)
-        safeddp.save_checkpoint(args.out / "last.pt", {"model": model, "optimizer": optimizer, "dice": dice})
+        safeddp.save_checkpoint(last, {**state, "dice": dice}, collective=True)
         if context.is_main:
             print(f"epoch {epoch + 1}: validation Dice {dice:.3f}")
     return dice
@@ -91,6 +100,10 @@ def main():
     parser.add_argument("--epochs", type=int, default=5)
     parser.add_argument("--out", type=Path, default=Path("runs/swinunetr"))
     parser.add_argument("--data", type=Path, help="a Decathlon-style datalist (JSON) in place of the template")
+    parser.add_argument("--pretrained", type=Path, metavar="FILE", help="weights to start from")
+    parser.add_argument(
+        "--legacy", action=argparse.BooleanOptionalAction, help="merge patches as MONAI 1.4 did, for older weights"
+    )
     parser.add_argument("--feature-size", type=int, default=12, help="a multiple of 12; the published models have 48")
     parser.add_argument("--lr", type=float, default=3e-3)
     parser.add_argument("--workers", type=int, default=0, help="loader workers per rank")
@@ -100,8 +113,14 @@ def main():
 
     data = read_datalist(args.data) if args.data else brain_slabs(args.out / "data")
     (args.out / "predictions").mkdir(parents=True, exist_ok=True)
+    args.resume = (args.out / "last.pt").exists()
+    if args.resume:
+        print(f"Resuming from {args.out / 'last.pt'}. To start anew, choose another --out.")
     nprocs = (torch.cuda.device_count() or 2) if args.nprocs is None else args.nprocs
     dice = safeddp.launch(main_worker, args=(args, data), nprocs=nprocs)[0]
+    if dice is None:
+        print("Stopped by a signal, and saved. Run the same command to go on.")
+        return
     print(f"Validation Dice {dice:.3f}. Wrote last.pt, predictions/ and prediction.png to {args.out}")
 
 

@@ -1,34 +1,130 @@
-"""Reading a torch file onto the CPU without running code from it."""
+"""Reading a torch or safetensors file onto the CPU without running code from it, or saying what is wrong with it."""
 
+import collections
+import importlib
 import os
-import pickle
+import pickletools
 import re
+import struct
+import zipfile
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from safeddp.checkpoint.allowed import plain_data_allowed
 from safeddp.errors import CheckpointError
+
+TRUNCATED = "is truncated: its download or its writing did not finish. Get it again."
+_LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
 
 
 def as_path(path: str | os.PathLike[str]) -> Path:
     if not isinstance(path, (str, os.PathLike)):
-        raise CheckpointError(f"Expected a file's path, but got a {type(path).__name__}. The path comes first.")
+        raise CheckpointError(f"Expected a file's path, but got a {type(path).__name__}. Check the arguments' order.")
     return Path(path).expanduser()
 
 
-def read(path: Path, trust: bool = False) -> Any:
-    if path.is_dir():
-        raise CheckpointError(f"{path} is a folder. Name a file in it.")
-    if not path.exists():
-        raise CheckpointError(f"{path} does not exist (the working directory is {Path.cwd()}).")
+def _format_of(path: Path) -> str:
+    """Return "zip", "legacy" or "safetensors", going by the content, since names say little."""
     try:
-        return torch.load(path, map_location="cpu", weights_only=not trust)
+        with open(path, "rb") as file:
+            head = file.read(512)
+    except FileNotFoundError:
+        where = "" if path.is_absolute() else f" (the working directory is {Path.cwd()})"
+        raise CheckpointError(f"{path} does not exist{where}.") from None
+    except IsADirectoryError:
+        raise CheckpointError(f"{path} is a folder. Name the checkpoint file in it.") from None
+    except OSError as error:
+        raise CheckpointError(f"{path} cannot be opened: {error.strerror}.") from None
+    text = head.removeprefix(b"\xef\xbb\xbf").lstrip().lower()
+    if not head:
+        problem = "is empty: its download or its writing did not finish."
+    elif text.startswith(b"version https://git-lfs"):
+        problem = "is a Git LFS pointer, not the file itself. Run `git lfs pull` in its repository."
+    elif text.startswith((b"<!doctype", b"<html", b"<?xml", b"<head", b"<!--")):
+        problem = "is an HTML page, which a failed download saves. Get it again, from a direct link."
+    elif b"PK\x03\x04".startswith(head[:4]):
+        if zipfile.is_zipfile(path):
+            return "zip"
+        problem = TRUNCATED
+    elif head[8:9] == b"{":
+        if 8 + struct.unpack_from("<Q", head)[0] <= path.stat().st_size:
+            return "safetensors"
+        problem = TRUNCATED
+    elif _LEGACY_MAGIC in head[:32]:
+        return "legacy"
+    else:
+        problem = f"is neither a torch nor a safetensors file. It begins with {head[:16]!r}."
+    raise CheckpointError(f"{path} {problem}")
+
+
+def _read_safetensors(path: Path, mapped: bool) -> dict[str, torch.Tensor]:
+    try:
+        from safetensors import SafetensorError
+        from safetensors.torch import load_file
+    except ImportError:
+        raise CheckpointError(f"{path} is a safetensors file. To read it, run `pip install safetensors`.") from None
+    try:
+        tensors = load_file(path, device="cpu")
+    except SafetensorError as error:
+        incomplete = "incomplete" in str(error).lower()
+        raise CheckpointError(f"{path} {TRUNCATED if incomplete else f'is damaged: {error}'}") from error
+    return tensors if mapped else {name: tensor.clone() for name, tensor in tensors.items()}
+
+
+def _read_torch(path: Path, trust: bool, mapped: bool) -> Any:
+    def load() -> Any:
+        # Only a path can be mapped, and torch takes a path that ends in .safetensors for such a file.
+        if mapped and path.suffix != ".safetensors":
+            return torch.load(path, map_location="cpu", weights_only=not trust, mmap=True)
+        with open(path, "rb") as file:
+            return torch.load(file, map_location="cpu", weights_only=not trust, mmap=False)
+
+    with plain_data_allowed():
+        try:
+            return load()
+        except Exception as error:
+            if not (_refused_class(error) or "").startswith("monai."):
+                raise
+        importlib.import_module("monai.data.meta_tensor")  # only now, since that takes seconds
+        return load()
+
+
+def _refused_class(error: Exception) -> str | None:
+    found = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
+    return found and (found[1] or found[2])
+
+
+def _ends_early(path: Path, error: Exception) -> bool:
+    """Tell whether a legacy file is cut short: in its five pickles, which this only scans, or after them."""
+    with open(path, "rb") as file:
+        try:
+            for _ in range(5):
+                collections.deque(pickletools.genops(file), maxlen=0)
+        except ValueError:
+            return True
+    return "unexpected EOF" in str(error)
+
+
+def read(path: Path, *, trust: bool = False, mapped: bool = False) -> Any:
+    """With `mapped`, tensors may point into the file, which the ranks of a node then share."""
+    kind = _format_of(path)
+    if kind == "safetensors":
+        return _read_safetensors(path, mapped)
+    try:
+        return _read_torch(path, trust, mapped and kind == "zip")
     except Exception as error:
-        refused = re.search(r"GLOBAL (\S+)", str(error)) if isinstance(error, pickle.UnpicklingError) else None
-        if refused:
-            raise CheckpointError(
-                f"{path} holds a {refused[1]}, and loading that could run code. If you trust the file, read it with "
-                "load_checkpoint(path, trust=True)."
-            ) from None
-        raise CheckpointError(f"{path} cannot be read as a torch file: {type(error).__name__}: {error}") from error
+        refused = None if trust else _refused_class(error)
+        if kind == "legacy" and _ends_early(path, error):
+            problem = TRUNCATED
+        elif "TorchScript" in str(error):
+            problem = "is a TorchScript model. If you trust it, use the state_dict() of torch.jit.load(path)."
+        elif refused or "Weights only load failed" in str(error):
+            problem = (
+                f"holds a {refused or 'pickle that only the full unpickler reads'}, and loading that could run code. "
+                "If you trust the file, pass trust=True."
+            )
+        else:
+            problem = f"cannot be read as a torch file: {type(error).__name__}: {error}"
+        raise CheckpointError(f"{path} {problem}") from error

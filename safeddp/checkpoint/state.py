@@ -2,6 +2,7 @@
 
 import os
 import random
+from collections import OrderedDict
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -11,8 +12,9 @@ import torch
 from torch import nn
 
 from safeddp import ranks
+from safeddp.checkpoint import swinunetr
 from safeddp.checkpoint.reading import as_path, read
-from safeddp.checkpoint.values import storable
+from safeddp.checkpoint.values import plain_state, storable
 from safeddp.checkpoint.writing import write
 from safeddp.errors import CheckpointError
 from safeddp.messages import some
@@ -77,15 +79,27 @@ def load_checkpoint(
     """
     file = as_path(path)
     if not collective:
-        return _restore(file, read(file, trust), into or {})
+        return _restore(file, read(file, trust=trust), into or {})
     reads = ranks.world()[0] == 0
-    content: Any = ranks.exchange(lambda: read(file, trust) if reads else None, "load_checkpoint()", CheckpointError)[0]
+    content: Any = ranks.exchange(
+        lambda: read(file, trust=trust) if reads else None, "load_checkpoint()", CheckpointError
+    )[0]
 
     def restore() -> None:
         _restore(file, content, into or {})
 
     ranks.exchange(restore, "load_checkpoint()", CheckpointError)
     return content
+
+
+def _restore_model(model: nn.Module, saved: Any, ours: bool) -> None:
+    names = plain_state(model)[1]
+    state: Any = OrderedDict((names.get(key, key), value) for key, value in saved.items())
+    state._metadata = {names.get(key, key): value for key, value in getattr(saved, "_metadata", {}).items()}
+    unwrap(model).load_state_dict(state)
+    legacy = swinunetr.records_legacy_merging(saved)
+    if legacy or (ours and state._metadata):  # another's file records nothing either way
+        swinunetr.set_legacy_merging(model, legacy)
 
 
 def _restore(file: Path, content: Any, into: Mapping[str, Any]) -> dict[str, Any]:
@@ -101,8 +115,11 @@ def _restore(file: Path, content: Any, into: Mapping[str, Any]) -> dict[str, Any
             raise CheckpointError(f"into[{name!r}] has no load_state_dict(). Take that value from the returned dict.")
     for name, target in into.items():
         try:
-            (unwrap(target) if isinstance(target, nn.Module) else target).load_state_dict(content[name])
-        except (RuntimeError, ValueError, KeyError, TypeError) as error:
+            if isinstance(target, nn.Module):
+                _restore_model(target, content[name], ours=bool(own))
+            else:
+                target.load_state_dict(content[name])
+        except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise CheckpointError(f"{name!r} in {file} does not fit this {type(target).__name__}: {error}") from error
     states, rank = own.get("random", ()), ranks.world()[0]
     if rank < len(states) and any(isinstance(target, torch.utils.data.DataLoader) for target in into.values()):

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
@@ -13,7 +12,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, get_worker_i
 from safeddp import patches
 from safeddp.data.luggage import Item, Luggage
 from safeddp.data.parcels import Receiver, Sender
-from safeddp.data.views import LoaderView
+from safeddp.data.views import LoaderView, has_thread_workers
 
 
 class _Collate:
@@ -58,7 +57,7 @@ class _WithStrategy:
 
 def _start_workers(original: Any, iterator: Any, loader: Any) -> None:
     context = loader.multiprocessing_context or torch.multiprocessing
-    if isinstance(context.Process, type) and issubclass(context.Process, threading.Thread):  # they pickle nothing
+    if has_thread_workers(loader):  # they pickle nothing
         original(iterator, loader)
         return
     receiver = iterator._safeddp_receiver = Receiver()

@@ -1,5 +1,6 @@
 """Changing what one iterator takes from its loader, without touching the loader."""
 
+import threading
 from typing import Any
 
 
@@ -11,3 +12,9 @@ class LoaderView:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._viewed, name)
+
+
+def has_thread_workers(loader: Any) -> bool:
+    """Tell whether the workers are threads, as MONAI's ThreadDataLoader can make them."""
+    kind = getattr(loader.multiprocessing_context, "Process", None)
+    return isinstance(kind, type) and issubclass(kind, threading.Thread)

@@ -10,6 +10,8 @@ import torch
 import torch.distributed as dist
 
 from safeddp import limits, patches, ranks
+from safeddp.checkpoint.allowed import plain_data_allowed
+from safeddp.checkpoint.weights import empty_loads_warn
 from safeddp.data import passes
 from safeddp.data.failures import quick_loader_shutdown
 from safeddp.data.seeding import seeds_differ_between_ranks
@@ -18,6 +20,7 @@ from safeddp.evaluation import of_ignite, of_torchmetrics
 from safeddp.launcher import devices, placement
 from safeddp.launcher.group import Group
 from safeddp.launcher.placement import Placement, Settings
+from safeddp.launcher.stopping import workers_outlast_signals
 from safeddp.model.batchnorm import torch_converts_safely
 from safeddp.monitor.models import models_are_compared
 from safeddp.monitor.watch import is_clean
@@ -32,8 +35,11 @@ def _protect(group: Group) -> None:
     patches.apply("thread_gpu", devices.threads_on_own_gpu)
     patches.apply("worker_gpu", devices.workers_on_own_gpu)
     patches.apply("load_location", devices.loads_on_own_device)
+    patches.apply("plain_data", plain_data_allowed)
+    patches.apply("empty_load_warning", empty_loads_warn)
     patches.apply("sync_batchnorm", torch_converts_safely)
     patches.apply("loader_shutdown", quick_loader_shutdown)
+    patches.apply("worker_signals", workers_outlast_signals)
     patches.apply("loader_seeds", seeds_differ_between_ranks)
     patches.apply("set_epoch_warning", passes.set_epoch_reminder)
     patches.apply("padding_warning", passes.padding_reminder)

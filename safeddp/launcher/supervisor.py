@@ -11,6 +11,7 @@ import socket
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from collections.abc import Callable
 from multiprocessing import spawn, util
@@ -21,7 +22,7 @@ import torch
 
 from safeddp import limits, pickling
 from safeddp.errors import SafeDDPError
-from safeddp.launcher import janitor, placement
+from safeddp.launcher import janitor, placement, stopping
 from safeddp.launcher.blame import Failure, Outcome, describe_death, verdict
 from safeddp.launcher.orders import Inbox, Orders, crash_file
 from safeddp.launcher.output import Log, Relay, streams_are_inheritable
@@ -89,10 +90,12 @@ class Job:
     def __init__(self, log_folder: Path | None) -> None:
         self._log_folder = log_folder
         self._ranks: list[Rank] = []
+        self._signal: int | None = None
         self._oom_kills = limits.oom_kills()
 
     def __enter__(self) -> "Job":
         with contextlib.ExitStack() as stack:
+            stack.callback(self._die_as_the_ranks_did)
             self._folder = tempfile.mkdtemp(prefix="safeddp-")
             stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
             self._selector = stack.enter_context(selectors.DefaultSelector())
@@ -104,6 +107,20 @@ class Job:
 
     def __exit__(self, *exception: object) -> None:
         self._cleanup.close()
+
+    def _pass_on(self, number: int) -> None:
+        self._signal = number
+        for rank in self._ranks:
+            rank.process.send_signal(number)
+
+    def _die_as_the_ranks_did(self) -> None:
+        """A script that does not call should_stop() ends by the scheduler's signal, as it would without safeddp."""
+        number = self._signal
+        ended_by_it = number and any(
+            rank.process.returncode == -number and rank.outcome.failure for rank in self._ranks
+        )
+        if number and ended_by_it and signal.getsignal(number) is signal.SIG_DFL:
+            signal.raise_signal(number)
 
     def _start_janitor(self, stack: contextlib.ExitStack) -> None:
         orders_read, self._janitor_fd = os.pipe()
@@ -189,6 +206,8 @@ class Job:
 
     def wait(self) -> list[Any]:
         """Return the ranks' results, or raise for the first that failed."""
+        if threading.current_thread() is threading.main_thread():
+            self._cleanup.enter_context(stopping.handling(self._pass_on))
         while True:
             self._read(POLL_SECONDS)
             for rank in self._ranks:

@@ -176,7 +176,7 @@ def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any)
     """
     require_module(model, "prepare")
     if any(isinstance(layer, (_Wrapper, DistributedDataParallel, nn.DataParallel)) for layer in model.modules()):
-        raise SafeDDPError("This model is wrapped for parallel training already. Call prepare(safeddp.unwrap(model)).")
+        raise SafeDDPError("This model is wrapped for parallel training already, whole or in part. Use safeddp.unwrap.")
     unknown = [name for name in ddp_kwargs if name not in (*_DDP_OPTIONS, *_BUFFER_OPTIONS)]
     if unknown:  # without a group DDP never sees them, and the misspelling would only show on the cluster
         raise SafeDDPError(f"prepare() got {some(unknown)}, which DistributedDataParallel does not take.")

@@ -114,13 +114,6 @@ def test_a_value_that_could_not_be_read_back_is_refused_and_the_old_file_stays(t
     assert safeddp.load_checkpoint(tmp_path / "last.pt") == {"epoch": 1}
 
 
-def test_code_runs_only_with_trust(tmp_path):
-    torch.save({"thing": Custom()}, tmp_path / "last.pt")
-    with pytest.raises(safeddp.CheckpointError, match=r"Custom.*trust=True"):
-        safeddp.load_checkpoint(tmp_path / "last.pt")
-    assert isinstance(safeddp.load_checkpoint(tmp_path / "last.pt", trust=True)["thing"], Custom)
-
-
 def test_a_missing_entry_and_a_newer_format_are_named(tmp_path):
     safeddp.save_checkpoint(tmp_path / "last.pt", {"net": {}})
     with pytest.raises(safeddp.CheckpointError, match=r"no entry 'model'. It has: 'net'"):

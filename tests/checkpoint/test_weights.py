@@ -1,49 +1,184 @@
+import ast
 import copy
+import re
 
+import lightning
 import pytest
+import safetensors.torch
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from ignite.engine import Engine
+from ignite.handlers import Checkpoint
+from monai.networks import save_state
+from monai.networks.nets import DynUNet
 from torch import nn
+from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
 
 import safeddp
-from tests.helpers import save_as_if_from_gpu
+from tests.helpers import caught_warnings, save_as_if_from_gpu
+
+pytestmark = pytest.mark.internals
 
 
 def network(classes=2):
-    return nn.ModuleDict({"body": nn.Linear(2, 3), "head": nn.Linear(3, classes)})
+    return nn.ModuleDict({"body": nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3)), "head": nn.Linear(3, classes)})
 
 
-def test_weights_are_found_under_an_entry_and_wrapper_prefixes(tmp_path):
-    source, model = network(), network()
-    weights = {f"_orig_mod.module.{name}": value for name, value in source.state_dict().items()}
-    save_as_if_from_gpu({"epoch": 3, "state_dict": {**weights, "spare": torch.ones(1)}}, tmp_path / "model.pt")
-    report = safeddp.load_weights(safeddp.prepare(model), tmp_path / "model.pt")
-    assert report == safeddp.LoadReport(list(source.state_dict()), [], ["spare"], [])
-    assert_close(model.state_dict(), source.state_dict())
+def prefixed(weights, prefix):
+    return {prefix + name: value for name, value in weights.items()}
 
 
-def test_two_equal_readings_need_a_key():
-    content, model = {"model": network().state_dict(), "ema": network().state_dict()}, network()
-    with pytest.raises(safeddp.CheckpointError, match=r"(?s)'model'.*'ema'.*key="):
-        safeddp.load_weights(model, content)
-    safeddp.load_weights(model, content, key="ema")
-    assert_close(model.state_dict(), content["ema"])
+def assert_loads(source, expected, model=None, **options):
+    model = network() if model is None else model
+    report = safeddp.load_weights(model, source, **options)
+    assert_close(
+        list(model.state_dict().values()),
+        [each.to(own.dtype) for each, own in zip(expected.values(), model.state_dict().values(), strict=True)],
+    )
+    return report
 
 
-def test_a_tensor_left_unloaded_is_an_error_that_changes_nothing():
-    model, weights = network(), network(classes=5).state_dict()
+@given(
+    entries=st.lists(st.sampled_from(["state_dict", "model", "net", "network_weights", "any"]), max_size=2),
+    prefixes=st.lists(st.sampled_from(["module.", "_orig_mod.", "net.", "_model.", "body.", "0."]), max_size=4),
+    compiled_part=st.booleans(),
+)
+def test_weights_are_found_under_any_entries_and_prefixes(entries, prefixes, compiled_part):
+    weights = network().state_dict()
+    content = {
+        name.replace("head.", "head._orig_mod.") if compiled_part else name: each for name, each in weights.items()
+    }
+    content = prefixed(content, "".join(prefixes))
+    for entry in entries:
+        content = {entry: content, "epoch": 3, "optimizer": {"state": {0: {"exp_avg": torch.ones(3)}}}}
+    assert assert_loads(content, weights) == safeddp.LoadReport(list(weights), [], [], [])
+
+
+class Lit(lightning.LightningModule):
+    def __init__(self, net):
+        super().__init__()
+        self._model, self.loss = net, nn.CrossEntropyLoss(torch.ones(2))
+
+
+def by_lightning(model, path):
+    trainer = lightning.Trainer(accelerator="cpu", logger=False)
+    trainer.strategy.connect(Lit(model))
+    trainer.save_checkpoint(path)
+
+
+def by_ignite(model, path):
+    engine = Engine(lambda *_: None)
+    engine.run([0])
+    Checkpoint({"net": model, "trainer": engine}, lambda content, *_: torch.save(content, path))(engine)
+
+
+WRITERS = {
+    "torch": lambda model, path: torch.save(model.state_dict(), path),
+    "legacy": lambda model, path: torch.save(model.state_dict(), path, _use_new_zipfile_serialization=False),
+    "gpu": lambda model, path: save_as_if_from_gpu(model.state_dict(), path),
+    "safetensors": lambda model, path: safetensors.torch.save_file(model.state_dict(), path),
+    "wrapped": lambda model, path: torch.save(torch.compile(nn.DataParallel(model)).state_dict(), path),
+    "bundle": lambda model, path: save_state({"model": model}, path),
+    "lightning": by_lightning,
+    "ignite": by_ignite,
+    "safeddp": lambda model, path: safeddp.save_checkpoint(path, {"model": model}),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+@pytest.mark.parametrize("writer", WRITERS)
+def test_files_from_real_writers(tmp_path, monkeypatch, writer, dtype):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    source, model = network().to(dtype), network()
+    WRITERS[writer](source, tmp_path / "weights.bin")
+    report = assert_loads("~/weights.bin", source.state_dict(), model)
+    assert report.unexpected == (["loss.weight"] if writer == "lightning" else [])
+    (tmp_path / "weights.bin").write_bytes(b"")  # a tensor that still pointed into it would now crash
+    assert_close(model.head.weight, source.head.weight.float())
+
+
+def test_the_model_may_be_wrapped_lazy_or_hold_the_network(capsys):
+    weights = network().state_dict()
+    assert_loads(weights, weights, torch.compile(safeddp.prepare(network())))
+    assert capsys.readouterr().out == "safeddp: loaded 9 of 9 tensors (100.0% of the parameters) from the checkpoint\n"
+    assert_loads(weights, weights, nn.ModuleDict({"net": network()}))
+    assert_loads(prefixed(weights, "net."), weights, nn.ModuleDict({"module": network()}))
+    lazy = network()
+    lazy.head = nn.LazyLinear(2)
+    assert_loads(weights, weights, lazy)
+    with pytest.raises(safeddp.CheckpointError, match="several parts of the model: 'teacher', 'student'"):
+        safeddp.load_weights(nn.ModuleDict({"teacher": network(), "student": network()}), weights)
+
+
+def test_tied_tensors_need_only_one_of_their_names():
+    source, model = (DynUNet(2, 1, 2, [3] * 3, [1, 2, 2], [2, 2], [4] * 3) for _ in range(2))
+    assert len(dict(source.named_parameters())) < len(source.state_dict())
+    assert assert_loads(dict(source.named_parameters()), source.state_dict(), model).missing == []
+
+
+@pytest.mark.parametrize("layout", ["entries", "prefixes", "averaged"])
+def test_a_model_and_its_ema_copy_need_a_key(layout):
+    sets = network().state_dict(), network().state_dict()
+    averaged = AveragedModel(network())
+    averaged.module.load_state_dict(sets[1])
+    content = {
+        "entries": {"model": sets[0], "ema": sets[1]},
+        "prefixes": {"state_dict": {**prefixed(sets[0], "net."), **prefixed(sets[1], "net_ema.")}},
+        "averaged": {"model": {**sets[0], **prefixed(averaged.state_dict(), "ema.")}},
+    }[layout]
+    with pytest.raises(safeddp.CheckpointError, match="2 sets of weights that fit equally well") as caught:
+        safeddp.load_weights(network(), content)
+    for key, weights in zip(re.findall(r"key='(.*?)'", str(caught.value)), sets, strict=True):
+        assert_loads(content, weights, key=key)
+    with pytest.raises(safeddp.CheckpointError, match="no weights under key='best'"):
+        safeddp.load_weights(network(), content, key="best")
+    assert_loads({"model": sets[0], "best": copy.deepcopy(sets[0])}, sets[0])
+
+
+def suggestion(model, weights, option):
     before = copy.deepcopy(model.state_dict())
-    with pytest.raises(safeddp.CheckpointError, match=r"(?s)head.weight.*allow_missing"):
+    with pytest.raises(safeddp.CheckpointError) as caught:
         safeddp.load_weights(model, weights)
     assert_close(model.state_dict(), before)
-    report = safeddp.load_weights(model, weights, allow_missing=["head.*"])
-    assert (report.loaded, report.mismatched) == (["body.weight", "body.bias"], ["head.weight", "head.bias"])
+    return str(caught.value), ast.literal_eval(re.search(rf"{option}=(.*)\.$", str(caught.value), re.MULTILINE)[1])
 
 
-def test_loading_nothing_is_always_an_error_and_rename_mends_it():
-    weights = {
-        name.replace("body", "trunk").replace("head", "fc"): each for name, each in network().state_dict().items()
-    }
-    with pytest.raises(safeddp.CheckpointError, match="No tensor"):
-        safeddp.load_weights(network(), weights, allow_missing=["*"])
-    assert len(safeddp.load_weights(network(), weights, rename={"trunk": "body", "fc": "head"}).loaded) == 4
+def test_another_shape_is_an_error_whose_advice_works(capsys):
+    model, weights = network(), network(classes=5).state_dict()
+    message, patterns = suggestion(model, weights, "allow_missing")
+    assert "head.weight: [5, 3] in the file, [2, 3] in the model" in message
+    assert patterns == ["head.*"]
+    assert safeddp.load_weights(model, weights, allow_missing=patterns).mismatched == ["head.weight", "head.bias"]
+    assert "7 of 9 tensors (65.2% of the parameters)" in capsys.readouterr().out
+
+
+def test_another_name_is_an_error_whose_advice_works():
+    source = network().state_dict()
+    weights = {name.replace("head", "fc"): each for name, each in source.items()}
+    message, rename = suggestion(network(), weights, "rename")
+    assert "head.weight: not in the file, whose nearest is fc.weight" in message
+    assert_loads(weights, source, rename=rename)
+    assert_loads(weights, source, rename=lambda name: name.replace("fc", "head"))
+    with pytest.raises(safeddp.CheckpointError, match="the same name"):
+        safeddp.load_weights(network(), weights, rename={"fc": "body.0"})
+
+
+@pytest.mark.parametrize("content", [{}, {"epoch": 1}, {"other.weight": torch.ones(7)}, {"head.bias": torch.ones(7)}])
+def test_loading_nothing_is_always_an_error(content):
+    with pytest.raises(safeddp.CheckpointError, match="No tensor in the checkpoint fits"):
+        safeddp.load_weights(network(), content, allow_missing=["*"])
+
+
+def own_load(prefix):
+    with caught_warnings() as caught:
+        network().load_state_dict(prefixed(network().head.state_dict(), prefix), strict=False)
+    return caught
+
+
+def test_under_launch_a_scripts_own_load_of_nothing_is_warned_of(two_ranks):
+    assert own_load("module.") == []
+    (message,), _ = two_ranks(own_load, "module.")
+    assert re.match(r"test_weights.py:\d+: NOTHING WAS LOADED.*module.weight.*body.0.weight", message)
+    assert two_ranks(own_load, "head.") == [[], []]

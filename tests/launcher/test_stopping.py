@@ -1,0 +1,85 @@
+"""A scheduler's signals, sent to real jobs."""
+
+import signal
+
+import psutil
+import pytest
+import torch
+
+import safeddp
+from safeddp import patches
+from tests.helpers import alive, python, wait_until, write_script
+
+pytestmark = pytest.mark.internals
+
+SCRIPT = """
+import pathlib, sys, time, torch, safeddp
+
+def main_worker(rank, asks):
+    loader = torch.utils.data.DataLoader(range(10**6), num_workers=1, persistent_workers=True)
+    main_worker.kept = loader  # so that its workers are still there at exit
+    for step, _ in enumerate(loader):
+        time.sleep(0.01)
+        if step == 3:
+            pathlib.Path(f"ready{rank}").touch()
+        if asks and safeddp.should_stop():
+            sum(1 for _ in zip(range(20), loader))  # the workers still work
+            safeddp.save_checkpoint("last.pt", {"steps": safeddp.gather([step])}, collective=True)
+            return step
+
+if __name__ == "__main__":
+    print("returned", safeddp.launch(main_worker, (sys.argv[1] == "asks",), nprocs=2))
+"""
+
+
+def signalled_job(folder, habit, whom, number):
+    with python(write_script(folder, SCRIPT), habit, cwd=folder) as caller:
+        wait_until(lambda: len(list(folder.glob("ready*"))) == 2)
+        launcher = psutil.Process(caller.pid)
+        family = launcher.children(recursive=True)
+        one_rank = [each for each in launcher.children() if each.children()][-1:]
+        for process in {"tree": [*family, launcher], "launcher": [launcher], "one rank": one_rank}[whom]:
+            process.send_signal(number)
+        output = caller.communicate(timeout=30)[0]
+        wait_until(lambda: not alive(each.pid for each in family), limit=5)
+    return caller.returncode, output
+
+
+@pytest.mark.parametrize(
+    ("whom", "number"),
+    [("tree", signal.SIGTERM), ("tree", signal.SIGUSR1), ("launcher", signal.SIGTERM), ("one rank", signal.SIGUSR1)],
+)
+def test_all_ranks_stop_at_the_same_step_and_save(tmp_path, whom, number):
+    status, output = signalled_job(tmp_path, "asks", whom, number)
+    assert status == 0, output
+    first, second = torch.load(tmp_path / "last.pt")["steps"]
+    assert first == second >= 3
+    assert f"returned [{first}, {first}]" in output
+    assert "Traceback" not in output
+
+
+def test_a_script_that_never_asks_ends_on_sigterm(tmp_path):
+    status, output = signalled_job(tmp_path, "never", "launcher", signal.SIGTERM)
+    assert status == -signal.SIGTERM
+    assert "Traceback" not in output
+
+
+def test_in_a_plain_process_the_scripts_own_handler_still_runs_and_is_put_back():
+    calls = []
+    before = signal.signal(signal.SIGUSR1, own := lambda *_: calls.append("own"))
+    try:
+        with patches.restoring():
+            assert not safeddp.should_stop()
+            signal.raise_signal(signal.SIGUSR1)
+            assert [safeddp.should_stop(), safeddp.should_stop(), calls] == [True, True, ["own"]]
+        assert signal.getsignal(signal.SIGUSR1) is own
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+
+
+def test_stocks_loader_workers_die_of_the_signal():
+    iterator = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
+    next(iterator)
+    with pytest.raises(RuntimeError, match="DataLoader worker"):
+        psutil.Process(iterator._workers[0].pid).send_signal(signal.SIGUSR1)
+        list(iterator)
