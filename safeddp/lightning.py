@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
 from safeddp import patches, ranks
+from safeddp.data.shares import Share
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import placement
 from safeddp.launcher.session import start_in_this_process
@@ -105,6 +106,9 @@ class SafeDDPStrategy(DDPStrategy):
 
     def process_dataloader(self, dataloader: Any) -> Any:
         module: Any = self.lightning_module
+        share = getattr(dataloader, "sampler", None)
+        if isinstance(share, Share) and share.made_early:  # a Trainer starts its group only in fit()
+            share.join_group()
         if module.trainer.evaluating or module.trainer.sanity_checking:
             batches = getattr(dataloader, "batch_sampler", None)
             for sampler in (getattr(dataloader, "sampler", None), getattr(batches, "sampler", None)):

@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from safeddp.compiling import runs_eagerly
 from safeddp.errors import LaunchError
 from safeddp.imports import after_import
 from safeddp.messages import warn
@@ -225,6 +226,7 @@ def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractConte
     original = getattr(owner, name)
 
     @functools.wraps(original)
+    @runs_eagerly(callees_too=False)
     def call(*args: Any, **kwargs: Any) -> Any:
         return wrapper(original, *args, **kwargs)
 

@@ -135,6 +135,7 @@ def exchange(compute: Callable[[], T], doing: str, error: type[SafeDDPError] = S
     return [pickling.loads(each[1:]) for each in messages]
 
 
+@torch.inference_mode(False)  # gloo writes into the tensors from a thread of its own, which is outside that mode
 def _all_gather_bytes(message: bytes, group: Any) -> list[bytes]:
     rank, size = world()
     lengths = [torch.zeros(1, dtype=torch.int64, device="cpu") for _ in range(size)]

@@ -87,10 +87,10 @@ def test_inside_launch(two_ranks, alone, make_loader):
 
 def test_by_name_under_lightnings_launcher_with_a_desync_at_the_end(tmp_path, alone):
     source = """
-    import json, psutil, torch
+    import json, psutil, torch, safeddp
     from tests.test_lightning import fit
 
-    *result, model, trainer = fit("safeddp", 2)
+    *result, model, trainer = fit("safeddp", 2, safeddp.eval_loader)
     listening = sorted({each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"})
     if trainer.is_global_zero:
         print("RESULT", json.dumps([result, listening]))

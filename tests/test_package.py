@@ -10,7 +10,7 @@ import safeddp
 from safeddp import patches
 from tests.helpers import ROOT, run_python
 
-LAYERS = ["model", "data", "evaluation", "checkpoint", "monitor", "launcher"]
+LAYERS = ["model", "data", "evaluation", "checkpoint", "monitor", "launcher", "lightning.py"]
 
 
 def test_every_public_name_resolves_and_is_in_the_reference():

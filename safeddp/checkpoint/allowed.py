@@ -20,9 +20,14 @@ def _enum_member(kind: Any, name: str) -> enum.Enum:
     return kind[name]
 
 
+def _no_bytes() -> bytes:
+    return b""
+
+
 def _common() -> list[Any]:
     array, scalar = np.empty(0).__reduce__()[0], np.float32(0).__reduce__()[0]
     found: list[Any] = [argparse.Namespace, np.ndarray, np.dtype, (_enum_member, "builtins.getattr")]
+    found.append((_no_bytes, "builtins.bytes"))  # how the data of an empty array is pickled
     found += {type(np.dtype(code)) for code in np.typecodes["All"] if code != "O"}
     for package in ("numpy.core", "numpy._core"):  # numpy 1's name, and numpy 2's
         found += [(array, f"{package}.multiarray._reconstruct"), (scalar, f"{package}.multiarray.scalar")]

@@ -15,7 +15,7 @@ class Reading(NamedTuple):
     dropped: str
     added: str
     sources: dict[str, str]  # for each of the model's names, the dict's
-    fitting: int  # how many of those also have the right shape
+    fitting: int  # how many of those matter and have the right shape
 
 
 def bare(name: str) -> str:
@@ -24,6 +24,11 @@ def bare(name: str) -> str:
 
 def fits(found: Shape, wanted: Shape) -> bool:
     return wanted is None or found == wanted
+
+
+def matters(name: str) -> bool:
+    """Batch norm's step count is absent from older files, and torch does without it too."""
+    return not name.endswith("num_batches_tracked")
 
 
 def readings(found: Mapping[str, Shape], wanted: Mapping[str, Shape]) -> list[Reading]:
@@ -49,7 +54,9 @@ def readings(found: Mapping[str, Shape], wanted: Mapping[str, Shape]) -> list[Re
             ways["", added][target] = name
 
     return [
-        Reading(dropped, added, sources, sum(fits(found[name], wanted[target]) for target, name in sources.items()))
+        Reading(
+            dropped, added, sources, sum(fits(found[sources[name]], wanted[name]) for name in sources if matters(name))
+        )
         for (dropped, added), sources in ways.items()
         # A short name such as "weight" ends many of a model's, so adding a prefix must explain most of the dict.
         if not added or 2 * len(sources) > len(found)

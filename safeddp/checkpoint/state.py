@@ -97,9 +97,8 @@ def _restore_model(model: nn.Module, saved: Any, ours: bool) -> None:
     state: Any = OrderedDict((names.get(key, key), value) for key, value in saved.items())
     state._metadata = {names.get(key, key): value for key, value in getattr(saved, "_metadata", {}).items()}
     unwrap(model).load_state_dict(state)
-    legacy = swinunetr.records_legacy_merging(saved)
-    if legacy or (ours and state._metadata):  # another's file records nothing either way
-        swinunetr.set_legacy_merging(model, legacy)
+    for path, layer in swinunetr.changed_layers(unwrap(model)).items():
+        swinunetr.follow_record(layer, state, path, ours)
 
 
 def _restore(file: Path, content: Any, into: Mapping[str, Any]) -> dict[str, Any]:
@@ -108,6 +107,7 @@ def _restore(file: Path, content: Any, into: Mapping[str, Any]) -> dict[str, Any
     own = content.pop(OWN_ENTRY, {})
     if own.get("version", 1) > FORMAT_VERSION:
         raise CheckpointError(f"{file} has format {own['version']}, which needs a newer safeddp. Upgrade it.")
+    into = {name: target for name, target in into.items() if target is not None}  # such as a scaler that is not used
     for name, target in into.items():
         if name not in content:
             raise CheckpointError(f"{file} has no entry {name!r}. It has: {some([repr(key) for key in content])}.")

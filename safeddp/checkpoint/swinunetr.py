@@ -67,23 +67,25 @@ class LegacyPatchMerging(Mixin):
         super()._save_to_state_dict(destination, prefix, keep_vars)  # type: ignore[misc]
 
 
-def changed_layers(model: nn.Module) -> list[nn.Module]:
-    """Return the layers that MONAI 1.5 changed: those of the class PatchMerging itself, in 3D."""
-    return [
-        layer
-        for layer in model.modules()
+def changed_layers(model: nn.Module) -> dict[str, nn.Module]:
+    """Return, by path, the layers that MONAI 1.5 changed: those of the class PatchMerging itself, in 3D."""
+    return {
+        path: layer
+        for path, layer in model.named_modules()
         if any(cls.__name__ == "PatchMerging" and cls.__module__.startswith("monai.") for cls in type(layer).__mro__)
         and layer.reduction.in_features == 8 * layer.dim  # type: ignore[union-attr, operator]
-    ]
+    }
 
 
-def set_legacy_merging(model: nn.Module, on: bool) -> None:
-    for layer in changed_layers(model):
-        if on:
-            mix_into(layer, LegacyPatchMerging)
-        elif isinstance(layer, LegacyPatchMerging):
-            layer.__class__ = type(layer).__bases__[1]
+def set_legacy(layer: nn.Module, on: bool) -> None:
+    if on:
+        mix_into(layer, LegacyPatchMerging)
+    elif isinstance(layer, LegacyPatchMerging):
+        layer.__class__ = type(layer).__bases__[1]
 
 
-def records_legacy_merging(state: Any) -> bool:
-    return any(isinstance(each, Mapping) and each.get(_RECORD) for each in getattr(state, "_metadata", {}).values())
+def follow_record(layer: nn.Module, state: Any, path: str, ours: bool) -> None:
+    """Make `layer` merge as the one at `path` in `state` did. Only in our own files does no record mean the new way."""
+    record = getattr(state, "_metadata", {}).get(path)
+    if isinstance(record, Mapping) and (ours or record.get(_RECORD)):
+        set_legacy(layer, bool(record.get(_RECORD)))

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
+from safeddp import ranks
+from safeddp.errors import SafeDDPError
+
 
 def eval_share(length: int, rank: int, world_size: int) -> range:
     """Return a contiguous share with no padding. The first ranks get the odd cases, so rank 0 is never empty."""
@@ -21,27 +24,47 @@ def train_share(order: Sequence[int], done: int, rank: int, world_size: int) -> 
     return [order[position % len(order)] for position in range(done + rank, stop, world_size)]
 
 
-class EvalSampler(DistributedSampler[int]):
+class Share(DistributedSampler[int]):
     """A DistributedSampler, so that frameworks do not divide the share again."""
 
+    def __init__(self, dataset: Any, rank: int, world_size: int, shuffle: bool = False, seed: int = 0) -> None:
+        super().__init__(dataset, world_size, rank, shuffle, seed)
+        self.made_early = not ranks.has_group()
+
+    def join_group(self) -> None:
+        """Collective. Take this rank's share of a group that came up after the sampler was made."""
+        self.rank, self.num_replicas = ranks.world()
+        self.seed = ranks.exchange(lambda: self.seed, "the loader's set-up")[0]
+        self.num_samples, self.made_early = len(self), False
+        self.total_size = self.num_samples * self.num_replicas
+
+    def _require_current(self) -> None:
+        if self.made_early and self.num_replicas < ranks.world()[1]:
+            raise SafeDDPError(
+                "This loader was made before the process group, so it would give every rank all the cases. Make it "
+                "inside main_worker, or after safeddp.init()."
+            )
+
+
+class EvalSampler(Share):
     pads = False
 
-    def __init__(self, dataset: Any, rank: int, world_size: int) -> None:
-        super().__init__(dataset, world_size, rank, shuffle=False)
-        self._share = eval_share(len(dataset), rank, world_size)
-        self.num_samples, self.total_size = len(self._share), len(dataset)
+    def _share(self) -> range:
+        return eval_share(len(self.dataset), self.rank, self.num_replicas)  # type: ignore[arg-type]
 
     def __iter__(self) -> Iterator[int]:
-        return iter(self._share)
+        self._require_current()
+        return iter(self._share())
+
+    def __len__(self) -> int:
+        return len(self._share())
 
 
-class TrainSampler(DistributedSampler[int]):
-    """A DistributedSampler that can start in the middle of an epoch."""
+class TrainSampler(Share):
+    """It can start in the middle of an epoch."""
 
-    def __init__(self, dataset: Any, rank: int, world_size: int, shuffle: bool, seed: int) -> None:
-        super().__init__(dataset, world_size, rank, shuffle, seed)
-        self.start = 0  # cases of this epoch, on all ranks together, that a restored run skips
-        self.handed_out = 0  # batches that this rank's latest pass has given to the loop
+    start = 0  # cases of this epoch, on all ranks together, that a restored run skips
+    handed_out = 0  # batches that this rank's latest pass has given to the loop
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
@@ -57,6 +80,7 @@ class TrainSampler(DistributedSampler[int]):
         return torch.randperm(length, generator=generator, device="cpu").tolist()
 
     def __iter__(self) -> Iterator[int]:
+        self._require_current()
         return iter(train_share(self.order(), self.start, self.rank, self.num_replicas))
 
     def __len__(self) -> int:

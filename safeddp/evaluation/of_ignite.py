@@ -70,6 +70,12 @@ def _family(metric: Any) -> list[Any]:
     return found
 
 
+def _keeps_empty_lists(metric: Any) -> bool:
+    """Tell whether a metric that collects its cases has none. Not all of those raise NotComputableError then."""
+    lists = [state for state in vars(metric).values() if isinstance(state, list)]
+    return bool(lists) and not any(lists)
+
+
 def aggregate(metric: Any) -> Any:
     """Run the metric's own compute(), with collectives that take any lengths and that a rank may drop out of."""
     import ignite.distributed as idist
@@ -94,12 +100,18 @@ def aggregate(metric: Any) -> Any:
         for name, function in stand_ins.items():
             stack.callback(setattr, idist, name, getattr(idist, name))
             setattr(idist, name, function)
+        if hasattr(idist.utils, "all_gather_tensors_with_shapes"):  # which metrics import by name
+            stack.enter_context(
+                patches.replaced(
+                    idist.utils, "all_gather_tensors_with_shapes", lambda value, *_, **__: _parts("gather", value)
+                )
+            )
         try:
             outcome = "result", metric.compute()
         except NotComputableError:
             outcome = "empty", None
         except Exception as error:
-            outcome = "error", f"{type(error).__name__}: {error}"
+            outcome = "empty" if _keeps_empty_lists(metric) else "error", f"{type(error).__name__}: {error}"
     outcomes = _round(*outcome)
     while any(kind not in ("result", "empty", "error") for kind, _ in outcomes):  # others are still computing
         outcomes = _round(*outcome)

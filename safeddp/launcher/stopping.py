@@ -74,9 +74,10 @@ def should_stop() -> bool:
         patches.apply("worker_signals", workers_outlast_signals)
     if ranks.world()[1] == 1:
         return _signalled
-    flag = torch.tensor([_signalled], dtype=torch.uint8, device="cpu")
-    dist.all_reduce(flag, dist.ReduceOp.MAX, ranks.announced("should_stop()"))
-    return bool(flag.item())
+    flag = bytearray([_signalled])
+    with torch.inference_mode(False):
+        dist.all_reduce(torch.frombuffer(flag, dtype=torch.uint8), dist.ReduceOp.MAX, ranks.announced("should_stop()"))
+    return bool(flag[0])
 
 
 class _OutlastSignals:

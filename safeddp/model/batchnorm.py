@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from safeddp import patches, ranks
+from safeddp.compiling import graph_break
 from safeddp.errors import SafeDDPError
 from safeddp.messages import name_ranks, some, warn
-from safeddp.model.compiling import graph_break
 from safeddp.model.mixins import Mixin, mix_into
 from safeddp.model.plain import require_module, strip, with_metadata
 from safeddp.model.statistics import synced_batch_norm

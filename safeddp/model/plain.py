@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
+from safeddp.compiling import runs_eagerly
 from safeddp.errors import SafeDDPError
-from safeddp.model.compiling import runs_eagerly
 from safeddp.model.mixins import Mixin, mix_into
 from safeddp.nests import map_tensors
 

@@ -11,10 +11,10 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safeddp import ranks
+from safeddp.compiling import runs_eagerly
 from safeddp.errors import SafeDDPError
 from safeddp.messages import some
 from safeddp.model.batchnorm import Synced, convert_sync_batchnorm
-from safeddp.model.compiling import runs_eagerly
 from safeddp.model.plain import require_module, with_plain_inputs
 from safeddp.nests import tensors_in, to_device
 

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from safeddp import patches
+from safeddp.compiling import runs_eagerly
 from safeddp.monitor.streams import Stream, What, bare
 from safeddp.nests import tensors_in
 
@@ -58,6 +59,7 @@ class HookTap:
         kinds = torch._C._distributed_c10d.HookOpName.__members__
         operations = {kind.value: _OPERATIONS.get(name.lower().replace("_", "")) for name, kind in kinds.items()}
 
+        @runs_eagerly(callees_too=True)
         def hook(call: Any) -> None:
             operation, inputs = operations[call.name.value], call.input_tensors
             caller = sys._getframe().f_back
@@ -72,6 +74,7 @@ class HookTap:
     def catch_up(self, *, look_closer: bool = False) -> None:
         """Nothing escapes the hook."""
 
+    @runs_eagerly(callees_too=True)
     def begin_own(self, operation: str) -> None:
         self.stream.begin(bare(operation), sys._getframe())
 
@@ -104,6 +107,7 @@ class MethodTap:
         finally:
             self._lock.release()
 
+    @runs_eagerly(callees_too=True)
     def begin_own(self, operation: str) -> None:
         with self._lock:
             self.catch_up()
@@ -174,6 +178,7 @@ def ready_to_tap() -> Iterator[type[HookTap | MethodTap]]:
         yield HookTap
         return
 
+    @runs_eagerly(callees_too=True)
     def route(operation: str | None, method: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
         tap = MethodTap.open.get(group)
         return method(group, *args, **kwargs) if tap is None else tap.call(operation, method, args, kwargs)

@@ -7,6 +7,7 @@ import threading
 import time
 import traceback
 import zlib
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
@@ -37,6 +38,7 @@ class Monitor:
         self._warn_after, self._timeout, self._end_job = warn_after, timeout, end_job
         self._tap: Any = None
         self._taps: dict[int, Any] = {}
+        self._uses: Counter[str] = Counter()
         self._recorder: Recorder | None = None
         self._lock = threading.RLock()  # keeps the thread off a group that is being destroyed
 
@@ -78,7 +80,9 @@ class Monitor:
 
     def _watch(self, group: Any) -> Any:
         name = group.group_name  # the same on all members: a count, or a hash of their ranks
-        key = int(name) + 1 if name.isdecimal() and len(name) < 9 else 2**32 + zlib.crc32(name.encode())
+        self._uses[name] += 1  # older torch gives a hashed name again, and the last group's records are still there
+        counted = name.isdecimal() and len(name) < 9
+        key = int(name) + 1 if counted else 2**32 * self._uses[name] + zlib.crc32(name.encode())
         if self._recorder is None or any((key - other) % SLOTS == 0 for other in self._taps):
             return None
         stream = Stream(self._recorder, key, dist.get_process_group_ranks(group), group is dist.group.WORLD)

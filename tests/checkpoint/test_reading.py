@@ -28,6 +28,7 @@ def everyday_values():
     return {
         "best": np.float32(0.5),
         "curve": np.arange(3, dtype="u2"),
+        "history": np.array([]),
         "names": np.array(["a", "bc"]),
         "args": argparse.Namespace(out=Path("runs"), flag=np.bool_(True)),
         "image": T.Compose([T.ToTensor(track_meta=True), *steps])(torch.ones(1, 4, 4, 4)),

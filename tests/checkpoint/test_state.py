@@ -23,7 +23,13 @@ def training_objects():
     model = safeddp.prepare(nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2)))
     optimizer = torch.optim.Adam(model.parameters())
     scheduler = torch.optim.lr_scheduler.MultiStepLR(optimizer, [1])
-    return {"model": model, "optimizer": optimizer, "scheduler": scheduler, "loader": safeddp.train_loader([1, 2, 3])}
+    return {
+        "none": None,
+        "model": model,
+        "optimizer": optimizer,
+        "scheduler": scheduler,
+        "loader": safeddp.train_loader([1, 2, 3]),
+    }
 
 
 def step(objects):
@@ -48,7 +54,7 @@ def round_trip(path):
 def test_training_goes_on_as_if_unbroken(two_ranks, tmp_path):
     for unbroken, resumed, names, epoch in two_ranks(round_trip, tmp_path / "new/last.pt"):
         assert_close(resumed, unbroken, atol=0, rtol=0)
-        assert (names, epoch) == (["epoch", "loader", "model", "optimizer", "scheduler"], 3)
+        assert (names, epoch) == (["epoch", "loader", "model", "none", "optimizer", "scheduler"], 3)
     assert next(iter(torch.load(tmp_path / "new/last.pt", weights_only=True)["model"])) == "0.weight"
 
 

@@ -102,6 +102,19 @@ def test_checkpoints_record_the_old_merging_and_loading_honours_that(tmp_path):
         assert computes_as_monai_1_4(model) == (name == "old")
 
 
+def test_the_record_is_followed_layer_by_layer(tmp_path):
+    def pair():
+        return torch.nn.ModuleDict({"teacher": monai_1_4.fill(swin()), "student": monai_1_4.fill(swin())})
+
+    saved, restored = pair(), pair()
+    safeddp.load_weights(saved.teacher, saved.student.state_dict(), legacy_patch_merging=True)
+    safeddp.save_checkpoint(tmp_path / "last.pt", {"model": saved})
+    safeddp.load_checkpoint(tmp_path / "last.pt", into={"model": restored})
+    assert [computes_as_monai_1_4(each) for each in restored.values()] == [True, False]
+    safeddp.load_weights(restored.teacher, tmp_path / "last.pt", key="model.student")
+    assert not computes_as_monai_1_4(restored.teacher)
+
+
 def test_the_option_is_refused_where_it_would_do_nothing():
     model = SwinUNETR(1, 2, feature_size=12, spatial_dims=2)
     with pytest.raises(safeddp.CheckpointError, match="no 3D PatchMerging"):

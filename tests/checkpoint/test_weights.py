@@ -137,6 +137,14 @@ def test_a_model_and_its_ema_copy_need_a_key(layout):
     assert_loads({"model": sets[0], "best": copy.deepcopy(sets[0])}, sets[0])
 
 
+def test_a_step_count_does_not_decide_for_the_ema_copy_and_unused_tensors_are_shown(capsys):
+    older = {name: each for name, each in network().state_dict().items() if "tracked" not in name}
+    with pytest.raises(safeddp.CheckpointError, match="key='model' or key='ema'"):
+        safeddp.load_weights(network(), {"model": older, "ema": network().state_dict()})
+    safeddp.load_weights(nn.Linear(1, 1, bias=False), {"net": nn.Linear(1, 1).state_dict()})
+    assert "under 'net'; 1 of the file's unused: bias" in capsys.readouterr().out
+
+
 def suggestion(model, weights, option):
     before = copy.deepcopy(model.state_dict())
     with pytest.raises(safeddp.CheckpointError) as caught:

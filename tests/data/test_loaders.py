@@ -145,3 +145,9 @@ def test_datasets_that_differ_between_ranks_raise_on_all(two_ranks):
     for message in two_ranks(partitioned):
         assert "rank 0   3 cases" in message
         assert "rank 1   4 cases" in message
+
+
+@pytest.mark.parametrize("make", [safeddp.train_loader, safeddp.eval_loader])
+def test_a_loader_from_before_the_group_is_refused(two_ranks, make):
+    for message in two_ranks(failure, list, make([1, 2]).sampler):
+        assert "made before the process group" in message

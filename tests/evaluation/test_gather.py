@@ -70,3 +70,13 @@ def test_one_ranks_bad_value_raises_on_every_rank(two_ranks):
 def test_one_process_gets_its_own_values():
     assert safeddp.gather((1, "a")) == [1, "a"]
     assert type(safeddp.gather(MetaTensor(torch.ones(2)))) is torch.Tensor
+
+
+@torch.inference_mode()
+def in_inference_mode():
+    return safeddp.gather(torch.ones(1)).tolist()
+
+
+@pytest.mark.internals
+def test_inference_mode(two_ranks):
+    assert two_ranks(in_inference_mode) == [[1, 1]] * 2

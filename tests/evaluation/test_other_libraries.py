@@ -64,6 +64,7 @@ METRICS = {
     "ignite confusion": lambda: im.ConfusionMatrix(3),
     "ignite epoch": lambda: im.EpochMetric(auc, check_compute_fn=False),
     "ignite loss": lambda: im.Loss(nn.functional.cross_entropy),
+    "ignite map": im.MeanAveragePrecision,
     "monai's handler": handlers.ROCAUC,
 }
 

@@ -83,7 +83,7 @@ def test_one_job_from_end_to_end(tmp_path, monkeypatch, capsys):
     assert found["env"].items() >= {**expected, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}.items()
     assert (found["rank_at_import"], found["threads"]) == ("0", 1)
     assert (found["listening"], found["folder_mode"]) == ({"127.0.0.1"}, 0o700)
-    assert found["off"] == {"thread_gpu"}
+    assert found["off"] == {"thread_gpu", "stop_signals"}  # the second waits for should_stop()
     assert "inside a rank" in found["nested"]
 
     assert sorted(queue.get(timeout=5) for _ in range(3)) == [0, 1, 2]

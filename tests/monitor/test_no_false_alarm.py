@@ -122,6 +122,13 @@ def far_ahead(rank):
         work.wait()
 
 
+def compiled(rank):
+    for model in (network(), safeddp.prepare(nn.Sequential(nn.Linear(8, 8), nn.BatchNorm1d(8)))):
+        model = torch.compile(model, backend="eager")
+        for _ in range(3):
+            step(model)
+
+
 def run(habit):
     habit(dist.get_rank())
     assert "desync_monitor" in patches.applied()
@@ -142,6 +149,7 @@ def run(habit):
         many_groups,
         two_groups_in_another_order,
         far_ahead,
+        compiled,
     ],
     ids=lambda habit: habit.__name__,
 )
