@@ -47,7 +47,7 @@ def pipelines(folder):
     yield "54 MiB batches", cached(large), 50, 2
     yield "54 MiB batches, augmented", cached(large, flip, T.RandShiftIntensityd("image", 0.1, 1)), 16, 2
     yield "uncached, resampled", Dataset(small, [LOAD, T.Spacingd(KEYS, 1.5), crop]), 24, 2
-    yield "small patches, no workers", cached(small, crop), 300, 0
+    yield "small patches, no workers", cached(small, crop), 40, 0
     yield "bare small tensors", [{key: torch.rand(1, 32, 32, 32) for key in KEYS}], 1000, 2
 
 
@@ -73,12 +73,13 @@ def compare(dataset, batches, workers, rounds):
         "train_loader": lambda: protected(safeddp.train_loader, repeated),
         "limit": lambda: protected(DataLoader, bare),
     }
-    return interleave(contenders, rounds)
+    # With no workers the contenders differ by less than the machine's noise, which takes many short rounds to resolve.
+    return interleave(contenders, rounds if workers else 20 * rounds)
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--only", default="", help="a part of the pipelines' names")
     args = parser.parse_args()
     warnings.simplefilter("ignore")

@@ -3,6 +3,7 @@
 import ctypes
 import multiprocessing
 import os
+import re
 import resource
 import signal
 import subprocess
@@ -107,7 +108,7 @@ def test_64_mib_batches_flow_through_a_64_mb_dev_shm():
     stock = in_fork(with_dockers_shm, protect=False)
     if stock == "no namespace":
         pytest.skip("mounting a small /dev/shm needs root")
-    assert "shared memory" in stock or "shm" in stock or "Bus error" in stock
+    assert re.search("shared memory|Bus error|exited unexpectedly", stock)  # older torch dies of SIGBUS
     size, values, files, status = in_fork(with_dockers_shm, protect=True)
     assert (size, values, files) == (2**26, [1, 3, 5, 7, 9], [])
     assert status.f_blocks - status.f_bfree < 100  # the queues' semaphores
