@@ -73,7 +73,7 @@ def changed_layers(model: nn.Module) -> dict[str, nn.Module]:
         path: layer
         for path, layer in model.named_modules()
         if any(cls.__name__ == "PatchMerging" and cls.__module__.startswith("monai.") for cls in type(layer).__mro__)
-        and layer.reduction.in_features == 8 * layer.dim  # type: ignore[union-attr, operator]
+        and layer.reduction.in_features == 8 * layer.dim
     }
 
 
