@@ -1,5 +1,6 @@
 """A scheduler's signals, sent to real jobs."""
 
+import multiprocessing
 import signal
 
 import psutil
@@ -77,7 +78,9 @@ def test_in_a_plain_process_the_scripts_own_handler_still_runs_and_is_put_back()
         signal.signal(signal.SIGUSR1, before)
 
 
-def test_stocks_loader_workers_die_of_the_signal():
+def test_stocks_loader_workers_die_of_the_signal(tmp_path_factory, monkeypatch):
+    # The killed worker cannot remove multiprocessing's folder.
+    monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", str(tmp_path_factory.mktemp("mp")))
     iterator = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
     next(iterator)
     with pytest.raises(RuntimeError, match="DataLoader worker"):
