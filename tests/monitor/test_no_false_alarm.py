@@ -132,6 +132,7 @@ def compiled(rank):
 def run(habit):
     habit(dist.get_rank())
     assert "desync_monitor" in patches.applied()
+    safeddp.gather([])  # before torch 2.14, DDP's latest collectives are counted only at the next call
     return safeddp.gather([ranks.on_exchange.__self__.stream.count])
 
 
