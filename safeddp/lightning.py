@@ -3,10 +3,10 @@
 import importlib.util
 import itertools
 import os
-import socket
 import sys
 import warnings
 from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from datetime import timedelta
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -18,11 +18,12 @@ from torch.utils.data import DistributedSampler
 from safeddp import patches, ranks
 from safeddp.data.shares import Share
 from safeddp.errors import SafeDDPError
-from safeddp.launcher import placement
+from safeddp.launcher import clusters, meeting, placement, tasks
 from safeddp.launcher.session import start_in_this_process
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.model.plain import with_plain_inputs
 from safeddp.model.prepared import distribute
+from safeddp.network import LOOPBACK
 
 # The two packages hold the same code, and each refuses the other's classes, so follow the one that the script uses.
 if (
@@ -59,9 +60,9 @@ class SafeDDPStrategy(DDPStrategy):
         disable: Iterable[str] = (),
         **kwargs: Any,
     ) -> None:
-        self._limit, self._warn_after = placement.as_timeout(timeout), placement.as_timeout(warn_after, "warn_after")
+        self._patience = placement.Patience.of(timeout=timeout, warn_after=warn_after)
         self._sync_batchnorm, self._disable = sync_batchnorm, patches.disabled(disable)
-        super().__init__(timeout=self._limit, **kwargs)
+        super().__init__(timeout=self._patience.timeout, **kwargs)
 
     def setup_distributed(self) -> None:
         reset_seed()
@@ -70,21 +71,16 @@ class SafeDDPStrategy(DDPStrategy):
         warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")  # about padding
         if ranks.assigned() is None:  # not under launch, nor a second fit or test
             place = placement.Placement(self.global_rank, self.world_size, self.local_rank, self.num_processes)
-            settings = placement.Settings(self._process_group_backend, self._limit, self._warn_after)
-            store = None if dist.is_initialized() else self._store()
-            start_in_this_process(place, settings, store, self._disable, self.root_device)
+            settings = placement.Settings(self._process_group_backend, self._patience)
+            part = tasks.Part([place], place.local_size, None if dist.is_initialized() else self._meeting())
+            start_in_this_process(part, settings, self._disable, device=self.root_device)
 
-    def _store(self) -> dist.Store | None:
+    def _meeting(self) -> meeting.Meeting:
         cluster: Any = self.cluster_environment
-        address, port = cluster.main_address, cluster.main_port
-        os.environ.update(MASTER_ADDR=address, MASTER_PORT=str(port))
-        if self.num_nodes > 1 or "TORCHELASTIC_RUN_ID" in os.environ:  # torchrun has a store on that port
-            return None
-        # torch's own store would listen on every interface.
-        listener = socket.create_server(("127.0.0.1", port)).detach() if self.is_global_zero else None
-        return dist.TCPStore(
-            "127.0.0.1", port, self.world_size, self.is_global_zero, self._limit, master_listen_fd=listener
-        )
+        os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+        venue = clusters.named_venue(os.environ)
+        is_alone = self.world_size == self.num_processes and not venue.served
+        return meeting.next_meeting(replace(venue, hosts=(LOOPBACK,)) if is_alone else venue)
 
     def model_to_device(self) -> None:
         super().model_to_device()

@@ -34,6 +34,11 @@ def usable_cpus() -> int:
     return cpus
 
 
+def affinity_digest() -> int:
+    """Return a number that is the same for processes that are bound to the same CPUs."""
+    return hash(frozenset(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else 0
+
+
 def oom_kills() -> int | None:
     """Return how many processes the out-of-memory killer has ended in this control group, or else on this node."""
     files = [folder / name for folder in _cgroup_folders("memory") for name in ("memory.events", "memory.oom_control")]

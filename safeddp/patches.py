@@ -33,6 +33,10 @@ TABLE = {
         "every process group's collectives, `new_group`, `destroy_process_group`",
         "Ranks that disagree end the job with a report, and a late rank earns a notice.",
     ),
+    "job_watch": Entry(
+        "`os._exit`, and SIGABRT in gloo ranks that span nodes",
+        "Under torchrun, SLURM and MPI and across nodes, ranks hear of a desync, a failure or a loss elsewhere.",
+    ),
     "model_check": Entry(
         "the constructor of DDP",
         "Models that differ between ranks are reported by parameter.",

@@ -5,9 +5,10 @@ pickled CUDA tensor comes back on the sender's GPU.
 """
 
 import io
+import marshal
 import os
 import sys
-from types import FunctionType, SimpleNamespace
+from types import CodeType, FunctionType, SimpleNamespace
 from typing import Any
 
 import cloudpickle
@@ -27,10 +28,17 @@ def main_origin() -> dict[str, str]:
     return {}
 
 
+def is_from_cell(obj: Any) -> bool:
+    """Tell whether this is a class or function of a `__main__` that no other process can import, as a notebook's."""
+    return isinstance(obj, (type, FunctionType)) and obj.__module__ == "__main__" and not main_origin()
+
+
 class Pickler(cloudpickle.Pickler):
     """Pickles by name what the receiver can import, a script's own definitions too, and the rest by value."""
 
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks and reports need
+            return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, (type, FunctionType)) and obj.__module__ == "__main__" and main_origin():
             found: Any = sys.modules["__main__"]
             for part in obj.__qualname__.split("."):

@@ -10,7 +10,18 @@ import safeddp
 from safeddp import patches
 from tests.helpers import ROOT, run_python
 
-LAYERS = ["model", "data", "evaluation", "checkpoint", "monitor", "launcher", "lightning.py"]
+LAYERS = [
+    "model",
+    "data",
+    "evaluation",
+    "checkpoint",
+    "monitor",
+    "launcher",
+    "rehearsal",
+    "lightning.py",
+    "cli",
+    "__main__.py",
+]
 
 
 def test_every_public_name_resolves_and_is_in_the_reference():

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
+import cloudpickle
 import numpy as np
 import torch
 
 from safeddp.model.plain import is_meta_tensor
+from safeddp.pickling import is_from_cell
 
 SMALL = 16 * 1024  # bytes, below which nothing is worth special care
 
@@ -80,6 +82,8 @@ class _Pickler(ForkingPickler):
             with torch._C.DisableTorchFunctionSubclass():
                 if obj.is_cpu:
                     return _dress, (obj.detach(), kind, obj.requires_grad, obj.__dict__)
+        elif is_from_cell(obj):
+            return pickle.loads, (cloudpickle.dumps(obj),)
         return NotImplemented
 
 

@@ -9,12 +9,15 @@ import torch
 import torch.distributed as dist
 
 from safeddp import patches, ranks
-from safeddp.errors import LaunchError
-from safeddp.launcher import clusters, placement, rank, work
+from safeddp.errors import DesyncError, LaunchError
+from safeddp.launcher import clusters, placement, rank, tasks, work
+from safeddp.launcher.blame import failure_of
 from safeddp.launcher.output import make_log_folder
+from safeddp.launcher.placement import Patience
 from safeddp.launcher.session import start_in_this_process
 from safeddp.launcher.supervisor import Job
 from safeddp.messages import warn
+from safeddp.monitor.watch import is_clean
 from safeddp.nests import to_device
 
 _SPAWN_DEFAULTS = {"join": True, "daemon": False, "start_method": "spawn"}
@@ -30,9 +33,14 @@ def launch(
     log_dir: str | os.PathLike[str] | None = None,
     disable: Iterable[str] = (),
     warn_after: float | timedelta = 120,
+    join_timeout: float | timedelta = placement.JOIN_TIMEOUT,
+    lost_after: float | timedelta = placement.LOST_AFTER,
     **spawn_options: Any,
 ) -> list[Any]:
     """Run `main_worker(local_rank, *args)` once per rank, with the device bound, the group up and every protection on.
+
+    Where torchrun, srun or mpirun has started one task per rank, the worker runs in this process. With one task per
+    node, this process starts that node's ranks.
 
     Args:
         nprocs: Ranks on this node. By default one per visible GPU, or one CPU rank without any.
@@ -41,6 +49,8 @@ def launch(
         log_dir: A folder for one log per rank. The output is still shown.
         disable: Names of protections to switch off.
         warn_after: Seconds that a rank may keep others waiting before a notice says so.
+        join_timeout: Seconds that the job waits for all of its nodes to arrive, at most `timeout`.
+        lost_after: Seconds for which a node may be unreachable before the job ends.
         spawn_options: `mp.spawn`'s `fn`, and its other keywords at their default values.
 
     Returns:
@@ -59,31 +69,52 @@ def launch(
         if value != _SPAWN_DEFAULTS[name]:
             raise LaunchError(f"launch() supports only {name}={_SPAWN_DEFAULTS[name]!r}, not {value!r}. Leave it out.")
     work.check_worker(worker, args)
-    switched_off, limit = patches.disabled(disable), placement.as_timeout(timeout)
-    patience = placement.as_timeout(warn_after, "warn_after")
-    if clusters.under_torchrun(os.environ) and (ranks.assigned() is None or ranks.world()[1] > 1):
-        with init(backend=backend, timeout=limit, disable=switched_off, warn_after=patience) as context:
-            return [to_device(worker(context.local_rank, *args), torch.device("cpu"))]
+    switched_off = patches.disabled(disable)
+    patience = Patience.of(timeout=timeout, warn_after=warn_after, join_timeout=join_timeout, lost_after=lost_after)
+    task = clusters.find_task(os.environ)
+    if task is None or clusters.counts_nodes(task, os.environ):
+        task = None
+    elif ranks.world()[1] > 1:  # the script has called init, or made its own group
+        return _run_here(lambda: _init(backend, patience, switched_off), worker, args)
 
     gpus = torch.cuda.device_count()  # asks NVML, so this process opens no CUDA context
-    count = placement.rank_count(nprocs, gpus)
-    settings = placement.Settings(placement.choose_backend(backend, gpus, count), limit, patience)
-    work.check_main_guard()
-    _warn_if_one_of_many_tasks()
-    packed = work.pack(worker, tuple(args))
-    with Job(make_log_folder(log_dir)) as job:
-        job.start(packed, count, settings, {**os.environ, **patches.disabling(switched_off)})
+    shares_node = task is not None and task.place.local_size > 1
+    count = 1 if shares_node else placement.rank_count(nprocs, gpus)
+    settings = placement.Settings(placement.choose_backend(backend, gpus, count), patience)
+    if task is not None and task.place.world_size > 1:
+        part = tasks.join(task, count, patience)
+        if len(part.places) == 1:
+            if nprocs not in (None, 1, gpus, task.place.local_size):
+                warn(f"nprocs={nprocs} is ignored: {task.starter.name} has started one task for each rank.")
+            return _run_here(lambda: start_in_this_process(part, settings, switched_off), worker, args)
+    elif count == 1 and task and task.starter is clusters.TORCHRUN and ranks.assigned() is None:
+        return _run_here(lambda: _init(backend, patience, switched_off), worker, args)
+    else:
+        part = tasks.alone(count)
+
+    with tasks.giving_up_on_error(part):
+        work.check_main_guard()
+        packed = work.pack(worker, tuple(args))
+        log_folder = make_log_folder(log_dir)
+    with Job(log_folder) as job:
+        job.start(packed, part, settings, {**os.environ, **patches.disabling(switched_off)})
         del packed
         return job.wait()
 
 
-def _warn_if_one_of_many_tasks() -> None:
-    starter = clusters.find_starter(os.environ)
-    if starter in (clusters.SRUN, clusters.MPIRUN) and os.environ[starter.world_size] != "1":
-        warn(
-            f"{starter.name} started {os.environ[starter.world_size]} tasks, and launch() starts a separate job in "
-            "each unless the script's own init_process_group joins them. For one rank per task, call safeddp.init()."
-        )
+def _run_here(start: Callable[[], ranks.Context], worker: Any, args: Sequence[Any]) -> list[Any]:
+    context = start()
+    try:
+        with context:
+            return [to_device(worker(context.local_rank, *args), torch.device("cpu"))]
+    except DesyncError:
+        raise
+    except BaseException as error:
+        if is_clean(error):
+            return [None]
+        if not isinstance(error, Exception):
+            raise
+        raise failure_of(error).error(context.rank) from None
 
 
 def init(
@@ -92,32 +123,28 @@ def init(
     timeout: float | timedelta = 3600,
     disable: Iterable[str] = (),
     warn_after: float | timedelta = 120,
+    join_timeout: float | timedelta = placement.JOIN_TIMEOUT,
+    lost_after: float | timedelta = placement.LOST_AFTER,
 ) -> ranks.Context:
-    """Do `launch`'s set-up in this process, for a script that torchrun or srun starts and that has no worker function.
+    """Do `launch`'s set-up in this process, for a script with no worker function that torchrun, srun or mpirun starts.
 
     It is safe to call twice: a later call only returns the context. As a context manager, the first call undoes the
     set-up on exit.
     """
-    switched_off, limit = patches.disabled(disable), placement.as_timeout(timeout)
+    patience = Patience.of(timeout=timeout, warn_after=warn_after, join_timeout=join_timeout, lost_after=lost_after)
+    return _init(backend, patience, patches.disabled(disable))
+
+
+def _init(backend: str | None, patience: Patience, switched_off: frozenset[str]) -> ranks.Context:
     if ranks.assigned() is not None:
         return ranks.context()
-    place, store = _own_place()
-    if dist.is_initialized():
-        backend = dist.get_backend()
-    else:
-        backend = placement.choose_backend(backend, torch.cuda.device_count(), place.local_size)
-    settings = placement.Settings(backend, limit, placement.as_timeout(warn_after, "warn_after"))
-    return start_in_this_process(place, settings, store, switched_off)
-
-
-def _own_place() -> tuple[placement.Placement, dist.Store | None]:
-    """Return this process's numbers, and a store if it has nobody to meet."""
     if dist.is_initialized():
         known = ranks.context()
-        return placement.Placement(known.rank, known.world_size, known.local_rank, known.local_rank + 1), None
-    starter = clusters.find_starter(os.environ)
-    place = placement.Placement() if starter is None else clusters.read_placement(starter, os.environ)
-    if starter is None or place.world_size == 1:
-        return place, dist.HashStore()
-    clusters.require_address(starter, os.environ)
-    return place, None
+        place = placement.Placement(known.rank, known.world_size, known.local_rank, known.local_rank + 1)
+        settings = placement.Settings(dist.get_backend(), patience)
+        return start_in_this_process(tasks.Part([place], place.local_size), settings, switched_off)
+    settings = placement.Settings(placement.choose_backend(backend, torch.cuda.device_count(), 1), patience)
+    task = clusters.find_task(os.environ)
+    if task is None or task.place.world_size == 1:
+        return start_in_this_process(tasks.alone(1), settings, switched_off, dist.HashStore())
+    return start_in_this_process(tasks.join(task, 1, patience), settings, switched_off)

@@ -2,6 +2,8 @@
 
 import re
 import signal
+import time
+import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -26,6 +28,19 @@ class Failure(NamedTuple):
     @property
     def lost_a_peer(self) -> bool:
         return _LOST_PEER.search(self.details) is not None
+
+    def error(self, rank: int) -> WorkerError:
+        return WorkerError(f"Rank {rank} {self.summary}.\n\n{self.details}".rstrip(), rank)
+
+
+def failure_of(error: BaseException, stage: str = "") -> Failure:
+    when, frames = time.monotonic(), error.__traceback__
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
+        frames = frames.tb_next
+    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    if isinstance(error, SystemExit):
+        return Failure(when, f"called exit({error.code!r}){stage}", text)
+    return Failure(when, f"raised {type(error).__name__}", text)
 
 
 @dataclass
@@ -69,4 +84,4 @@ def verdict(outcomes: Sequence[Outcome], now: float) -> SafeDDPError | None:
                 f"{name_ranks(finished)} returned while rank {rank} waited in a collective. Every rank must make the "
                 f"same collective calls in the same order.\n\n{failure.details}"
             )
-    return WorkerError(f"Rank {rank} {failure.summary}.\n\n{failure.details}".rstrip(), rank)
+    return failure.error(rank)

@@ -1,62 +1,228 @@
-"""Reading a process's rank from the environment that torchrun, srun or mpirun gave it."""
+"""Reading what torchrun, srun or mpirun tell a process about its job. Pure functions of the environment."""
 
+import hashlib
+import itertools
+import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from safeddp.errors import LaunchError
 from safeddp.launcher.placement import RUN_ID_PREFIX, Placement
+from safeddp.network import LOOPBACK
+
+PORTS = range(20000, 32768)  # below those that Linux hands out by itself
+PORTS_TRIED = 8
 
 
 class Starter(NamedTuple):
-    """A program that starts ranks, and the variables in which it numbers them."""
+    """A program that starts tasks, and the variables in which it numbers them and names their job."""
 
     name: str
     rank: str
     world_size: str
     local_rank: str
-    local_size: str | None
+    local_size: str
+    job: tuple[str, ...] = ()
 
 
 TORCHRUN = Starter("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-MPIRUN = Starter("mpirun", *(f"OMPI_COMM_WORLD_{name}" for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")))
+MPIRUN = Starter(
+    "mpirun",
+    "OMPI_COMM_WORLD_RANK",
+    "OMPI_COMM_WORLD_SIZE",
+    "OMPI_COMM_WORLD_LOCAL_RANK",
+    "OMPI_COMM_WORLD_LOCAL_SIZE",
+    ("PMIX_NAMESPACE", "OMPI_MCA_ess_base_jobid", "OMPI_MCA_orte_precondition_transports"),
+)
+HYDRA = Starter("mpiexec", "PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID", "MPI_LOCALNRANKS")
 # The step's task count, since a batch script has SLURM_NTASKS too, and is one process.
-SRUN = Starter("srun", "SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID", None)
+SRUN = Starter(
+    "srun",
+    "SLURM_PROCID",
+    "SLURM_STEP_NUM_TASKS",
+    "SLURM_LOCALID",
+    "SLURM_STEP_TASKS_PER_NODE",
+    ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
+)
+REHEARSAL = Starter("safeddp rehearse", "NODE_RANK", "SAFEDDP_NODES", "", "", ("SAFEDDP_JOB",))
 
 
-def find_starter(env: Mapping[str, str]) -> Starter | None:
+@dataclass(frozen=True)
+class Venue:
+    """Where a job's processes look for its store."""
+
+    hosts: tuple[str, ...]
+    ports: tuple[int, ...]  # the first task takes the first that is free
+    job: str = ""  # tells this job's store from another's on one of those ports
+    served: bool = False  # by a process that is not among those who meet
+
+    def __str__(self) -> str:
+        others = f" or {len(self.ports) - 1} spare ports" if len(self.ports) > 1 else ""
+        return " or ".join(f"{host}:{self.ports[0]}" for host in self.hosts) + others
+
+
+class Task(NamedTuple):
+    """One of the processes that a starter started. It is a rank, or else starts its node's ranks."""
+
+    starter: Starter
+    place: Placement
+
+
+def _number(env: Mapping[str, str], name: str, default: int = 0) -> int:
+    if name not in env:
+        return default
+    if not env[name].strip().isdecimal():
+        raise LaunchError(f"{name} is {env[name]!r}, which is not a whole number. Correct or unset it.")
+    return int(env[name])
+
+
+def _contradiction(env: Mapping[str, str], first: str, second: str) -> LaunchError:
+    return LaunchError(f"{first} is {env.get(first)}, but {second} is {env.get(second)}. Correct or unset them.")
+
+
+def expand_nodes(text: str) -> list[str]:
+    """Return the names in a SLURM node list such as `gpu[01-03,7],rack[1-2]n[1-2]`."""
+
+    def numbers(ranges: str) -> list[str]:
+        bounds = [(each.split("-")[0], each.split("-")[-1]) for each in ranges.split(",")]
+        if any(int(first) > int(last) for first, last in bounds):
+            raise ValueError(text)
+        return [str(each).zfill(len(first)) for first, last in bounds for each in range(int(first), int(last) + 1)]
+
+    item = r"(?:[\w.-]|\[\d+(?:-\d+)?(?:,\d+(?:-\d+)?)*\])+"
+    if not re.fullmatch(rf"{item}(?:,{item})*", text):
+        raise ValueError(text)
+    names: list[str] = []
+    for each in re.findall(item, text):
+        parts = [numbers(part) if index % 2 else [part] for index, part in enumerate(re.split(r"[\[\]]", each))]
+        names += map("".join, itertools.product(*parts))
+    return names
+
+
+def expand_counts(text: str) -> list[int]:
+    """Return each node's count from SLURM's `2(x3),1`."""
+    counts = []
+    for item in text.split(","):
+        found = re.fullmatch(r"(\d+)(?:\(x(\d+)\))?", item)
+        if found is None:
+            raise ValueError(text)
+        counts += [int(found[1])] * int(found[2] or 1)
+    return counts
+
+
+def _nodes(env: Mapping[str, str], name: str) -> list[str]:
+    try:
+        return expand_nodes(env[name]) if name in env else []
+    except ValueError:
+        raise LaunchError(f"{name} is {env[name]!r}, which is not a SLURM node list. Correct or unset it.") from None
+
+
+def _tasks_on_this_node(env: Mapping[str, str]) -> int:
+    try:
+        counts = expand_counts(env[SRUN.local_size])
+    except ValueError:
+        text = env[SRUN.local_size]
+        raise LaunchError(f"{SRUN.local_size} is {text!r}, which is not like '2(x3),1'. Correct or unset it.") from None
+    if sum(counts) != _number(env, SRUN.world_size):
+        raise _contradiction(env, SRUN.local_size, SRUN.world_size)
+    if len(_nodes(env, "SLURM_STEP_NODELIST")) not in (0, len(counts)):
+        raise _contradiction(env, SRUN.local_size, "SLURM_STEP_NODELIST")
+    if _number(env, "SLURM_NODEID") >= len(counts):
+        raise _contradiction(env, "SLURM_NODEID", SRUN.local_size)
+    return counts[_number(env, "SLURM_NODEID")]
+
+
+def _read_task(starter: Starter, env: Mapping[str, str]) -> Task:
+    rank, size, local_rank = (_number(env, name) for name in starter[1:4])
+    if starter is SRUN and starter.local_size in env:
+        local_size = _tasks_on_this_node(env)
+    else:
+        local_size = _number(env, starter.local_size, local_rank + 1)
+    if rank >= size:
+        raise _contradiction(env, starter.rank, starter.world_size)
+    if local_rank >= local_size:
+        raise _contradiction(env, starter.local_rank, starter.local_size)
+    if local_size > size:
+        name = starter.local_size if starter.local_size in env else starter.local_rank
+        raise _contradiction(env, name, starter.world_size)
+    return Task(starter, Placement(rank, size, local_rank, local_size))
+
+
+def _started_by(starter: Starter, env: Mapping[str, str]) -> bool:
+    if starter is SRUN and "SLURM_PTY_PORT" in env:
+        return False  # srun --pty gives its shell to one task, whatever the count
+    if starter is HYDRA and starter.local_rank not in env:
+        return False  # srun sets PMI_RANK too
+    return starter.rank in env and starter.world_size in env
+
+
+def find_task(env: Mapping[str, str]) -> Task | None:
+    """Return this process's place among the tasks of whichever program started it last."""
     if env.get("TORCHELASTIC_RUN_ID", "").startswith(RUN_ID_PREFIX):
         return None  # a program that one of our ranks started, which only inherited the numbers
-    for starter in (TORCHRUN, MPIRUN, SRUN):
-        if starter.rank in env and starter.world_size in env:
-            return starter
-    return None
+    outer = next((each for each in (REHEARSAL, MPIRUN, HYDRA, SRUN) if _started_by(each, env)), None)
+    if not _started_by(TORCHRUN, env):
+        return outer and _read_task(outer, env)
+    inner = _read_task(TORCHRUN, env)
+    if outer is None or "TORCHELASTIC_RUN_ID" in env or _number(env, outer.world_size) != inner.place.world_size:
+        return inner
+    # A job script has copied the scheduler's numbers, perhaps before they were this task's.
+    for copy, original in ((TORCHRUN.rank, outer.rank), (TORCHRUN.local_rank, outer.local_rank)):
+        if copy in env and original in env and _number(env, copy) != _number(env, original):
+            raise _contradiction(env, copy, original)
+    return _read_task(outer, env)
 
 
-def under_torchrun(env: Mapping[str, str]) -> bool:
-    # Some clusters set RANK and WORLD_SIZE to count nodes, for scripts that spawn their own ranks.
-    return find_starter(env) is TORCHRUN and TORCHRUN.local_rank in env
+def counts_nodes(task: Task, env: Mapping[str, str]) -> bool:
+    """Tell whether RANK and WORLD_SIZE are only there for a script that spawns its own ranks, as on some clusters."""
+    return task.starter is TORCHRUN and TORCHRUN.local_rank not in env
 
 
-def read_placement(starter: Starter, env: Mapping[str, str]) -> Placement:
-    def number(name: str | None, default: int = 0) -> int:
-        if name is None or name not in env:
-            return default
-        if not env[name].strip().isdecimal():
-            raise LaunchError(f"{name} is {env[name]!r}, which is not a whole number. Correct or unset it.")
-        return int(env[name])
-
-    rank, world_size, local_rank = number(starter.rank), number(starter.world_size), number(starter.local_rank)
-    local_size = number(starter.local_size, local_rank + 1)
-    for index, count, names in ((rank, world_size, starter[1:3]), (local_rank, local_size, starter[3:5])):
-        if index >= count:
-            raise LaunchError(f"{names[0]} is {index}, but {names[1]} is {count}. Correct or unset them.")
-    return Placement(rank, world_size, local_rank, local_size)
+def _port(env: Mapping[str, str]) -> tuple[int, ...]:
+    if not env.get("MASTER_PORT"):
+        return ()
+    if not 0 < _number(env, "MASTER_PORT") < 65536:
+        raise LaunchError(f"MASTER_PORT is {env['MASTER_PORT']}, but a port is from 1 to 65535. Correct or unset it.")
+    return (_number(env, "MASTER_PORT"),)
 
 
-def require_address(starter: Starter, env: Mapping[str, str]) -> None:
-    missing = [name for name in ("MASTER_ADDR", "MASTER_PORT") if not env.get(name)]
+def _hosts(task: Task, env: Mapping[str, str]) -> list[str]:
+    all_here = task.place.local_size == task.place.world_size and task.starter.local_size in env
+    if task.starter is REHEARSAL or all_here:
+        return [LOOPBACK]
+    if env.get("MASTER_ADDR"):
+        return [env["MASTER_ADDR"].strip()]
+    if task.starter is SRUN:
+        return _nodes(env, "SLURM_STEP_NODELIST")[:1]
+    mpiruns_own = re.search(r"tcp://([\d.,]+):", env.get("OMPI_MCA_orte_hnp_uri", ""))
+    return _nodes(env, "SLURM_JOB_NODELIST")[:1] or (mpiruns_own[1].split(",") if mpiruns_own else [])
+
+
+def venue_of(task: Task, env: Mapping[str, str]) -> Venue:
+    """Decide where the tasks meet. All of them come to the same answer without a word."""
+    if task.starter is TORCHRUN and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+        return named_venue(env, served=True)
+    hosts, ports, job = _hosts(task, env), _port(env), ""
+    if any(name in env for name in task.starter.job):
+        digest = hashlib.sha256(repr([env.get(name) for name in task.starter.job]).encode()).digest()
+        job = digest[:8].hex()
+        ports += tuple(
+            PORTS[int.from_bytes(digest[8 + 3 * i : 11 + 3 * i], "big") % len(PORTS)] for i in range(PORTS_TRIED)
+        )
+    missing = [name for name, found in (("MASTER_ADDR", hosts), ("MASTER_PORT", ports)) if not found]
     if missing:
         raise LaunchError(
-            f"This is task {env[starter.rank]} of {env[starter.world_size]} under {starter.name}, but it cannot find "
-            f"the others without {' and '.join(missing)}. Export rank 0's host name and a free port under those names."
+            f"This is task {task.place.rank} of {task.place.world_size} under {task.starter.name}, but it cannot find "
+            f"the others without {' and '.join(missing)}. Export the first node's name and a free port as MASTER_ADDR "
+            "and MASTER_PORT, to every task (Open MPI: -x MASTER_ADDR)."
         )
+    return Venue(tuple(hosts), ports, job)
+
+
+def named_venue(env: Mapping[str, str], served: bool | None = None) -> Venue:
+    """Return the venue that `env://` stands for."""
+    if not env.get("MASTER_ADDR") or not _port(env):
+        raise LaunchError("The ranks cannot find each other without MASTER_ADDR and MASTER_PORT. Export both.")
+    served = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" if served is None else served
+    return Venue((env["MASTER_ADDR"].strip(),), _port(env), served=served)

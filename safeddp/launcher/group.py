@@ -1,113 +1,121 @@
-"""A rank's default process group, and what a script's own calls to start and destroy one do to it."""
+"""A rank's default process group, with safeddp's private one and the monitor beside it."""
 
 import dataclasses
-import inspect
 import os
+import socket
 import sys
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any, Literal, NamedTuple
-from urllib.parse import parse_qsl, urlparse
+from typing import Any, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
 
-from safeddp import patches, ranks
-from safeddp.errors import LaunchError
-from safeddp.launcher.devices import require_own
-from safeddp.launcher.placement import Placement, Settings, rank_environment
-from safeddp.messages import user_line
-from safeddp.monitor.watch import Monitor, print_and_exit
+from safeddp import network, patches, ranks
+from safeddp.errors import DesyncError, LaunchError, SafeDDPError
+from safeddp.launcher import crashes, meeting
+from safeddp.launcher.blame import failure_of
+from safeddp.launcher.clusters import named_venue
+from safeddp.launcher.placement import Placement, Settings, rank_environment, require_distinct_gpus
+from safeddp.messages import by_rank
+from safeddp.monitor.watch import Monitor, is_clean
 
 # torch's own timeout comes this much later than ours, since its error says nothing of the late rank.
 HEAD_START = timedelta(seconds=10)
 
 
-class Numbers(NamedTuple):
-    backend: str
-    world_size: int
-    rank: int
+class Supervisor(Protocol):
+    def tell(self, kind: str, content: Any) -> None: ...
 
-    def __str__(self) -> str:
-        return f"backend={self.backend}, world_size={self.world_size}, rank={self.rank}"
-
-
-def requested(call: Mapping[str, Any], env: Mapping[str, str], running: Numbers, on_gpu: bool) -> Numbers:
-    """Return what a call to init_process_group asks for. What it leaves open is as it is now."""
-    url = call.get("init_method") or "env://"
-    named = {name: env[name.upper()] for name in ("world_size", "rank") if url == "env://" and name.upper() in env}
-    named.update(parse_qsl(urlparse(url).query))
-    named.update({name: call[name] for name in ("world_size", "rank") if call.get(name) not in (None, -1)})
-    backend = str(call.get("backend") or running.backend).lower()
-    if not on_gpu and backend.replace("cpu:", "").replace("cuda:", "") in ("nccl", "gloo", "gloo,nccl", "nccl,gloo"):
-        backend = "gloo"
-    return Numbers(backend, int(named.get("world_size", running.world_size)), int(named.get("rank", running.rank)))
-
-
-def reconcile(asked: Numbers, running: Numbers, used: bool) -> Literal["absorb", "reopen", "replace"]:
-    """Decide what a script's init_process_group does to the running group, which may have been `used` already."""
-    if asked == running:
-        return "absorb"
-    same_ranks = asked[1:] == running[1:]
-    # Never from gloo to NCCL: gloo was chosen so that the ranks may share a GPU.
-    fits = asked.backend in (running.backend, "gloo") or (running.backend == "nccl" and "cuda:nccl" in asked.backend)
-    larger = asked.world_size > running.world_size and 0 <= asked.rank < asked.world_size
-    if fits and (same_ranks or larger):
-        if not used:
-            return "reopen" if same_ranks else "replace"
-        remedy = "Move the call above the script's first collective, after which the group cannot change."
-    elif same_ranks:
-        remedy = "Give the script and safeddp the same backend, or delete the call: the group is up already."
-    else:
-        remedy = "Delete the call, since the group is up already, or take its numbers from safeddp.context()."
-    raise LaunchError(
-        f"init_process_group contradicts the running group.\n  {user_line()}\n"
-        f"  the call asks for   {asked}\n  the group has       {running}\n{remedy}"
-    )
+    def end_job(self, error: SafeDDPError) -> NoReturn: ...
 
 
 class Group:
-    """Opens and closes the default group, and safeddp's private one beside it."""
-
     def __init__(
         self,
         place: Placement,
         settings: Settings,
-        store: dist.Store | None,
-        end_job: Callable[[str], Any] = print_and_exit,
+        meeting_point: dist.Store | meeting.Meeting | None,
+        supervisor: Supervisor | None = None,
     ) -> None:
-        """`store` is private to a job on one node. Without it, the ranks meet as MASTER_ADDR and MASTER_PORT say."""
-        self.place, self.backend, self.timeout, self.store = place, settings.backend, settings.timeout, store
-        self.monitor = Monitor(settings.warn_after.total_seconds(), self._monitors_timeout, end_job)
-        self.on_renumbered: Callable[[int], None] = lambda rank: None
-        self.on_abandoned: Callable[[BaseException], None] = lambda error: None
+        """A store as the `meeting_point` is private to a job on one node. None is for a group that is up already."""
+        self.place, self.backend, self.timeout = place, settings.backend, settings.patience.timeout
+        self._patience, self._meeting_point, self._supervisor = settings.patience, meeting_point, supervisor
+        end_job = supervisor.end_job if supervisor else None
+        self.monitor = Monitor(self._patience.warn_after.total_seconds(), self._monitors_timeout, end_job)
+        self.monitor.describe = self.as_error
         self._init, self._destroy = dist.init_process_group, dist.destroy_process_group
-        self._loopback = ExitStack()
+        self._network = ExitStack()
+        self._is_private = isinstance(meeting_point, dist.Store)
         self._generation = 0
         self._own_calls: int | None = None
 
-    def open(self, **options: Any) -> None:
-        place = self.place
-        if self.store is None:
-            self.store = next(dist.rendezvous("env://", place.rank, place.world_size, timeout=self.timeout))[0]
-        elif self._generation == 0 and sys.platform == "linux":
-            # Left alone, gloo and NCCL listen on the node's public address.
-            names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
-            self._loopback.enter_context(patches.environment(dict.fromkeys(names, "lo")))
-        self._generation += 1
-        self.store.set_timeout(self.timeout)
-        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives a restart
-        store = dist.PrefixStore(f"safeddp/{attempt}/{self._generation}", self.store)
-        self._start(store=store, world_size=place.world_size, rank=place.rank, **options)
+    def _tell(self, kind: str, content: Any) -> None:
+        if self._supervisor is not None:
+            self._supervisor.tell(kind, content)
 
-    def _start(self, **options: Any) -> None:
+    def open(self, **options: Any) -> None:
+        self._generation += 1
+        self._network.close()
+        point = self._meeting_point or meeting.next_meeting(named_venue(os.environ))
+        store = self._meet(point) if isinstance(point, meeting.Meeting) else point
+        self._meeting_point = point
+        if self._is_private:
+            self._keep_to_loopback()
+        store.set_timeout(self.timeout)
+        store = dist.PrefixStore(f"safeddp/{self._generation}", store)
+        numbers: dict[str, Any] = {"world_size": self.place.world_size, "rank": self.place.rank}
         # With no device_id NCCL starts at the first collective, so a script can still replace the group for free.
-        self._init(backend=self.backend, timeout=self._torchs_timeout(), **options)
+        self._init(backend=self.backend, timeout=self._torchs_timeout(), store=store, **numbers, **options)
         # A rank that returned at once would otherwise close its sockets on peers that are still connecting.
         dist.barrier(group=ranks.control_group(self._torchs_timeout()))
-        self.monitor.start()
+        if "nccl" in self.backend and self.place.world_size > 1:
+            uuid = "GPU-" + str(torch.cuda.get_device_properties(ranks.context().device).uuid).removeprefix("GPU-")
+            own = socket.gethostname(), uuid, os.environ.get("CUDA_VISIBLE_DEVICES", "(unset)")[:700]
+            require_distinct_gpus([tuple(each) for each in ranks.share(own)])
+        self.watch()
         self._own_calls = self._calls()
+
+    def _meet(self, point: meeting.Meeting) -> dist.Store:
+        place, patience = self.place, dataclasses.replace(self._patience, timeout=self.timeout)
+        store, venue = meeting.reach(point.venue, place.rank == 0, patience, place.local_rank == 0)
+        entry = [network.node_identity(), network.address_towards(venue.hosts[0]), self.backend]
+        here, topic = point._replace(venue=venue), f"ranks {self._generation}"
+        entries = meeting.roll_call(here, topic, place.rank, place.world_size, entry, patience)
+        nodes, addresses, backends = zip(*entries, strict=True)
+        if len(set(backends)) > 1:
+            raise LaunchError(
+                f"The ranks have different backends.\n{by_rank(enumerate(backends))}\nGloo is the default where no GPU "
+                "is visible. Check those nodes' GPUs, or name one backend for all."
+            )
+        spans_nodes = len(set(nodes)) > 1
+        if not spans_nodes:
+            self._keep_to_loopback()
+        elif "GLOO_SOCKET_IFNAME" not in os.environ:
+            others = [each for node, each in zip(nodes, addresses, strict=True) if node != entry[0] and each]
+            if interface := network.interface_for_gloo([*others, venue.hosts[0]]):
+                self._network.enter_context(patches.environment({"GLOO_SOCKET_IFNAME": interface}))
+        if spans_nodes and self.backend == "gloo" and "job_watch" in patches.applied():
+            self._network.enter_context(crashes.abort_is_delayed())
+        return dist.PrefixStore(point.name, store)
+
+    def _keep_to_loopback(self) -> None:
+        """Left alone, gloo and NCCL listen on the node's public address."""
+        names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
+        self._network.enter_context(patches.environment(dict.fromkeys(names, "lo") if sys.platform == "linux" else {}))
+
+    def watch(self) -> None:
+        """Collective."""
+        self.monitor.start()
+        if self._supervisor is None or self.place.world_size > self.place.local_size:
+            board = self.monitor.link_up(self._host_of_rank_zero(), self._patience.lost_after.total_seconds())
+            self._tell("board", board)
+
+    def _host_of_rank_zero(self) -> str | None:
+        store: Any = dist.distributed_c10d._get_default_store()
+        while isinstance(store, dist.PrefixStore):
+            store = store.underlying_store
+        return store.host if isinstance(store, dist.TCPStore) else None
 
     def _torchs_timeout(self) -> timedelta:
         return self.timeout + HEAD_START if self.monitor.is_enabled else self.timeout
@@ -121,12 +129,44 @@ class Group:
             torchs = self.timeout
         return max(self.timeout, torchs - HEAD_START).total_seconds()
 
+    def apply_timeout(self) -> None:
+        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+        for group in ranks.groups():
+            set_timeout(self._torchs_timeout(), group)
+
     def _calls(self) -> int:
         """Return a number that grows with every collective and every new group."""
         counts = (getattr(group, "_get_sequence_number_for_group", int)() for group in ranks.groups())
         return sum(counts) + dist.get_pg_count()
 
-    def _stop(self) -> None:
+    def has_been_used(self) -> bool:
+        return self._own_calls is None or self._calls() != self._own_calls
+
+    def renumber(self, rank: int, world_size: int, meeting_point: dist.Store | meeting.Meeting) -> None:
+        """Take the place that the script names, for the next `open`."""
+        self.place = dataclasses.replace(self.place, rank=rank, world_size=world_size, node=None)
+        self._is_private = self._is_private and world_size <= self.place.local_size
+        self._meeting_point, self._generation = meeting_point, 0
+        os.environ.update(rank_environment(self.place))
+        ranks.assign(dataclasses.replace(ranks.context(), rank=rank, world_size=world_size))
+        self._tell("renumbered", rank)
+
+    def as_error(self, error: BaseException) -> SafeDDPError:
+        """Return an exception of this rank as the job's error."""
+        return DesyncError(str(error)) if isinstance(error, DesyncError) else failure_of(error).error(self.place.rank)
+
+    def look_for_cause(self, error: BaseException) -> None:
+        """Before this rank reports an exception, end it with the true cause if that is a desync or another rank."""
+        self.monitor.last_look(error)
+        if failure_of(error).lost_a_peer:
+            self.monitor.await_cause()
+
+    def note_abandoning(self, error: BaseException | None) -> None:
+        """The script destroys the group, perhaps in a `finally`: the peers notice before the exception gets here."""
+        if error is not None and not is_clean(error):
+            self._tell("abandoning", failure_of(error))
+
+    def stop(self) -> None:
         self.monitor.stop(finished=False)
         ranks.forget_control_group()
         if dist.is_initialized():
@@ -134,70 +174,5 @@ class Group:
 
     def close(self, failed: bool) -> None:
         if not (failed and "nccl" in self.backend):  # which would wait for collectives that the peers never join
-            self._stop()
-        self._loopback.close()
-
-    def _script_init(self, original: Any, *args: Any, **kwargs: Any) -> None:
-        call = inspect.signature(original).bind(*args, **kwargs).arguments
-        require_own(call.get("device_id"), "binds its process group to")
-        if not isinstance(call.get("timeout") or self.timeout, timedelta):
-            raise TypeError(f"Expected timeout argument to be of type datetime.timedelta, got {call['timeout']}")
-        on_gpu = ranks.context().device.type == "cuda"
-        running = Numbers(self.backend, self.place.world_size, self.place.rank)
-        if dist.is_initialized():
-            running = Numbers(dist.get_backend(), dist.get_world_size(), dist.get_rank())
-        asked = requested(call, os.environ, running, on_gpu)
-        timeout = call.get("timeout") or self.timeout
-        if dist.is_initialized():
-            used = self._own_calls is None or self._calls() != self._own_calls
-            action = reconcile(asked, running, used)
-            if action == "absorb" and timeout != self.timeout and not used:
-                # Older torch cannot change the timeout of a gloo group that is up. Meet first, under the old one.
-                dist.barrier(group=ranks.control_group())
-                action = "reopen"
-        else:  # the script destroyed the group, so there is nothing to contradict
-            action = "reopen" if asked[1:] == running[1:] else "replace"
-        self.backend, self.timeout = asked.backend, timeout
-        if action == "absorb":
-            if call.get("timeout"):
-                self._apply_timeout()
-            return
-        self._stop()
-        options = {"pg_options": call.get("pg_options")} if on_gpu else {}
-        if action == "reopen":
-            self.open(**options)
-        else:
-            self._replace(asked, init_method=call.get("init_method"), store=call.get("store"), **options)
-
-    def _apply_timeout(self) -> None:
-        set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
-        for group in ranks.groups():
-            set_timeout(self._torchs_timeout(), group)
-
-    def _replace(self, asked: Numbers, **options: Any) -> None:
-        if asked.world_size > self.place.local_size:
-            self._loopback.close()
-        self.place = dataclasses.replace(self.place, rank=asked.rank, world_size=asked.world_size)
-        os.environ.update(rank_environment(self.place))
-        ranks.assign(dataclasses.replace(ranks.context(), rank=asked.rank, world_size=asked.world_size))
-        self.on_renumbered(asked.rank)
-        self._start(world_size=asked.world_size, rank=asked.rank, **options)
-        self.store = dist.distributed_c10d._get_default_store()
-
-    def _script_destroy(self, original: Any, group: Any = None) -> None:
-        if group is not None and group is not dist.group.WORLD:
-            original(group)
-            return
-        error = sys.exc_info()[1]
-        if error is not None:  # from a `finally`: the peers will notice before the launcher sees this exception
-            self.on_abandoned(error)
-        self._stop()
-
-    @contextmanager
-    def absorbing_script_calls(self) -> Iterator[None]:
-        inspect.getattr_static(dist.ProcessGroup, "_get_sequence_number_for_group")  # switch off now if it has moved
-        with (
-            patches.wrapped(dist, "init_process_group", self._script_init),
-            patches.wrapped(dist, "destroy_process_group", self._script_destroy),
-        ):
-            yield
+            self.stop()
+        self._network.close()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from safeddp.launcher.meeting import Meeting
 from safeddp.launcher.placement import Placement, Settings
 
 _LENGTH = struct.Struct("!Q")
@@ -18,6 +19,7 @@ class Orders:
 
     place: Placement
     settings: Settings
+    meeting: Meeting | None  # with other nodes' ranks
     folder: str  # private to the job, and removed after it
     preparation: dict[str, Any]  # for multiprocessing.spawn.prepare
     start_method: str | None

@@ -2,14 +2,17 @@
 
 import math
 import numbers
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from safeddp.errors import LaunchError
+from safeddp.messages import by_rank, name_ranks
 
 RUN_ID_PREFIX = "safeddp-"
+JOIN_TIMEOUT, LOST_AFTER = 600, 30
 
 
 @dataclass(frozen=True)
@@ -20,6 +23,21 @@ class Placement:
     world_size: int = 1
     local_rank: int = 0
     local_size: int = 1
+    node: tuple[int, int] | None = None  # its index and their number, where nodes may differ in size
+
+
+@dataclass(frozen=True)
+class Patience:
+    """How long a job waits for a collective, before a notice, for a node to arrive, and for a silent one."""
+
+    timeout: timedelta
+    warn_after: timedelta
+    join_timeout: timedelta = timedelta(seconds=JOIN_TIMEOUT)
+    lost_after: timedelta = timedelta(seconds=LOST_AFTER)
+
+    @classmethod
+    def of(cls, **seconds: Any) -> "Patience":
+        return cls(**{name: as_timeout(value, name) for name, value in seconds.items()})
 
 
 @dataclass(frozen=True)
@@ -27,8 +45,7 @@ class Settings:
     """What all ranks of a job are asked."""
 
     backend: str
-    timeout: timedelta
-    warn_after: timedelta
+    patience: Patience
 
 
 def rank_count(nprocs: Any, gpus: int) -> int:
@@ -44,6 +61,15 @@ def rank_count(nprocs: Any, gpus: int) -> int:
     return int(nprocs)
 
 
+def ranks_of_task(task: Placement, wishes: Sequence[int | None]) -> list[Placement]:
+    """Return the ranks that a task runs. `wishes` holds each task's count, or None for one that shares its node."""
+    counts = [wish for wish in wishes if wish is not None]
+    if len(counts) < len(wishes):
+        return [task]
+    first, own = sum(counts[: task.rank]), counts[task.rank]
+    return [Placement(first + index, sum(counts), index, own, (task.rank, len(counts))) for index in range(own)]
+
+
 def choose_backend(asked: str | None, gpus: int, local_size: int) -> str:
     backend = ("nccl" if gpus else "gloo") if asked is None else str(asked).lower()
     if backend not in ("nccl", "gloo"):
@@ -55,8 +81,20 @@ def choose_backend(asked: str | None, gpus: int, local_size: int) -> str:
 
 
 def device_index(local_rank: int, gpus: int) -> int | None:
-    """Return the GPU that this rank uses, or None for the CPU. Only gloo ranks may outnumber the GPUs."""
+    """Return the GPU that this rank uses, or None for the CPU. A task that sees only its own GPU gets index 0."""
     return local_rank % gpus if gpus else None
+
+
+def require_distinct_gpus(gpus: Sequence[tuple[str, str, str | None]]) -> None:
+    """Refuse NCCL ranks that share a GPU. `gpus` holds each rank's host, GPU UUID and CUDA_VISIBLE_DEVICES."""
+    for (host, uuid), users in Counter(each[:2] for each in gpus).items():
+        if users > 1:
+            seen = {rank: each[2] for rank, each in enumerate(gpus) if each[:2] == (host, uuid)}
+            raise LaunchError(
+                f"NCCL needs one GPU per rank, but {name_ranks(seen)} all have {uuid} on {host}.\n"
+                f"{by_rank((rank, f'CUDA_VISIBLE_DEVICES={visible}') for rank, visible in seen.items())}\n"
+                "Ask for one GPU per task (--gpus-per-task=1), start fewer tasks, or pass backend='gloo' to share."
+            )
 
 
 def as_timeout(timeout: Any, name: str = "timeout") -> timedelta:
@@ -75,23 +113,24 @@ def thread_environment(env: Mapping[str, str], cpus: int, local_size: int) -> di
 
 def rank_environment(place: Placement) -> dict[str, str]:
     """Return a rank's numbers under torchrun's names."""
+    node, nodes = place.node or (place.rank // place.local_size, math.ceil(place.world_size / place.local_size))
     values = {
         "RANK": place.rank,
         "WORLD_SIZE": place.world_size,
         "LOCAL_RANK": place.local_rank,
         "LOCAL_WORLD_SIZE": place.local_size,
-        "GROUP_RANK": place.rank // place.local_size,
-        "GROUP_WORLD_SIZE": math.ceil(place.world_size / place.local_size),
+        "GROUP_RANK": node,
+        "GROUP_WORLD_SIZE": nodes,
         "ROLE_RANK": place.rank,
         "ROLE_WORLD_SIZE": place.world_size,
     }
     return {name: str(value) for name, value in values.items()}
 
 
-def job_environment(env: Mapping[str, str], run_id: str, port: int) -> dict[str, str]:
+def job_environment(env: Mapping[str, str], run_id: str, address: tuple[str, int]) -> dict[str, str]:
     """Return the rest of what torchrun sets."""
     # A script that spans nodes by itself reaches them through the user's own MASTER_ADDR and MASTER_PORT.
-    defaults = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    defaults = {"MASTER_ADDR": address[0], "MASTER_PORT": str(address[1]), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
     return {
         **{name: env.get(name, value) for name, value in defaults.items()},
         "ROLE_NAME": "default",

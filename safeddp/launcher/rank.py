@@ -1,21 +1,20 @@
 """One rank's life, from its first import to its report."""
 
-import faulthandler
 import gc
 import multiprocessing
 import os
 import signal
 import sys
 import time
-import traceback
 from multiprocessing import resource_tracker, spawn
 from typing import Any, NoReturn
 
 import torch.distributed as dist
 
 from safeddp import pickling
-from safeddp.errors import DesyncError, LaunchError
-from safeddp.launcher.blame import Failure
+from safeddp.errors import DesyncError, LaunchError, SafeDDPError
+from safeddp.launcher import crashes
+from safeddp.launcher.blame import failure_of
 from safeddp.launcher.group import Group
 from safeddp.launcher.orders import Orders, crash_file, send
 from safeddp.launcher.session import session
@@ -38,10 +37,9 @@ class _Refusal(BaseException):
 
 def main(orders: Orders, work: bytearray) -> None:
     _become_child(orders)
-    store = dist.FileStore(os.path.join(orders.folder, "store"), -1)  # no port to collide on, or for strangers to reach
-    group = Group(orders.place, orders.settings, store, lambda report: _fail(orders, DesyncError(report)))
-    group.on_renumbered = lambda rank: send(orders.report_fd, "renumbered", rank)
-    group.on_abandoned = lambda error: _report_abandoning(orders, error)
+    # A file has no port to collide on, or for strangers to reach.
+    store = orders.meeting or dist.FileStore(os.path.join(orders.folder, "store"), -1)
+    group = Group(orders.place, orders.settings, store, _Supervisor(orders))
     pid = os.getpid()
     try:
         with session(group) as context:
@@ -51,12 +49,27 @@ def main(orders: Orders, work: bytearray) -> None:
                 if os.getpid() != pid:  # a child that the script forked, which does not speak for the rank
                     raise
                 if not _is_clean_exit(error):
-                    group.monitor.last_look(error)
+                    group.look_for_cause(error)
                     _fail(orders, error)
                 result = None
             _send_result(orders, result)
+    except LaunchError as error:  # from the set-up
+        _end(orders, "error", LaunchError(str(error)))
     except Exception as error:
         _fail(orders, error)
+
+
+class _Supervisor:
+    """The launcher's process, as a rank's group sees it."""
+
+    def __init__(self, orders: Orders) -> None:
+        self._orders = orders
+
+    def tell(self, kind: str, content: Any) -> None:
+        send(self._orders.report_fd, kind, content)
+
+    def end_job(self, error: SafeDDPError) -> NoReturn:
+        _end(self._orders, "error", error)
 
 
 def _become_child(orders: Orders) -> None:
@@ -68,7 +81,9 @@ def _become_child(orders: Orders) -> None:
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # a killed rank flushes nothing
-    faulthandler.enable(os.open(crash_file(orders.folder, orders.place.local_rank), os.O_WRONLY | os.O_CREAT, 0o600))
+    crashes.write_stacks_to(
+        os.open(crash_file(orders.folder, orders.place.local_rank), os.O_WRONLY | os.O_CREAT, 0o600)
+    )
 
 
 def _run(orders: Orders, work: bytearray, device: Any) -> Any:
@@ -78,7 +93,7 @@ def _run(orders: Orders, work: bytearray, device: Any) -> Any:
     if orders.start_method is not None:
         multiprocessing.set_start_method(orders.start_method, force=True)
     try:
-        worker, args = pickling.loads(work, device if device.type == "cuda" else None)
+        worker, args, _ = pickling.loads(work, device if device.type == "cuda" else None)
     except (AttributeError, ImportError) as error:
         raise _Refusal(
             f"A rank cannot rebuild main_worker or its arguments: {error}. Define functions and classes at the top "
@@ -106,35 +121,21 @@ def _send_result(orders: Orders, result: Any) -> None:
         send(orders.report_fd, "result", data)
 
 
-def _failure(error: BaseException) -> Failure:
-    when = time.monotonic()
-    frames = error.__traceback__
-    while frames is not None and frames.tb_next is not None and frames.tb_frame.f_code.co_filename == __file__:
-        frames = frames.tb_next
-    text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-    if isinstance(error, SystemExit):
-        stage = " while importing the script" if _stage == "importing" else ""
-        return Failure(when, f"called exit({error.code!r}){stage}", text)
-    return Failure(when, f"raised {type(error).__name__}", text)
-
-
-def _report_abandoning(orders: Orders, error: BaseException) -> None:
-    if not _is_clean_exit(error):
-        send(orders.report_fd, "abandoning", _failure(error))
-
-
 def _fail(orders: Orders, error: BaseException) -> NoReturn:
+    if isinstance(error, _Refusal):
+        _end(orders, "error", LaunchError(str(error)))
+    if isinstance(error, DesyncError):
+        _end(orders, "error", DesyncError(str(error)))
+    _end(orders, "failed", failure_of(error, " while importing the script" if _stage == "importing" else ""))
+
+
+def _end(orders: Orders, kind: str, content: Any) -> NoReturn:
     """Report, then wait to be killed: while this rank's sockets stay open, no peer fails because of it."""
     try:
         for stream in (sys.stdout, sys.stderr):
             stream.flush()
     finally:
-        if isinstance(error, _Refusal):
-            send(orders.report_fd, "error", LaunchError(str(error)))
-        elif isinstance(error, DesyncError):
-            send(orders.report_fd, "error", DesyncError(str(error)))
-        else:
-            send(orders.report_fd, "failed", _failure(error))
+        send(orders.report_fd, kind, content)
         time.sleep(10)
         os.killpg(os.getpid(), signal.SIGKILL)
         os._exit(1)

@@ -17,18 +17,20 @@ from safeddp.data.failures import quick_loader_shutdown
 from safeddp.data.seeding import seeds_differ_between_ranks
 from safeddp.data.sharing import setup_sharing
 from safeddp.evaluation import of_ignite, of_torchmetrics
-from safeddp.launcher import devices, placement
+from safeddp.launcher import devices, placement, script_calls
 from safeddp.launcher.group import Group
-from safeddp.launcher.placement import Placement, Settings
+from safeddp.launcher.placement import Settings
 from safeddp.launcher.stopping import workers_outlast_signals
+from safeddp.launcher.tasks import Part
 from safeddp.model.batchnorm import torch_converts_safely
 from safeddp.monitor.models import models_are_compared
 from safeddp.monitor.watch import is_clean
 
 
 def _protect(group: Group) -> None:
-    patches.apply("process_group", group.absorbing_script_calls)
+    patches.apply("process_group", lambda: script_calls.absorbed_by(group))
     patches.apply("desync_monitor", group.monitor.enabled)
+    patches.apply("job_watch", group.monitor.job_watched)
     patches.apply("model_check", models_are_compared)
     patches.apply("own_gpu", devices.only_own_gpu)
     patches.apply("collective_gpu", devices.collectives_on_own_gpu)
@@ -63,13 +65,16 @@ def session(group: Group, device: torch.device | None = None) -> Iterator[ranks.
         with patches.restoring():
             _protect(group)
             if adopted:
-                group.monitor.start()
+                group.watch()
             else:
                 group.open()
             try:
                 yield context
             except BaseException as error:
                 failed = not is_clean(error)
+                if failed:
+                    group.look_for_cause(error)
+                    group.monitor.announce(group.as_error(error))
                 raise
             finally:
                 group.monitor.stop(finished=not (adopted or failed))
@@ -81,18 +86,24 @@ def session(group: Group, device: torch.device | None = None) -> Iterator[ranks.
 
 
 def start_in_this_process(
-    place: Placement,
+    part: Part,
     settings: Settings,
-    store: dist.Store | None,
     disabled: frozenset[str],
+    store: dist.Store | None = None,
     device: torch.device | None = None,
 ) -> ranks.Context:
     """Begin a session that lasts until the end of a `with` block on the result, or else of the process."""
-    group = Group(place, settings, store)
+    (place,) = part.places
+    group = Group(place, settings, part.meeting or store)
+    given = placement.rank_environment(place)
+    if part.meeting is not None:
+        given.update(MASTER_ADDR=part.meeting.venue.hosts[0], MASTER_PORT=str(part.meeting.venue.ports[0]))
     with ExitStack() as stack:
-        numbers = {name: value for name, value in placement.rank_environment(place).items() if name not in os.environ}
-        stack.enter_context(patches.environment({**numbers, **patches.disabling(disabled)}))
-        _divide_threads(stack, place)
+        # What is set stands, but for the numbers that change where another node's task runs several ranks.
+        changed = ("RANK", "WORLD_SIZE") if part.meeting else ()
+        given = {name: value for name, value in given.items() if name not in os.environ or name in changed}
+        stack.enter_context(patches.environment({**given, **patches.disabling(disabled)}))
+        _divide_threads(stack, part.cpu_sharers)
         context = stack.enter_context(session(group, device))
         stack.callback(atexit.unregister, _leave)
         undo = stack.pop_all()
@@ -107,9 +118,9 @@ def _leave(undo: ExitStack, pid: int) -> None:
         undo.__exit__(error and type(error), error, None)
 
 
-def _divide_threads(stack: ExitStack, place: Placement) -> None:
+def _divide_threads(stack: ExitStack, sharers: int) -> None:
     threads = torch.get_num_threads()
-    chosen = placement.thread_environment(os.environ, limits.usable_cpus(), place.local_size)
+    chosen = placement.thread_environment(os.environ, limits.usable_cpus(), sharers)
     if chosen and int(chosen["OMP_NUM_THREADS"]) < threads:
         torch.set_num_threads(int(chosen["OMP_NUM_THREADS"]))
         stack.callback(torch.set_num_threads, threads)

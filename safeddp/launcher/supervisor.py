@@ -20,12 +20,14 @@ from typing import Any
 
 import torch
 
-from safeddp import limits, pickling
+from safeddp import limits, network, pickling
 from safeddp.errors import SafeDDPError
-from safeddp.launcher import janitor, placement, stopping
-from safeddp.launcher.blame import Failure, Outcome, describe_death, verdict
-from safeddp.launcher.orders import Inbox, Orders, crash_file
+from safeddp.launcher import janitor, meeting, placement, stopping
+from safeddp.launcher.blame import Failure, describe_death, verdict
+from safeddp.launcher.children import Rank
+from safeddp.launcher.orders import Orders, crash_file
 from safeddp.launcher.output import Log, Relay, streams_are_inheritable
+from safeddp.launcher.tasks import Part
 from safeddp.launcher.work import Packed
 from safeddp.messages import warn
 
@@ -41,47 +43,6 @@ sys.path[:], orders, work = pickle.load(sys.stdin.buffer)
 from safeddp.launcher.rank import main
 main(pickle.loads(orders), work)
 """
-
-
-class Rank:
-    """The supervisor's view of one rank."""
-
-    def __init__(self, local_rank: int, process: "subprocess.Popen[bytes]", log: Log) -> None:
-        self.local_rank, self.process, self.log = local_rank, process, log
-        self.outcome = Outcome(local_rank)
-        self.over = False
-        self.error: SafeDDPError | None = None  # one that the rank has put into words itself
-        self._inbox = Inbox()
-        self._result = b""
-        self._unpicklable: str | None = None
-
-    def receive(self, chunk: bytes) -> None:
-        for kind, content in self._inbox.feed(chunk):
-            if kind == "result":
-                self._result, self.outcome.finished = content, True
-            elif kind == "unpicklable":
-                self._unpicklable, self.outcome.finished = content, True
-            elif kind == "failed":
-                self.outcome.failure = content
-                self.log.write(f"{content.details}\n".encode(errors="replace"))
-            elif kind == "abandoning":
-                self.outcome.abandoning = content
-                self.log.write(f"While leaving its group:\n{content.details}\n".encode(errors="replace"))
-            elif kind == "renumbered":
-                self.outcome.rank = self.log.rank = content
-            elif kind == "error":
-                self.error = content
-                self.log.write(f"{type(content).__name__}: {content}\n".encode(errors="replace"))
-
-    def result(self) -> Any:
-        problem = self._unpicklable
-        if problem is None:
-            try:
-                return pickling.loads(self._result) if self._result else None
-            except Exception as error:
-                problem = f"{type(error).__name__}: {error}"
-        warn(f"Rank {self.outcome.rank} finished, but its result cannot be pickled and is None: {problem}")
-        return None
 
 
 class Job:
@@ -143,23 +104,26 @@ class Job:
             stack.callback(os.close, self._janitor_fd)
             stack.callback(os.close, self._tracker_fd)
 
-    def start(self, work: Packed, nprocs: int, settings: placement.Settings, env: dict[str, str]) -> None:
+    def start(self, work: Packed, part: Part, settings: placement.Settings, env: dict[str, str]) -> None:
+        self._meeting = part.meeting
         cpus = min(limits.usable_cpus(), torch.get_num_threads())
+        venue = part.meeting and part.meeting.venue
+        address = (venue.hosts[0], venue.ports[0]) if venue else (network.LOOPBACK, _free_port())
         env = {
             **env,
-            **placement.thread_environment(env, cpus, nprocs),
-            **placement.job_environment(env, os.path.basename(self._folder).removeprefix("safeddp-"), _free_port()),
+            **placement.thread_environment(env, cpus, part.cpu_sharers),
+            **placement.job_environment(env, os.path.basename(self._folder).removeprefix("safeddp-"), address),
         }
         pending = []
-        for local_rank in range(nprocs):
-            place = placement.Placement(local_rank, nprocs, local_rank, nprocs)
+        for place in part.places:
             process, report_fd = self._start_rank(place, env, work.descriptors)
             start_method = multiprocessing.get_start_method(allow_none=True)
             orders = Orders(
                 place,
                 settings,
+                part.meeting,
                 self._folder,
-                _preparation(local_rank),
+                _preparation(place.local_rank),
                 start_method,
                 report_fd,
                 self._tracker_fd,
@@ -196,7 +160,7 @@ class Job:
                 stderr=pipe(Relay("stderr", log)) if relayed else None,
                 start_new_session=True,  # one signal then reaches the rank and its loader workers
             )
-            self._ranks.append(Rank(place.local_rank, process, log))
+            self._ranks.append(Rank(place, process, log))
             self._tell_janitor(process.pid)
         return process, report_fd
 
@@ -214,13 +178,20 @@ class Job:
                 if not rank.over and rank.process.poll() is not None:
                     self._note_exit(rank)
                 if rank.error is not None:
-                    raise rank.error
+                    raise self._announced(rank.error)
             outcomes = [rank.outcome for rank in self._ranks]
             error = verdict(outcomes, time.monotonic())
             if error is not None:
-                raise error
+                raise self._announced(error)
             if all(rank.over and not rank.outcome.failure for rank in self._ranks):
                 return [rank.result() for rank in self._ranks]
+
+    def _announced(self, error: SafeDDPError) -> SafeDDPError:
+        """Tell the other nodes. If one of them has failed first, return its error."""
+        board = next((rank.board for rank in self._ranks if rank.board), None)
+        if board is None and self._meeting is not None:
+            meeting.give_up(self._meeting, f"Another node could not start. {error}")
+        return board.announce(error) if board else error
 
     def _read(self, timeout: float) -> bool:
         events = self._selector.select(timeout)

@@ -1,6 +1,7 @@
 """The worker and its arguments: checking them in the caller, and packing them for the ranks."""
 
 import inspect
+import linecache
 import os
 import sys
 from collections.abc import Callable
@@ -84,13 +85,46 @@ class _Spawning:
         return fd
 
 
+class _Cells:
+    """Pickled last, it gives a rank the names and source lines of what came before it from a notebook's cells.
+
+    Plain pickle looks a class up by name, and tracebacks read the lines.
+    """
+
+    def __init__(self) -> None:
+        self._names: dict[str, Any] = {}
+        self._lines: dict[str, list[str]] = {}
+
+    def add(self, definition: Any) -> None:
+        name = definition.__qualname__
+        if getattr(sys.modules["__main__"], name, None) is definition:
+            self._names[name] = definition
+        if inspect.isfunction(definition):
+            self._lines[definition.__code__.co_filename] = linecache.getlines(definition.__code__.co_filename)
+
+    def reduce(self) -> Any:
+        return _install_cells, (self._names, self._lines)
+
+
+def _install_cells(names: dict[str, Any], lines: dict[str, list[str]]) -> None:
+    vars(sys.modules["__main__"]).update(names)
+    linecache.cache.update({name: (sum(map(len, text)), None, text, name) for name, text in lines.items()})
+
+
 class _WorkPickler(pickling.Pickler):
     """Shares what the user shared, and copies the rest.
 
     mp.spawn shares every tensor. A dataset then costs a descriptor per tensor, and CPU ranks all step one model.
     """
 
+    cells: "_Cells | None" = None
+
     def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, _Cells):
+            return (self.cells or obj).reduce()
+        if pickling.is_from_cell(obj):
+            self.cells = self.cells or _Cells()
+            self.cells.add(obj)
         reduce = ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
         if isinstance(obj, torch.Tensor):
             if obj.device.type != "cpu" or obj.layout != torch.strided or not _is_shared(obj):
@@ -116,7 +150,7 @@ def pack(worker: Callable[..., Any], args: tuple[Any, ...]) -> Packed:
     spawning = _Spawning()
     mp_context.set_spawning_popen(spawning)  # type: ignore[arg-type]
     try:
-        return Packed(pickling.dumps((worker, args), _WorkPickler), spawning.descriptors)
+        return Packed(pickling.dumps((worker, args, _Cells()), _WorkPickler), spawning.descriptors)
     except Exception as error:
         parts = {"main_worker": worker, **{f"args[{index}]": value for index, value in enumerate(args)}}
         raise LaunchError(

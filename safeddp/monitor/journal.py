@@ -134,6 +134,14 @@ class Journal:
         operation, dtype, through, line = text.split("\n", 3)
         return Call(operation, dtype, line, through, tuple(shape[:dims]), root, size)
 
+    def digests(self, key: int, start: int, stop: int) -> bytes:
+        """Return four bytes for each collective, which are equal on ranks that agree, and zero where it is unknown."""
+        signatures = (self._memory[(at := _place(key, index)) : at + SIGNATURE.size] for index in range(start, stop))
+        return b"".join(
+            (zlib.crc32(each) | 1 if each.startswith(IDENTITY.pack(key, index)) else 0).to_bytes(4, "big")
+            for index, each in enumerate(signatures, start)
+        )
+
     def count_field(self, key: int) -> slice:
         """Return where a group's key and count go. Assign to it: a reader could see pack_into clear it first."""
         offset = _COUNTS + key % SLOTS * _COUNT.size

@@ -85,3 +85,7 @@ def lateness(
         unknown = "  unknown: the process is stopped, or is in a call that holds the GIL"
         lines.append(f"The stack of {name_ranks(late)}:\n{stack.rstrip() or unknown}")
     return "\n".join(lines)
+
+
+def timed_out(lateness: str, timeout: float) -> str:
+    return f"{lateness}\nThat is the timeout of {timeout:g} s. Raise it if the work there really takes so long."

@@ -75,11 +75,10 @@ class Stream:
     def __init__(self, recorder: Recorder, key: int, members: list[int], is_default: bool) -> None:
         self.recorder, self.key, self.members, self.is_default = recorder, key, members, is_default
         self.journals = {rank: recorder.journals[rank] for rank in members if rank in recorder.journals}
-        self._peers = [journal for rank, journal in self.journals.items() if rank != recorder.rank]
         self.count = 0
         self._memory, self._ring = recorder.journal.ring(key)
         self._count_field = recorder.journal.count_field(key)
-        self._others = [(peer, peer.ring(key)[0]) for peer in self._peers]
+        self._others = [(peer, peer.ring(key)[0]) for rank, peer in self.journals.items() if rank != recorder.rank]
         self.advance(0)
 
     @property
@@ -119,7 +118,7 @@ class Stream:
 
     def expect(self, index: int, operation: str) -> None:
         """Check a collective of which only the operation is known."""
-        others = (journal.read(self.key, index) for journal in self._peers)
+        others = (journal.read(self.key, index) for journal, _ in self._others)
         if any(call is not None and call.operation != operation for call in others):
             self.fill_in(index, bare(operation))
 

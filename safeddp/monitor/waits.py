@@ -33,7 +33,7 @@ class Waits:
         is_late = [self._look_for_lateness(stream) for stream in streams.values()]
         if any(is_late) or self._stack_shown:
             self._stack_shown = any(is_late)
-            self._recorder.journal.set_stack(_own_stack(frame) if frame and self._stack_shown else "")
+            self._recorder.journal.set_stack(stack_of(frame) if frame and self._stack_shown else "")
 
     def _is_blocked(self, frame: FrameType | None) -> bool:
         if frame is None:
@@ -96,12 +96,15 @@ class Waits:
         stacks = {rank: stream.journals[rank].stack() for rank in late}
         report = reports.lateness(calls, stacks, seconds, index, stream.named_members)
         if over:
-            limit = f"That is the timeout of {self._timeout():g} s. Raise it if the work there really takes so long."
-            self._recorder.on_desync(f"{report}\n{limit}")
+            self._recorder.on_desync(reports.timed_out(report, self._timeout()))
         else:
-            print(f"safeddp: {report}\nThe job goes on waiting.", file=sys.stderr, flush=True)
+            give_notice(report)
 
 
-def _own_stack(frame: FrameType) -> str:
+def give_notice(report: str) -> None:
+    print(f"safeddp: {report}\nThe job goes on waiting.", file=sys.stderr, flush=True)
+
+
+def stack_of(frame: FrameType) -> str:
     entries = [each for each in traceback.extract_stack(frame) if "safeddp/launcher/" not in each.filename]
     return "".join(traceback.format_list([each for each in entries if each.filename != "<string>"][-12:]))

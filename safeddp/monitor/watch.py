@@ -9,38 +9,40 @@ import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from typing import Any, NoReturn
+from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from safeddp import patches, ranks
+from safeddp.errors import DesyncError, SafeDDPError
 from safeddp.monitor import taps
+from safeddp.monitor.board import Board
 from safeddp.monitor.journal import SLOTS, Journal
+from safeddp.monitor.link import Link
 from safeddp.monitor.streams import Recorder, Stream
 from safeddp.monitor.waits import TICK_SECONDS, Waits
 
 STALL_TICKS = 5
-
-
-def print_and_exit(report: str) -> NoReturn:
-    """End a rank that has no launcher to report to. Its main thread may be blocked, so nothing can be raised there."""
-    with contextlib.suppress(OSError, ValueError):
-        sys.stdout.flush()
-        print(f"safeddp.errors.DesyncError: {report}", file=sys.stderr, flush=True)
-    os._exit(1)
+GRACE_SECONDS = 1  # for the rank that is reporting, which torchrun and mpirun kill as soon as another exits
 
 
 class Monitor:
     """Watches whichever default group is up, from `start` to `stop`."""
 
-    def __init__(self, warn_after: float, timeout: Callable[[], float], end_job: Callable[[str], Any]) -> None:
-        self._warn_after, self._timeout, self._end_job = warn_after, timeout, end_job
+    def __init__(
+        self, warn_after: float, timeout: Callable[[], float], tell_supervisor: Callable[[SafeDDPError], Any] | None
+    ) -> None:
+        """With no supervisor to tell, a rank prints a verdict and exits: its main thread may be blocked for good."""
+        self._warn_after, self._timeout, self._tell_supervisor = warn_after, timeout, tell_supervisor
         self._tap: Any = None
         self._taps: dict[int, Any] = {}
         self._uses: Counter[str] = Counter()
         self._recorder: Recorder | None = None
+        self._link: Link | None = None
         self._lock = threading.RLock()  # keeps the thread off a group that is being destroyed
+        self._ending = threading.Lock()
+        self._is_raising = False
+        self.describe: Callable[[Any], SafeDDPError | None] = lambda error: None  # an exception, for the other ranks
 
     @contextlib.contextmanager
     def enabled(self) -> Iterator[None]:
@@ -55,6 +57,14 @@ class Monitor:
                 self.stop(finished=False)
                 self._tap = None
 
+    def job_watched(self) -> contextlib.AbstractContextManager[None]:
+        def exit_now(original: Any, status: int) -> None:
+            if status == 0 and threading.current_thread() is threading.main_thread():
+                self.stop(finished=True)  # or the others would take this rank for lost
+            original(status)
+
+        return patches.wrapped(os, "_exit", exit_now)
+
     @property
     def is_enabled(self) -> bool:
         return self._tap is not None and hasattr(os, "memfd_create")
@@ -64,19 +74,28 @@ class Monitor:
         rank, size = ranks.world()
         if not self.is_enabled or size == 1:
             return
-        own, group = Journal.create(), ranks.control_group()
-        addresses = torch.zeros(size, 3, dtype=torch.int64, device="cpu")
-        dist.all_gather(list(addresses), torch.tensor(own.address, device="cpu"), group=group)
-        found = {peer: own if peer == rank else Journal.find(*each) for peer, each in enumerate(addresses.tolist())}
-        dist.barrier(group=group)
+        own = Journal.create()
+        found = {peer: own if peer == rank else Journal.find(*at) for peer, at in enumerate(ranks.share(own.address))}
+        dist.barrier(group=ranks.control_group())
         own.stop_sharing()
-        self._recorder = Recorder(rank, {peer: each for peer, each in found.items() if each}, self._on_desync)
+        journals = {peer: each for peer, each in found.items() if each}
+        self._recorder = Recorder(rank, journals, lambda report: self._end_job(DesyncError(report)))
+        self._first_journal = journals[min(journals)]
         self._pid, self._stopping = os.getpid(), threading.Event()
         # safeddp's own collectives join the default group's sequence, so that a rank which waits in one of them for a
         # rank that waits in that group shows at once.
         ranks.on_exchange = self._watch(dist.group.WORLD).begin_own
         waits = Waits(self._recorder, self._warn_after, self._timeout)
         threading.Thread(target=self._run, args=(waits, self._stopping), name="safeddp-monitor", daemon=True).start()
+
+    def link_up(self, host: str | None, lost_after: float) -> Board | None:
+        """Collective, after `start`. Also watch the ranks that no common supervisor does, on this node or others."""
+        if self._recorder is not None and "job_watch" in patches.applied():
+            link = Link(self._recorder, lambda: [tap.stream for tap in list(self._taps.values())], self._end_job)
+            if link.start(host, lost_after, self._warn_after, self._timeout):
+                self._link = link
+                return link.board
+        return None
 
     def _watch(self, group: Any) -> Any:
         name = group.group_name  # the same on all members: a count, or a hash of their ranks
@@ -98,7 +117,8 @@ class Monitor:
 
     def _destroy(self, original: Any, group: Any = None) -> None:
         if group is None or group is dist.group.WORLD:
-            self.stop(finished=is_clean(sys.exc_info()[1]))
+            error = sys.exc_info()[1]
+            self.stop(finished=is_clean(error), failure=None if is_clean(error) else self.describe(error))
         with self._lock:
             for key in [key for key, tap in self._taps.items() if tap.group is group]:
                 self._taps[key].catch_up()
@@ -126,7 +146,21 @@ class Monitor:
                 tap.catch_up(look_closer=True)
                 tap.stream.check_leavers()
 
-    def stop(self, *, finished: bool) -> None:
+    def await_cause(self) -> None:
+        """This rank has lost a peer. If the job's verdict comes, it ends this rank, and this does not return."""
+        if self._link is not None:
+            self._link.await_cause()
+
+    def announce(self, error: SafeDDPError) -> None:
+        """Tell the other ranks why this one, which has no supervisor, is about to raise."""
+        if self._link is not None and self._pid == os.getpid():
+            self._is_raising = True
+            self._first_journal.claim_report()
+            self._link.board.announce(error)
+            self._link.close()
+            self._link = None
+
+    def stop(self, *, finished: bool, failure: SafeDDPError | None = None) -> None:
         """`finished` says that this rank has done all that it meant to, so a peer that expects more is wrong."""
         if self._recorder is None or self._pid != os.getpid():
             return
@@ -137,18 +171,30 @@ class Monitor:
                     tap.catch_up()
                 self._recorder.journal.finish()
             self.last_look()
+            if self._link is not None:
+                self._link.leave(finished, failure)
+            with self._ending:  # a rank that has heard a verdict must not slip out with status 0
+                self._is_raising = False
             while self._taps:
                 self._taps.popitem()[1].close()
-            self._recorder, ranks.on_exchange = None, None
+            self._recorder, self._link, ranks.on_exchange = None, None, None
 
-    def _on_desync(self, report: str) -> None:
-        assert self._recorder is not None
-        journals = self._recorder.journals
-        if not journals[min(journals)].claim_report():
-            time.sleep(1)  # another rank is reporting it, and should not be cut short
-            if self._end_job is print_and_exit:
+    def _end_job(self, error: SafeDDPError) -> None:
+        with self._ending:
+            is_first = self._first_journal.claim_report()  # on this node
+            if self._tell_supervisor is not None:
+                time.sleep(0 if is_first else GRACE_SECONDS)
+                self._tell_supervisor(error)
+            if is_first and not self._is_raising:
+                with contextlib.suppress(OSError, ValueError):
+                    sys.stdout.flush()
+                    print(f"safeddp.errors.{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+                if (link := self._link) is not None:
+                    link.board.announce(error)
+            if not (is_first and isinstance(error, DesyncError)):
+                time.sleep(GRACE_SECONDS)
+            if not self._is_raising:  # as when all ranks raise the same error, which the script may yet handle
                 os._exit(1)
-        self._end_job(report)
 
 
 def is_clean(error: BaseException | None) -> bool:

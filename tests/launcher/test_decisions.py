@@ -3,10 +3,9 @@
 import pytest
 
 from safeddp import DesyncError, LaunchError
-from safeddp.launcher import clusters, placement
+from safeddp.launcher import placement
 from safeddp.launcher.blame import Failure, Outcome, describe_death, verdict
-from safeddp.launcher.group import Numbers, reconcile, requested
-from safeddp.launcher.placement import Placement
+from safeddp.launcher.script_calls import Numbers, reconcile, requested
 
 LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1"
 
@@ -24,27 +23,6 @@ def test_threads_are_divided_unless_the_user_chose():
     assert placement.thread_environment({}, 2, 4) == {"OMP_NUM_THREADS": "1"}
     assert placement.thread_environment({"OMP_NUM_THREADS": "3"}, 32, 4) == {}
     assert placement.thread_environment({"MKL_NUM_THREADS": "3"}, 32, 4) == {}
-
-
-@pytest.mark.parametrize(
-    ("env", "expected"),
-    [
-        ({"RANK": "5", "WORLD_SIZE": "8", "LOCAL_RANK": "1", "LOCAL_WORLD_SIZE": "4"}, Placement(5, 8, 1, 4)),
-        ({"SLURM_PROCID": "3", "SLURM_STEP_NUM_TASKS": "4", "SLURM_LOCALID": "1"}, Placement(3, 4, 1, 2)),
-        ({"SLURM_PROCID": "0", "SLURM_NTASKS": "4"}, None),
-        ({"RANK": "1", "WORLD_SIZE": "2", "TORCHELASTIC_RUN_ID": "safeddp-1"}, None),
-        ({}, None),
-    ],
-)
-def test_the_environment_gives_the_placement(env, expected):
-    starter = clusters.find_starter(env)
-    assert (starter and clusters.read_placement(starter, env)) == expected
-
-
-@pytest.mark.parametrize(("rank", "message"), [("x", "RANK is 'x'"), ("2", "RANK is 2, but WORLD_SIZE is 2")])
-def test_a_bad_environment_is_named(rank, message):
-    with pytest.raises(LaunchError, match=message):
-        clusters.read_placement(clusters.TORCHRUN, {"RANK": rank, "WORLD_SIZE": "2"})
 
 
 @pytest.mark.parametrize(

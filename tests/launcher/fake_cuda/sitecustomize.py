@@ -1,6 +1,8 @@
 """A recording stand-in for two GPUs and NCCL. Python runs it first wherever this folder is on the path."""
 
+import os
 import threading
+import types
 
 import torch
 import torch.distributed as dist
@@ -30,7 +32,12 @@ def restore(storage, location):
         return storage
 
 
-torch.cuda.device_count = lambda: 2
+def visible():
+    return (os.environ.get("CUDA_VISIBLE_DEVICES") or "GPU-a,GPU-b").split(",")
+
+
+torch.cuda.device_count = lambda: len(visible())
+torch.cuda.get_device_properties = lambda device: types.SimpleNamespace(uuid=visible()[device.index])
 torch.cuda.set_device = set_device
 torch.serialization.register_package(0, lambda storage: None, restore)
 dist.init_process_group = init_process_group

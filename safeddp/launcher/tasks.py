@@ -1,0 +1,54 @@
+"""The tasks that a cluster started agree on which ranks each of them runs."""
+
+import contextlib
+import os
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from safeddp import limits, network
+from safeddp.errors import LaunchError
+from safeddp.launcher import clusters, meeting, placement
+from safeddp.launcher.meeting import Meeting
+from safeddp.launcher.placement import Patience, Placement
+
+
+class Part(NamedTuple):
+    """One task's part of a job."""
+
+    places: list[Placement]
+    cpu_sharers: int  # ranks that may use the same CPUs
+    meeting: Meeting | None = None
+
+
+def join(task: clusters.Task, wanted: int, patience: Patience) -> Part:
+    """Meet the other tasks. This one gets `wanted` ranks if each node has one task, and else one."""
+    own = task.place
+    venue = meeting.reach(clusters.venue_of(task, os.environ), own.rank == 0, patience, own.local_rank == 0)[1]
+    here = meeting.next_meeting(venue)
+    wish, cpus = wanted if own.local_size == 1 else None, f"{network.node_identity()} {limits.affinity_digest()}"
+    entries = meeting.roll_call(here, "tasks", own.rank, own.world_size, [wish, cpus], patience, wish or 1)
+    wishes, everyones_cpus = zip(*entries, strict=True)
+    places = placement.ranks_of_task(own, wishes)
+    named = os.environ.get("WORLD_SIZE", "").strip()
+    if named and named not in (str(own.world_size), str(places[0].world_size)):
+        raise LaunchError(
+            f"WORLD_SIZE is {named}, but {task.starter.world_size} is {own.world_size}, which makes "
+            f"{places[0].world_size} ranks. Correct or unset it."
+        )
+    return Part(places, everyones_cpus.count(cpus) * len(places), here)
+
+
+def alone(count: int) -> Part:
+    """Return the part of a process that runs a whole job on its node."""
+    return Part([Placement(index, count, index, count) for index in range(count)], count)
+
+
+@contextlib.contextmanager
+def giving_up_on_error(part: Part) -> Iterator[None]:
+    """Do not leave the other nodes waiting for ranks that this task cannot start."""
+    try:
+        yield
+    except LaunchError as error:
+        if part.meeting is not None:
+            meeting.give_up(part.meeting, f"Another node could not start. {error}")
+        raise

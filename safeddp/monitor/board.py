@@ -1,0 +1,62 @@
+"""The store on rank 0 through which ranks with no common supervisor hear of each other. It holds only JSON."""
+
+import contextlib
+import json
+import threading
+import time
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+from safeddp import network
+from safeddp.errors import DesyncError, LaunchError, SafeDDPError, WorkerError
+from safeddp.monitor.waits import TICK_SECONDS
+
+VERDICT, NOTHING = "verdict", "null"
+POSTS_PER_SECOND = 1000  # of all ranks together
+
+
+class Board(NamedTuple):
+    host: str
+    port: int
+    token: str
+    world_size: int
+
+    @property
+    def tick(self) -> float:
+        """Seconds between a rank's posts."""
+        return max(TICK_SECONDS, self.world_size / POSTS_PER_SECOND)
+
+    def connect(self, timeout: timedelta) -> dist.Store | None:
+        address = self.host, self.port
+        if network.knock([address], timeout.total_seconds())[address] != "open":  # torch would retry, and loudly
+            return None
+        return dist.PrefixStore(self.token, dist.TCPStore(*address, timeout=timeout))
+
+    def announce(self, error: SafeDDPError) -> SafeDDPError:
+        """Make `error` the job's verdict unless it has one, give all ranks time to read it, and return the verdict."""
+        found = [error]
+
+        def post() -> None:
+            with contextlib.suppress(RuntimeError, ValueError):
+                if (store := self.connect(timedelta(seconds=1))) is not None:
+                    found.append(decode(json.loads(store.compare_set(VERDICT, NOTHING, json.dumps(encode(error))))))
+
+        thread = threading.Thread(target=post, daemon=True)  # a store behind a cut link never answers
+        thread.start()
+        thread.join(2)
+        if len(found) > 1 and network.is_loopback(self.host):  # the board is on this node, whose ranks end next
+            time.sleep(3 * self.tick)
+        return found[-1]
+
+
+def encode(error: SafeDDPError) -> list[Any]:
+    return [type(error).__name__, str(error), getattr(error, "rank", None)]
+
+
+def decode(fields: list[Any]) -> SafeDDPError:
+    kind, text, rank = fields
+    if kind == "WorkerError":
+        return WorkerError(text, rank)
+    return LaunchError(text) if kind == "LaunchError" else DesyncError(text)

@@ -1,0 +1,144 @@
+"""The script that the cluster tests start: `job.py [--nprocs N] [--own-flags NODE] scenario...`.
+
+Importing torch takes seconds, so a task forks once for each scenario. The fork's output goes to
+`<scenario>.<task>.log`, and its exit status to `<scenario>.<task>.status`.
+"""
+
+import argparse
+import ctypes
+import json
+import os
+import signal
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import torch
+import torch.distributed as dist
+
+import safeddp
+
+
+def healthy(rank):
+    if rank == 1:
+        ctypes.PyDLL(None).sleep(4)  # with the GIL held, and for longer than lost_after
+    steps = 0
+    while not safeddp.should_stop():
+        steps += 1
+        if (rank, steps) == (1, 5):
+            os.kill(os.getpid(), signal.SIGUSR1)
+    total = torch.tensor([rank + 1])
+    dist.all_reduce(total)
+    listening = sorted({each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"})
+    numbers = [int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")]
+    return {"numbers": numbers, "total": total.item(), "steps": steps, "pid": os.getpid(), "listening": listening}
+
+
+def outlives_rank_zero(rank):
+    time.sleep(4 if rank else 0)
+
+
+def leaves_abruptly(rank):
+    os._exit(0) if rank else time.sleep(3)
+
+
+def swapped(rank):
+    dist.broadcast(torch.ones(3), 0) if rank == dist.get_world_size() - 1 else dist.all_reduce(torch.ones(3))
+
+
+def garbage(rank):
+    dist.all_reduce(torch.ones(3, dtype=torch.int32 if rank else torch.float32))
+
+
+def sizes(rank):
+    dist.all_reduce(torch.ones(30 if rank else 3))
+
+
+def returns(rank):
+    if rank:
+        time.sleep(2)
+        dist.barrier()
+
+
+def deadlock(rank):
+    group = dist.new_group()
+    dist.all_reduce(torch.ones(1), group=group if rank else None)
+
+
+def late(rank):
+    time.sleep(600 if rank else 0)
+    dist.barrier()
+
+
+def raises(rank):
+    if rank == dist.get_world_size() - 1:
+        raise ValueError("bad scan")
+    time.sleep(600)
+
+
+def abandons(rank):
+    try:
+        if rank == dist.get_world_size() - 1:
+            raise ValueError("bad scan")
+        dist.barrier()
+    finally:
+        dist.destroy_process_group()
+
+
+def killed(rank):
+    if rank == dist.get_world_size() - 1:
+        os.kill(os.getpid(), signal.SIGKILL)
+    time.sleep(600)
+
+
+def trains(rank):
+    Path(f"ready{rank}").touch()
+    for _ in range(6000):
+        dist.all_reduce(torch.ones(1))
+        time.sleep(0.1)
+
+
+def main_worker(local_rank, scenario, args):
+    if args.own_flags is not None:
+        rank = args.own_flags * args.nprocs + local_rank
+        dist.init_process_group("nccl", "tcp://node0:23456", world_size=2 * args.nprocs, rank=rank)
+    return globals()[scenario](dist.get_rank())
+
+
+def run(scenario, args):
+    patience = {"warn_after": 1, "timeout": 4} if scenario == "late" else {}
+    results = safeddp.launch(main_worker, (scenario, args), args.nprocs, lost_after=3, **patience)
+    print("results", json.dumps([os.getpid(), results]))
+
+
+def main():
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--nprocs", type=int)
+    parser.add_argument("--own-flags", type=int)
+    parser.add_argument("scenarios", nargs="+")
+    args = parser.parse_args()
+    numbers = [
+        ("RANK", "WORLD_SIZE"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
+    ]
+    found = (map(int, (os.environ[rank], os.environ[size])) for rank, size in numbers if size in os.environ)
+    task, tasks = next(found, (0, 1) if args.own_flags is None else (args.own_flags, 2))
+    safeddp.launch  # noqa: B018  # imported once, before the forks
+    for index, scenario in enumerate(args.scenarios):
+        Path(f"{scenario}.{task}.begun").touch()
+        while len(list(Path().glob(f"{scenario}.*.begun"))) < tasks:
+            time.sleep(0.02)
+        if os.fork() == 0:
+            log = os.open(f"{scenario}.{task}.log", os.O_WRONLY | os.O_CREAT)
+            for fd in (1, 2):
+                os.dup2(log, fd)
+            os.environ["TORCHELASTIC_RESTART_COUNT"] = str(index)  # torchrun's store serves all the forks
+            run(scenario, args)
+            sys.exit()
+        Path(f"{scenario}.{task}.status").write_text(str(os.waitstatus_to_exitcode(os.wait()[1])))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""Tasks that miss each other, or meet strangers, on loopback."""
+
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch.distributed as dist
+
+import safeddp
+from safeddp import network
+from safeddp.launcher import meeting
+from safeddp.launcher.clusters import Venue
+from safeddp.launcher.placement import Patience
+from tests.helpers import ROOT, failure, run_python, write_script
+
+pytestmark = pytest.mark.internals
+PATIENCE = Patience.of(timeout=20, warn_after=20)
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+def be_task(monkeypatch, rank, size):
+    env = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": 0, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    for name, value in env.items():
+        monkeypatch.setenv(name, str(value))
+    return f"127.0.0.1:{env['MASTER_PORT']}"
+
+
+@pytest.mark.parametrize(
+    ("rank", "nprocs", "message"),
+    [
+        (0, 1, "ranks 1-2 had not arrived"),
+        (0, 4, "nodes 1-2 (ranks 4-11) had not arrived"),
+        (2, 1, "rank 0 had not answered"),
+    ],
+)
+def test_a_node_that_never_arrives(monkeypatch, capsys, rank, nprocs, message):
+    address = be_task(monkeypatch, rank, 3)
+    found = failure(safeddp.launch, print, nprocs=nprocs, join_timeout=1, warn_after=0.2)
+    assert found.startswith(f"LaunchError: After 1 s, {message} at {address}.")
+    assert capsys.readouterr().err.count(f"{message} at {address}. The job goes on waiting") == 1
+
+
+def test_a_node_that_the_scripts_own_call_waits_for(monkeypatch):
+    url = f"tcp://127.0.0.1:{free_port()}"
+    with safeddp.init(join_timeout=0.5):
+        found = failure(dist.init_process_group, "gloo", url, world_size=2, rank=0)
+    assert f"rank 1 had not arrived at {url.removeprefix('tcp://')}" in found
+
+
+def test_a_job_passes_over_another_jobs_store_and_a_silent_stranger():
+    with socket.create_server(("127.0.0.1", 0)) as stranger:
+        other = network.serve_store("127.0.0.1", 0, timedelta(seconds=5))
+        venue = Venue(("127.0.0.1",), (stranger.getsockname()[1], other.port, free_port()), "ours")
+        served, address = meeting._serve(venue)
+        served.set("proof", "ours")
+        found, found_at = meeting._find(venue, meeting._Wait(PATIENCE, False))
+    assert address == found_at == ("127.0.0.1", venue.ports[2])
+    assert found.get("proof") == b"ours"
+
+
+@pytest.mark.parametrize(
+    ("members", "message"),
+    [([(1, 3), (1, 3)], "Two processes came to"), ([(0, 2), (1, 3)], "The world size is")],
+)
+def test_members_that_contradict_each_other(members, message):
+    here = meeting.next_meeting(meeting.reach(Venue(("127.0.0.1",), (free_port(),)), True, PATIENCE, False)[1])
+    brief = Patience.of(timeout=2, warn_after=9)
+    with ThreadPoolExecutor() as threads:
+        found = list(threads.map(lambda each: failure(meeting.roll_call, here, "ranks", *each, None, brief), members))
+    assert any(message in each for each in found)
+    assert "no error" not in found
+
+
+GPUS = """
+import os, sys, safeddp
+safeddp.launch
+for step, visible in enumerate([["GPU-a", "GPU-b"], ["GPU-a,GPU-b"] * 2, ["GPU-a"] * 2]):
+    for task in range(2):
+        if os.fork() == 0:
+            os.environ.update(SLURM_JOB_ID=str(os.getppid()), SLURM_STEP_ID=str(step))
+            os.environ.update(SLURM_PROCID=str(task), SLURM_LOCALID=str(task), CUDA_VISIBLE_DEVICES=visible[task])
+            os.environ.update(SLURM_STEP_NUM_TASKS="2", SLURM_STEP_TASKS_PER_NODE="2")
+            try:
+                found = safeddp.launch(lambda local_rank: str(safeddp.context().device))[0]
+            except safeddp.LaunchError as error:
+                found = error
+            os.write(1, f"step {step} task {task}: {found}\\n".encode())
+            sys.exit()
+    os.wait(), os.wait()
+"""
+
+
+def test_each_task_binds_its_own_gpu_and_a_shared_one_is_refused(tmp_path):
+    env = {"PYTHONPATH": f"{ROOT}/tests/launcher/fake_cuda:{ROOT}"}
+    output = run_python(write_script(tmp_path, GPUS), env=env)[1]
+    for step, task, found in [(0, 0, "cuda:0"), (0, 1, "cuda:0"), (1, 0, "cuda:0"), (1, 1, "cuda:1")]:
+        assert f"step {step} task {task}: {found}\n" in output
+    assert output.count("NCCL needs one GPU per rank, but ranks 0-1 all have GPU-a on") == 2

@@ -1,0 +1,84 @@
+"""A real SLURM with two nodes."""
+
+import re
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.clusters import machines
+from tests.clusters.machines import finish
+from tests.clusters.outcomes import JOB, check_healthy, check_report
+from tests.helpers import ROOT, wait_until
+
+pytestmark = pytest.mark.timeout(400)
+
+
+@pytest.fixture(scope="module")
+def slurm(tmp_path_factory):
+    machines.require("slurmctld", "slurmd", "srun", "munged")
+    with machines.two_nodes(tmp_path_factory.mktemp("slurm")) as nodes:
+        conf = machines.start_slurm(nodes)
+        yield lambda *command, **env: nodes[0].start(*command, env={**conf, **env})
+
+
+def test_uneven_tasks_are_one_rank_each(slurm, tmp_path):
+    finish(slurm("srun", "-N2", "-n3", f"--chdir={tmp_path}", *JOB, "healthy", "swapped", "raises"))
+    check_healthy(tmp_path, [[[0, 0, 3, 2]], [[1, 1, 3, 2]], [[2, 0, 3, 1]]], [True] * 3)
+    for scenario in ("swapped", "raises"):
+        check_report(tmp_path, scenario, 3, 3, [2])  # once on each node
+
+
+def test_one_task_per_node_starts_that_nodes_ranks(slurm, tmp_path):
+    command = f"exec {JOB[0]} {JOB[1]} --nprocs=$((2 - SLURM_NODEID)) healthy raises"
+    finish(slurm("srun", "-N2", "-n2", f"--chdir={tmp_path}", "sh", "-c", command))
+    check_healthy(tmp_path, [[[0, 0, 3, 2], [1, 1, 3, 2]], [[2, 0, 3, 1]]], [False, True])
+    check_report(tmp_path, "raises", 2, 3, [2])
+
+
+def test_two_steps_with_one_port_stay_apart_and_the_batch_script_waits_for_nobody(slurm, tmp_path):
+    job = " ".join(map(str, JOB))
+    steps = "".join(f"srun -n2 --exact --chdir={tmp_path}/{name} {job} healthy & " for name in "ab")
+    for name in "ab":
+        (tmp_path / name).mkdir()
+    script = f"{steps} {job} --nprocs=2 healthy; wait"
+    finish(slurm("sbatch", "--wait", "-N1", "-n4", f"--chdir={tmp_path}", "--wrap", script, MASTER_PORT="29500"))
+    for name in "ab":
+        check_healthy(tmp_path / name, [[[0, 0, 2, 2]], [[1, 1, 2, 2]]], [True, True])
+    check_healthy(tmp_path, [[[0, 0, 2, 2], [1, 1, 2, 2]]], [False])
+
+
+@pytest.mark.parametrize(("option", "second"), [("--gpus-per-task=1", "1 cuda:0"), ("--gpus-per-node=2", "0,1 cuda:1")])
+def test_each_task_binds_the_gpu_that_slurm_gave_it(slurm, option, second):
+    code = (
+        "import os, safeddp; c = safeddp.init(); print(f'{c.rank}: {os.environ[\"CUDA_VISIBLE_DEVICES\"]} {c.device}')"
+    )
+    path = f"{ROOT}/tests/launcher/fake_cuda:{ROOT}"
+    lines = finish(slurm("srun", "-N1", "-n2", option, sys.executable, "-c", code, PYTHONPATH=path)).splitlines()
+    assert f"1: {second}" in lines
+
+
+def test_the_tutorials_job_script_saves_requeues_and_resumes(slurm, tmp_path):
+    pytest.importorskip("skimage")
+    shutil.copytree(ROOT / "tutorials", tmp_path / "tutorials")
+    options = ["--parsable", "--gpus-per-node=0", "--cpus-per-task=1", "--ntasks-per-node=1", f"--chdir={tmp_path}"]
+    script = [tmp_path / "tutorials/train.sbatch", "tutorials/mil.py", "--nprocs=1", "--epochs=1", "--out=out"]
+    path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
+    job = finish(slurm("sbatch", *options, *script, PATH=path)).strip()
+    log = tmp_path / f"slurm-{job}.out"
+
+    def state():
+        return finish(slurm("squeue", "--noheader", "--states=all", "--format=%T", "--job", job)).strip()
+
+    wait_until(lambda: log.exists() and re.search(r"\| +[1-9]\d*/", log.read_text()), limit=150)  # a step is done
+    finish(slurm("scancel", "--batch", "--signal=USR1", job))  # what SLURM sends before the time limit
+    wait_until(lambda: state() == "PENDING", limit=100)
+    stopped = torch.load(tmp_path / "out/last.pt")["loader"]
+    assert stopped["epoch"] == 0 < stopped["done"] < stopped["length"]
+    finish(slurm("scontrol", "update", f"JobId={job}", "StartTime=now"))  # SLURM would hold it for two minutes
+    wait_until(lambda: state() in ("COMPLETED", "FAILED"), limit=200)
+    assert state() == "COMPLETED", log.read_text()
+    assert "Resuming" in log.read_text()
+    assert torch.load(tmp_path / "out/last.pt")["loader"]["epoch"] == 1
