@@ -12,6 +12,8 @@ class LaunchError(SafeDDPError):
 class WorkerError(SafeDDPError):
     """A rank failed. `rank` is the one that failed first, and the text holds its traceback."""
 
+    _status = 1  # for the command line to exit with
+
     def __init__(self, message: str, rank: int) -> None:
         super().__init__(message, rank)  # both, so that the error survives pickling
         self.rank = rank

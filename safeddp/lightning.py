@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from safeddp import patches, ranks
+from safeddp import protections, ranks
 from safeddp.data.shares import Share
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import clusters, meeting, placement, tasks
@@ -61,7 +61,7 @@ class SafeDDPStrategy(DDPStrategy):
         **kwargs: Any,
     ) -> None:
         self._patience = placement.Patience.of(timeout=timeout, warn_after=warn_after)
-        self._sync_batchnorm, self._disable = sync_batchnorm, patches.disabled(disable)
+        self._sync_batchnorm, self._disable = sync_batchnorm, protections.disabled(disable)
         super().__init__(timeout=self._patience.timeout, **kwargs)
 
     def setup_distributed(self) -> None:

@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -37,6 +39,29 @@ def usable_cpus() -> int:
 def affinity_digest() -> int:
     """Return a number that is the same for processes that are bound to the same CPUs."""
     return hash(frozenset(os.sched_getaffinity(0))) if hasattr(os, "sched_getaffinity") else 0
+
+
+def _memory_limits() -> Iterator[tuple[int, int]]:
+    """Yield each control group's limit, and how much of it is taken by what the kernel cannot drop."""
+    for folder in _cgroup_folders("memory"):
+        limit = _words(folder / "memory.max") or _words(folder / "memory.limit_in_bytes")
+        used = _words(folder / "memory.current") or _words(folder / "memory.usage_in_bytes")
+        if limit and used and limit[0].isdecimal() and int(limit[0]) < 2**62:
+            words = _words(folder / "memory.stat")
+            counts = dict(zip(words[::2], words[1::2], strict=False))
+            files = sum(
+                int(counts.get(f"total_{name}") or counts.get(name, "0")) for name in ("active_file", "inactive_file")
+            )
+            yield int(limit[0]), int(used[0]) - files
+
+
+def memory_limit() -> int | None:
+    return min((limit for limit, _ in _memory_limits()), default=None)
+
+
+def free_memory() -> int:
+    """Return how many more bytes this job can take on this node."""
+    return max(0, min([psutil.virtual_memory().available, *(limit - used for limit, used in _memory_limits())]))
 
 
 def oom_kills() -> int | None:

@@ -15,6 +15,8 @@ _LIBRARIES = {"safeddp", "torch", "monai", "ignite", "torchmetrics", "lightning"
 _LIBRARIES |= {"lightning_fabric", "lightning_utilities"}
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 
+listeners: list[Callable[[str, str], object]] = []  # each gets every warning's line and text, whatever the filters
+
 
 @cache
 def _is_library(module: str, filename: str) -> bool:
@@ -25,6 +27,13 @@ def _is_library(module: str, filename: str) -> bool:
 
 def is_library(frame: FrameType) -> bool:
     return _is_library(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
+
+
+def is_library_file(filename: str) -> bool:
+    """The same from a path alone, as in another process's traceback."""
+    if filename.startswith(os.path.dirname(__file__) + os.sep) or filename == "<string>":
+        return True
+    return _is_library(filename.rpartition("-packages" + os.sep)[2].partition(os.sep)[0], filename)
 
 
 def user_frame() -> FrameType:
@@ -52,7 +61,14 @@ def warner() -> Callable[[str], None]:
     frame = user_frame()
     registry = frame.f_globals.setdefault("__warningregistry__", {})
     place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<unknown>"), registry
-    return lambda message: warnings.warn_explicit(message, SafeDDPWarning, *place)
+    function = frame.f_code.co_name
+
+    def give(message: str) -> None:
+        for listener in listeners:
+            listener(describe_line(*place[:2], function), message)
+        warnings.warn_explicit(message, SafeDDPWarning, *place)
+
+    return give
 
 
 def warn(message: str) -> None:

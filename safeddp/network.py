@@ -13,7 +13,6 @@ from pathlib import Path
 from typing import Any, Literal
 
 import psutil
-import torch.distributed as dist
 
 LOOPBACK = "127.0.0.1"
 Address = tuple[str, int]
@@ -45,8 +44,10 @@ def listen(host: str | None, port: int = 0) -> socket.socket:
     return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
 
 
-def serve_store(host: str | None, port: int, timeout: timedelta) -> dist.TCPStore:
+def serve_store(host: str | None, port: int, timeout: timedelta) -> Any:
     """Start torch's store on a socket of ours, since its own would listen on every interface."""
+    import torch.distributed as dist  # the command line uses the rest before a script may import torch
+
     listener = listen(host, port)
     own, port = host if host is not None and is_loopback(host) else LOOPBACK, listener.getsockname()[1]
     options: dict[str, Any] = {"wait_for_workers": False, "multi_tenant": True, "master_listen_fd": listener.detach()}

@@ -91,3 +91,8 @@ def save_as_if_from_gpu(content, path, device="cuda:3"):
         torch.save(content, path)
     finally:
         torch.serialization.location_tag = original
+
+
+def command(*args, **options):
+    """Return the exit status and output of `safeddp ...`."""
+    return run_python("-m", "safeddp", *args, **options)

@@ -8,11 +8,12 @@ import torch
 import torchmetrics  # noqa: F401
 
 import safeddp
-from safeddp import patches
+from safeddp import patches, protections
 from safeddp.messages import by_rank, name_ranks
 from tests.helpers import caught_warnings
 
 pytestmark = pytest.mark.internals
+UNDER_INIT = [name for name in protections.TABLE if name != "mp_spawn"]  # the command's tests have that one
 
 
 def originals():
@@ -28,7 +29,7 @@ def originals():
     ]
 
 
-@pytest.mark.parametrize("name", patches.TABLE)
+@pytest.mark.parametrize("name", UNDER_INIT)
 def test_each_entry_applies_on_this_torch_and_can_be_switched_off(name):
     before = originals()
     with safeddp.init():
@@ -36,7 +37,7 @@ def test_each_entry_applies_on_this_torch_and_can_be_switched_off(name):
         assert name in patches.applied()
     with safeddp.init(disable=[name]):
         safeddp.should_stop()
-        assert set(patches.applied()) == set(patches.TABLE) - {name}
+        assert set(patches.applied()) == set(UNDER_INIT) - {name}
     assert patches.applied() == []
     assert originals() == before
 
@@ -45,7 +46,7 @@ def test_the_environment_switches_entries_off(monkeypatch):
     monkeypatch.setenv("SAFEDDP_DISABLE", "own_gpu, load_location")
     with safeddp.init():
         safeddp.should_stop()
-        assert set(patches.TABLE) - set(patches.applied()) == {"own_gpu", "load_location"}
+        assert set(UNDER_INIT) - set(patches.applied()) == {"own_gpu", "load_location"}
     monkeypatch.setenv("SAFEDDP_DISABLE", "own_gpus")
     with pytest.raises(safeddp.LaunchError, match=r"SAFEDDP_DISABLE names 'own_gpus'.*mean 'own_gpu'"):
         safeddp.init()
@@ -55,7 +56,7 @@ def test_a_moved_private_name_costs_one_protection_and_one_warning(monkeypatch):
     monkeypatch.delattr(torch.serialization, "_get_restore_location")
     with caught_warnings() as caught, safeddp.init():
         safeddp.should_stop()
-        assert set(patches.TABLE) - set(patches.applied()) == {"load_location"}
+        assert set(UNDER_INIT) - set(patches.applied()) == {"load_location"}
     assert len(caught) == 1
     assert "'load_location' is off" in caught[0]
 

@@ -48,7 +48,7 @@ class TrainLoader(DataLoader):
         sampler = self.sampler
         cases = math.ceil((len(self.dataset) - sampler.start) / sampler.num_replicas)  # type: ignore[arg-type]
         size = self.batch_size or 1
-        return cases // size if self.drop_last else math.ceil(cases / size)
+        return min(cases // size if self.drop_last else math.ceil(cases / size), len(self))  # a rehearsal cuts that
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
         sampler = self.sampler

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from safeddp import patches, ranks
+from safeddp import protections, ranks
 from safeddp.errors import DesyncError, LaunchError
-from safeddp.launcher import clusters, placement, rank, tasks, work
+from safeddp.launcher import clusters, devices, hooks, placement, rank, tasks, work
 from safeddp.launcher.blame import failure_of
 from safeddp.launcher.output import make_log_folder
 from safeddp.launcher.placement import Patience
@@ -29,10 +29,10 @@ def launch(
     nprocs: int | None = None,
     *,
     backend: str | None = None,
-    timeout: float | timedelta = 3600,
+    timeout: float | timedelta = placement.TIMEOUT,
     log_dir: str | os.PathLike[str] | None = None,
     disable: Iterable[str] = (),
-    warn_after: float | timedelta = 120,
+    warn_after: float | timedelta = placement.WARN_AFTER,
     join_timeout: float | timedelta = placement.JOIN_TIMEOUT,
     lost_after: float | timedelta = placement.LOST_AFTER,
     **spawn_options: Any,
@@ -69,18 +69,19 @@ def launch(
         if value != _SPAWN_DEFAULTS[name]:
             raise LaunchError(f"launch() supports only {name}={_SPAWN_DEFAULTS[name]!r}, not {value!r}. Leave it out.")
     work.check_worker(worker, args)
-    switched_off = patches.disabled(disable)
+    switched_off = protections.disabled(disable)
     patience = Patience.of(timeout=timeout, warn_after=warn_after, join_timeout=join_timeout, lost_after=lost_after)
+    hooks.jobs_begun += 1
     task = clusters.find_task(os.environ)
     if task is None or clusters.counts_nodes(task, os.environ):
         task = None
     elif ranks.world()[1] > 1:  # the script has called init, or made its own group
         return _run_here(lambda: _init(backend, patience, switched_off), worker, args)
 
-    gpus = torch.cuda.device_count()  # asks NVML, so this process opens no CUDA context
+    gpus = devices.gpu_count()
     shares_node = task is not None and task.place.local_size > 1
     count = 1 if shares_node else placement.rank_count(nprocs, gpus)
-    settings = placement.Settings(placement.choose_backend(backend, gpus, count), patience)
+    settings = _settings(backend, count, patience)
     if task is not None and task.place.world_size > 1:
         part = tasks.join(task, count, patience)
         if len(part.places) == 1:
@@ -97,9 +98,14 @@ def launch(
         packed = work.pack(worker, tuple(args))
         log_folder = make_log_folder(log_dir)
     with Job(log_folder) as job:
-        job.start(packed, part, settings, {**os.environ, **patches.disabling(switched_off)})
+        job.start(packed, part, settings, {**os.environ, **protections.disabling(switched_off)})
         del packed
         return job.wait()
+
+
+def _settings(backend: str | None, count: int, patience: Patience) -> placement.Settings:
+    chosen = placement.choose_backend(backend, devices.gpu_count(), count)
+    return placement.Settings("gloo" if hooks.virtual_gpus else chosen, patience)
 
 
 def _run_here(start: Callable[[], ranks.Context], worker: Any, args: Sequence[Any]) -> list[Any]:
@@ -120,9 +126,9 @@ def _run_here(start: Callable[[], ranks.Context], worker: Any, args: Sequence[An
 def init(
     *,
     backend: str | None = None,
-    timeout: float | timedelta = 3600,
+    timeout: float | timedelta = placement.TIMEOUT,
     disable: Iterable[str] = (),
-    warn_after: float | timedelta = 120,
+    warn_after: float | timedelta = placement.WARN_AFTER,
     join_timeout: float | timedelta = placement.JOIN_TIMEOUT,
     lost_after: float | timedelta = placement.LOST_AFTER,
 ) -> ranks.Context:
@@ -132,7 +138,7 @@ def init(
     set-up on exit.
     """
     patience = Patience.of(timeout=timeout, warn_after=warn_after, join_timeout=join_timeout, lost_after=lost_after)
-    return _init(backend, patience, patches.disabled(disable))
+    return _init(backend, patience, protections.disabled(disable))
 
 
 def _init(backend: str | None, patience: Patience, switched_off: frozenset[str]) -> ranks.Context:
@@ -143,8 +149,22 @@ def _init(backend: str | None, patience: Patience, switched_off: frozenset[str])
         place = placement.Placement(known.rank, known.world_size, known.local_rank, known.local_rank + 1)
         settings = placement.Settings(dist.get_backend(), patience)
         return start_in_this_process(tasks.Part([place], place.local_size), settings, switched_off)
-    settings = placement.Settings(placement.choose_backend(backend, torch.cuda.device_count(), 1), patience)
+    settings = _settings(backend, 1, patience)
     task = clusters.find_task(os.environ)
     if task is None or task.place.world_size == 1:
         return start_in_this_process(tasks.alone(1), settings, switched_off, dist.HashStore())
     return start_in_this_process(tasks.join(task, 1, patience), settings, switched_off)
+
+
+def init_if_rank(task: clusters.Task, backend: str | None = None, **seconds: Any) -> tuple[ranks.Context | None, bool]:
+    """For `safeddp run`: `init`, unless this task has several GPUs to itself. Also tell if each node has one task."""
+    patience = Patience.of(**seconds)
+    is_rank = task.starter is clusters.TORCHRUN or task.place.local_size > 1
+    count = 1 if is_rank else placement.rank_count(None, devices.gpu_count())
+    part = tasks.join(task, count, patience) if task.place.world_size > 1 else tasks.alone(count)
+    if len(part.places) > 1:
+        return None, True
+    hooks.jobs_begun += 1
+    store = None if part.meeting else dist.HashStore()
+    context = start_in_this_process(part, _settings(backend, 1, patience), protections.disabled(), store)
+    return context, part.meeting is None or part.places[0].node is not None

@@ -24,22 +24,26 @@ class Failure(NamedTuple):
     time: float
     summary: str  # completes "Rank 1 ..."
     details: str = ""
+    status: int = 1  # as a shell would give it
 
     @property
     def lost_a_peer(self) -> bool:
         return _LOST_PEER.search(self.details) is not None
 
     def error(self, rank: int) -> WorkerError:
-        return WorkerError(f"Rank {rank} {self.summary}.\n\n{self.details}".rstrip(), rank)
+        error = WorkerError(f"Rank {rank} {self.summary}.\n\n{self.details}".rstrip(), rank)
+        error._status = self.status
+        return error
 
 
 def failure_of(error: BaseException, stage: str = "") -> Failure:
     when, frames = time.monotonic(), error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") == __package__:
+    while frames and frames.tb_next and frames.tb_frame.f_globals.get("__package__") in (__package__, "safeddp.cli"):
         frames = frames.tb_next
     text = "".join(traceback.format_exception(type(error), error, frames)).rstrip()
     if isinstance(error, SystemExit):
-        return Failure(when, f"called exit({error.code!r}){stage}", text)
+        status = error.code if isinstance(error.code, int) and error.code else 1
+        return Failure(when, f"called exit({error.code!r}){stage}", text, status)
     return Failure(when, f"raised {type(error).__name__}", text)
 
 

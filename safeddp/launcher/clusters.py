@@ -46,6 +46,8 @@ SRUN = Starter(
     ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
 )
 REHEARSAL = Starter("safeddp rehearse", "NODE_RANK", "SAFEDDP_NODES", "", "", ("SAFEDDP_JOB",))
+JOB_VARIABLES = {name for each in (TORCHRUN, MPIRUN, HYDRA, SRUN) for name in each[1:5]}
+JOB_VARIABLES |= {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -16,6 +16,7 @@ from torch.utils.data import dataloader
 from safeddp import patches, ranks
 from safeddp.data.views import LoaderView
 from safeddp.errors import SafeDDPError
+from safeddp.launcher import hooks
 from safeddp.launcher.placement import device_index
 from safeddp.messages import user_line
 
@@ -28,7 +29,7 @@ def bind(local_rank: int) -> torch.device:
     return torch.device("cuda", index)
 
 
-def _gpu_named(device: Any) -> int | None:
+def gpu_named(device: Any) -> int | None:
     """Return the index of the GPU that an argument names, if it names one."""
     if isinstance(device, torch.Tensor):
         device = device.device
@@ -39,20 +40,46 @@ def _gpu_named(device: Any) -> int | None:
     return device if isinstance(device, int) and device >= 0 else None
 
 
+def gpu_count() -> int:
+    return hooks.virtual_gpus or torch.cuda.device_count()  # asks NVML, which opens no CUDA context
+
+
+def own_gpu() -> int:
+    """A CPU rank is held to the GPU that it would have, so that a fault shows before the cluster."""
+    place = ranks.context()
+    if place.device.type == "cuda":
+        return place.device.index
+    return place.local_rank % hooks.virtual_gpus if hooks.virtual_gpus else place.local_rank
+
+
+def _refuse(fault: str, remedy: str) -> NoReturn:
+    if hooks.on_wrong_gpu is not None:
+        hooks.on_wrong_gpu(user_line(), f"{fault} {remedy}")
+    raise SafeDDPError(f"{fault}\n  {user_line()}\n{remedy}")
+
+
+def require_present(device: Any, doing: str) -> None:
+    """Raise if `device` names a GPU that this process cannot see."""
+    index, count = gpu_named(device), gpu_count()
+    if index is not None and 0 < count <= index:
+        _refuse(
+            f"Rank {ranks.context().rank} {doing} GPU {index}, but sees only {count} on its node, counted from 0.",
+            "A rank in the whole job is no device index. Use safeddp.context().device.",
+        )
+
+
 def require_own(device: Any, doing: str = "selects") -> None:
     """Raise if `device` names a GPU that is not this rank's."""
-    index = _gpu_named(device)
-    place = ranks.assigned()
-    if index is None or place is None:
+    index, place = gpu_named(device), ranks.assigned()
+    if index is None or (place is not None and index == own_gpu()):
         return
-    # A CPU rank is held to the GPU that it would have, so that the fault shows before the cluster.
-    own = place.device.index if place.device.type == "cuda" else place.local_rank
-    if index != own:
-        has = f"its own is GPU {own}" if place.device.type == "cuda" else f"it is local rank {own}, running on the CPU"
-        raise SafeDDPError(
-            f"Rank {place.rank} {doing} GPU {index}, but {has}.\n  {user_line()}\n"
+    require_present(device, doing)
+    if place is not None:
+        has = f"its own is GPU {own_gpu()}" if gpu_count() else f"it is local rank {own_gpu()}, running on the CPU"
+        _refuse(
+            f"Rank {place.rank} {doing} GPU {index}, but {has}.",
             "Use safeddp.context().device in place of a fixed or computed index. If a rank is meant to use several "
-            "GPUs, pass disable=['own_gpu', 'collective_gpu']."
+            "GPUs, pass disable=['own_gpu', 'collective_gpu'].",
         )
 
 

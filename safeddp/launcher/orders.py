@@ -3,7 +3,7 @@
 import os
 import pickle
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +26,7 @@ class Orders:
     report_fd: int
     tracker_fd: int
     descriptors: list[int]  # those that the arguments refer to
+    before_rank: Callable[[], Any] | None
 
 
 def crash_file(folder: str, local_rank: int) -> str:

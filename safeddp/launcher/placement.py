@@ -12,7 +12,7 @@ from safeddp.errors import LaunchError
 from safeddp.messages import by_rank, name_ranks
 
 RUN_ID_PREFIX = "safeddp-"
-JOIN_TIMEOUT, LOST_AFTER = 600, 30
+TIMEOUT, WARN_AFTER, JOIN_TIMEOUT, LOST_AFTER = 3600, 120, 600, 30
 
 
 @dataclass(frozen=True)
@@ -30,8 +30,8 @@ class Placement:
 class Patience:
     """How long a job waits for a collective, before a notice, for a node to arrive, and for a silent one."""
 
-    timeout: timedelta
-    warn_after: timedelta
+    timeout: timedelta = timedelta(seconds=TIMEOUT)
+    warn_after: timedelta = timedelta(seconds=WARN_AFTER)
     join_timeout: timedelta = timedelta(seconds=JOIN_TIMEOUT)
     lost_after: timedelta = timedelta(seconds=LOST_AFTER)
 

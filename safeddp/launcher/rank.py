@@ -13,7 +13,7 @@ import torch.distributed as dist
 
 from safeddp import pickling
 from safeddp.errors import DesyncError, LaunchError, SafeDDPError
-from safeddp.launcher import crashes
+from safeddp.launcher import crashes, hooks
 from safeddp.launcher.blame import failure_of
 from safeddp.launcher.group import Group
 from safeddp.launcher.orders import Orders, crash_file, send
@@ -37,6 +37,9 @@ class _Refusal(BaseException):
 
 def main(orders: Orders, work: bytearray) -> None:
     _become_child(orders)
+    hooks.inside_rank = True
+    if orders.before_rank is not None:
+        orders.before_rank()
     # A file has no port to collide on, or for strangers to reach.
     store = orders.meeting or dist.FileStore(os.path.join(orders.folder, "store"), -1)
     group = Group(orders.place, orders.settings, store, _Supervisor(orders))

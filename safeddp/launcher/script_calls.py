@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from safeddp import patches, ranks
 from safeddp.errors import LaunchError
-from safeddp.launcher import clusters, meeting
+from safeddp.launcher import clusters, hooks, meeting
 from safeddp.launcher.devices import require_own
 from safeddp.launcher.group import Group
 from safeddp.messages import user_line
@@ -94,6 +94,11 @@ def _init(group: Group, original: Any, *args: Any, **kwargs: Any) -> None:
             action = "reopen"
     else:  # the script destroyed the group, so there is nothing to contradict
         action = "reopen" if asked[1:] == running[1:] else "replace"
+    if action == "replace" and hooks.virtual_gpus and asked.world_size > running.world_size:
+        raise LaunchError(  # its address is the real cluster's, and nobody would come
+            f"The script asks for {asked.world_size} ranks, but the rehearsal has {running.world_size}.\n"
+            f"  {user_line()}\nMake --gpus and --nodes agree with the script's own flags."
+        )
     group.backend, group.timeout = asked.backend, timeout
     if action == "absorb":
         if call.get("timeout"):

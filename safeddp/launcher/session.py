@@ -9,7 +9,7 @@ from contextlib import ExitStack, contextmanager
 import torch
 import torch.distributed as dist
 
-from safeddp import limits, patches, ranks
+from safeddp import limits, patches, protections, ranks
 from safeddp.checkpoint.allowed import plain_data_allowed
 from safeddp.checkpoint.weights import empty_loads_warn
 from safeddp.data import passes
@@ -102,7 +102,7 @@ def start_in_this_process(
         # What is set stands, but for the numbers that change where another node's task runs several ranks.
         changed = ("RANK", "WORLD_SIZE") if part.meeting else ()
         given = {name: value for name, value in given.items() if name not in os.environ or name in changed}
-        stack.enter_context(patches.environment({**given, **patches.disabling(disabled)}))
+        stack.enter_context(patches.environment({**given, **protections.disabling(disabled)}))
         _divide_threads(stack, part.cpu_sharers)
         context = stack.enter_context(session(group, device))
         stack.callback(atexit.unregister, _leave)

@@ -22,7 +22,7 @@ import torch
 
 from safeddp import limits, network, pickling
 from safeddp.errors import SafeDDPError
-from safeddp.launcher import janitor, meeting, placement, stopping
+from safeddp.launcher import hooks, janitor, meeting, placement, stopping
 from safeddp.launcher.blame import Failure, describe_death, verdict
 from safeddp.launcher.children import Rank
 from safeddp.launcher.orders import Orders, crash_file
@@ -128,6 +128,7 @@ class Job:
                 report_fd,
                 self._tracker_fd,
                 work.descriptors,
+                hooks.before_rank,
             )
             pending.append((process, orders))
         for process, orders in pending:
@@ -227,7 +228,7 @@ class Job:
         if rank.outcome.finished:
             warn(f"Rank {rank.outcome.rank} finished its work, and then {summary}.")
         elif rank.outcome.failure is None:
-            rank.outcome.failure = Failure(time.monotonic(), summary, stack)
+            rank.outcome.failure = Failure(time.monotonic(), summary, stack, code if code > 0 else 128 - code)
 
     def _kill_ranks(self) -> None:
         left = [rank for rank in self._ranks if not rank.over]

@@ -13,6 +13,7 @@ import pytest
 from tests.helpers import ROOT, wait_until
 
 UNSHARE = ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-x", "PYTHONPATH"]
 ADDRESSES = ["10.231.0.1", "10.231.0.2"]
 
 

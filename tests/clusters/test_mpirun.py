@@ -3,9 +3,8 @@
 import pytest
 
 from tests.clusters import machines
+from tests.clusters.machines import MPIRUN
 from tests.clusters.outcomes import JOB, check_healthy, check_report
-
-MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-x", "PYTHONPATH"]
 
 
 @pytest.fixture(autouse=True)

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 import safeddp
-from safeddp import patches
+from safeddp import patches, protections
 from tests.helpers import caught_warnings, failure, run_python, write_script
 
 pytestmark = pytest.mark.internals
@@ -47,7 +47,7 @@ def survey(local_rank, queue, written, shared, model):
         "large": torch.arange(5_000_000),
         "listening": {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"},
         "folder_mode": os.stat(multiprocessing.util.get_temp_dir()).st_mode & 0o777,
-        "off": set(patches.TABLE) - set(patches.applied()),
+        "off": set(protections.TABLE) - set(patches.applied()),
         "nested": failure(safeddp.launch, print),
     }
 
@@ -83,7 +83,7 @@ def test_one_job_from_end_to_end(tmp_path, monkeypatch, capsys):
     assert found["env"].items() >= {**expected, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}.items()
     assert (found["rank_at_import"], found["threads"]) == ("0", 1)
     assert (found["listening"], found["folder_mode"]) == ({"127.0.0.1"}, 0o700)
-    assert found["off"] == {"thread_gpu", "stop_signals"}  # the second waits for should_stop()
+    assert found["off"] == {"thread_gpu", "stop_signals", "mp_spawn"}  # for should_stop(), and for the command
     assert "inside a rank" in found["nested"]
 
     assert sorted(queue.get(timeout=5) for _ in range(3)) == [0, 1, 2]

@@ -1,0 +1,6 @@
+"""`python -m safeddp`."""
+
+from safeddp.cli.main import main
+
+if __name__ == "__main__":
+    main()

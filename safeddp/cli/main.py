@@ -1,0 +1,109 @@
+"""The commands and their flags."""
+
+import argparse
+import math
+import sys
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from safeddp.cli.scripts import Script
+from safeddp.errors import LaunchError
+
+_SECONDS = {
+    "timeout": "that a collective may wait (3600)",
+    "warn_after": "that a rank may keep others waiting before a notice (120)",
+    "join_timeout": "that the job waits for its nodes to arrive (600)",
+    "lost_after": "for which a node may be unreachable (30)",
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: {message}. See {self.prog} --help.\n")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _count_or_auto(text: str) -> int | str:
+    return text if text == "auto" else _count(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
+
+
+def _add_script_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--nprocs",
+        type=_count_or_auto,
+        metavar="N",
+        help="run the script once per rank, as torchrun does; 'auto' is one per GPU. Leave it out if the script spawns",
+    )
+    parser.add_argument("--backend", choices=["nccl", "gloo"], help="by default NCCL with GPUs, and else gloo")
+    parser.add_argument("--log-dir", "--log_dir", metavar="DIR", help="a folder for one log per rank")
+    parser.add_argument("--disable", action="append", metavar="NAMES", help="protections to switch off, with commas")
+    for name, text in _SECONDS.items():
+        parser.add_argument(f"--{name.replace('_', '-')}", type=_seconds, metavar="S", help=f"seconds {text}")
+    parser.add_argument("-m", dest="is_module", action="store_true", help="the script is a module, as with python -m")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, and then its own arguments")
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
+    parser = _Parser(prog="safeddp", description="Distributed training for MONAI that names what goes wrong.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="{run,rehearse,doctor}")
+
+    def add(name: str, usage: str, text: str) -> argparse.ArgumentParser:
+        return commands.add_parser(name, usage=f"%(prog)s {usage}", help=text, description=text, allow_abbrev=False)
+
+    tail = "[options] script.py [its arguments]"
+    _add_script_options(add("run", tail, "Run an unedited script with all protections on."))
+    rehearse = add("rehearse", f"--gpus N {tail}", "Find a GPU script's faults on CPU ranks with virtual GPUs.")
+    rehearse.add_argument("--gpus", type=_count, required=True, metavar="N", help="virtual GPUs on each node")
+    rehearse.add_argument(
+        "--nodes",
+        type=_count,
+        default=1,
+        metavar="M",
+        help="nodes; {node} in the script's arguments is each one's index",
+    )
+    rehearse.add_argument("--steps", type=_count, metavar="K", help="cut each pass over a loader to about K batches")
+    _add_script_options(rehearse)
+    doctor = add("doctor", "[--json]", "Describe this machine and test two ranks on it, for a bug report.")
+    doctor.add_argument("--json", action="store_true", help="print the same as JSON")
+    return parser, commands.choices
+
+
+def main(argv: Sequence[str] | None = None) -> NoReturn:
+    parser, commands = _parsers()
+    args, unknown = parser.parse_known_args(argv)
+    if unknown:
+        commands[args.command].error(f"unknown option {unknown[0]} (the script's own go after its name)")
+    if args.command == "doctor":
+        from safeddp.cli import doctor
+
+        sys.exit(doctor.main(args.json))
+    words = args.script[args.script[:1] == ["--"] :]
+    if not words:
+        commands[args.command].error("no script is named")
+    script = Script(words[0], args.is_module, words[1:])
+    names = ("backend", "log_dir", *_SECONDS)
+    options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
+    try:
+        script.require()
+        from safeddp.cli import rehearse, run
+
+        run.switch_off(args.disable or [])
+        if args.command == "rehearse":
+            sys.exit(rehearse.main(script, args.nprocs, options, args.gpus, args.nodes, args.steps))
+    except LaunchError as error:
+        parser.exit(2, f"safeddp {args.command}: {error}\n")
+    sys.exit(run.main(script, args.nprocs, options))

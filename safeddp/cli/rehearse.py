@@ -1,0 +1,97 @@
+"""`safeddp rehearse`: one process for each node runs the script as `safeddp run` does, with virtual GPUs."""
+
+import ctypes
+import os
+import pickle
+import secrets
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from safeddp.cli import run
+from safeddp.cli.scripts import Script, supply_flags
+from safeddp.errors import LaunchError
+from safeddp.imports import after_import
+from safeddp.launcher import clusters, hooks
+from safeddp.rehearsal import findings
+from safeddp.rehearsal.stage import Plan, set_up
+
+NODE_FLAGS = ("--node_rank", "--node-rank", "--nr", "--machine_rank", "--machine-rank", "--rank")
+NODES_FLAGS = ("--nnodes", "--nodes", "--num_nodes", "--num-nodes", "--num_machines", "--world_size", "--world-size")
+STRAGGLER_SECONDS = 10  # after one node has failed; the others usually hear of it, and end by themselves
+_PR_SET_PDEATHSIG = 1
+_NODE = "import pickle, sys; sys.path[:] = sys.argv[2:]; from safeddp.cli.rehearse import node; node(sys.argv[1])"
+
+
+def node(orders_path: str) -> None:
+    plan, script, nprocs, options = pickle.loads(Path(orders_path).read_bytes())
+    if sys.platform == "linux":
+        ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    index = os.environ[clusters.REHEARSAL.rank]
+    script = script._replace(arguments=[word.replace("{node}", index) for word in script.arguments])
+    if nprocs is None and plan.nodes > 1:
+        values = {NODE_FLAGS: int(index), NODES_FLAGS: plan.nodes}
+        supply_flags(values, lambda flag: print(f"safeddp: node {index} gets {flag}", file=sys.stderr))
+    hooks.virtual_gpus, hooks.before_rank = plan.gpus, partial(set_up, plan)
+    try:
+        with after_import("torch", lambda torch: set_up(plan)):
+            run.start(script, nprocs, options)
+    except Exception as error:
+        findings.record_error(plan.folder, error)
+        sys.exit(run.show(error))
+    finally:
+        if hooks.jobs_begun:
+            Path(plan.folder, "begun").touch()
+
+
+def _wait(nodes: list["subprocess.Popen[bytes]"]) -> int:
+    """Return the status of the first node that failed, or 0."""
+    status, deadline = 0, float("inf")
+    while True:
+        codes = [each.poll() for each in nodes]
+        if not status and any(codes):
+            status, deadline = next(filter(None, codes)), time.monotonic() + STRAGGLER_SECONDS
+        if None not in codes or time.monotonic() > deadline:
+            return status if status >= 0 else 128 - status
+        time.sleep(0.05)
+
+
+def main(
+    script: Script, nprocs: int | str | None, options: dict[str, Any], gpus: int, nodes: int, steps: int | None
+) -> int:
+    if isinstance(nprocs, int) and nprocs > gpus and options.get("backend") != "gloo":
+        raise LaunchError(f"--nprocs is {nprocs}, but NCCL needs one GPU per rank and --gpus is {gpus}.")
+    print(
+        f"safeddp: rehearsing on {nodes} node(s) of {gpus} virtual GPU(s). The script really runs, so it WILL WRITE "
+        "its own output files, and may overwrite a real run's checkpoints and logs.",
+        file=sys.stderr,
+        flush=True,
+    )
+    inherited = {name: value for name, value in os.environ.items() if name not in clusters.JOB_VARIABLES}
+    env = {**inherited, "CUDA_VISIBLE_DEVICES": "", "SAFEDDP_NODES": str(nodes), "SAFEDDP_JOB": secrets.token_hex(8)}
+    started: list[subprocess.Popen[bytes]] = []
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    with tempfile.TemporaryDirectory(prefix="safeddp-rehearsal-", ignore_cleanup_errors=True) as folder:
+        orders = Path(folder, "orders")
+        orders.write_bytes(pickle.dumps((Plan(folder, gpus, nodes, steps), script, nprocs, options)))
+        try:
+            for index in range(nodes):
+                command = [sys.executable, "-c", _NODE, str(orders), *sys.path]
+                started.append(subprocess.Popen(command, env={**env, clusters.REHEARSAL.rank: str(index)}))
+            status = _wait(started)
+        except KeyboardInterrupt:
+            status = findings.INTERRUPTED
+        finally:
+            for process in started:
+                process.kill()
+                process.wait()
+        found = findings.read(folder)
+        if not Path(folder, "begun").exists() and status != findings.INTERRUPTED:
+            found.append(findings.Finding("note" if status else "fault", "", run.NO_RANKS))
+    print(findings.summary(found, status), file=sys.stderr)
+    return status or int(any(each.kind == "fault" for each in found))

@@ -1,0 +1,92 @@
+"""What is wrong with a machine, and what its user can do about it without sudo. A pure function of the facts."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+SUPPORTED = {"torch": ((2, 8), (2, 14)), "monai": ((1, 5), (1, 6))}
+GIB = 2**30
+
+
+class Problem(NamedTuple):
+    problem: str
+    remedy: str
+
+
+def _of_versions(versions: dict[str, Any]) -> Iterator[Problem]:
+    for name, (oldest, newest) in SUPPORTED.items():
+        found = tuple(map(int, re.findall(r"\d+", versions[name] or "")[:2]))
+        if not oldest <= found <= newest:
+            wanted = f"{name}>={oldest[0]}.{oldest[1]},<{newest[0]}.{newest[1] + 1}"
+            state = f"{versions[name]} is not supported" if found else "is not installed"
+            yield Problem(f"{name} {state}.", f"In a virtual environment, run: pip install '{wanted}'")
+
+
+def _of_gpus(gpus: dict[str, Any], settings: dict[str, str]) -> Iterator[Problem]:
+    if gpus["on_node"] and not gpus["visible"]:
+        if gpus["cuda"] is None:
+            remedy = "This torch has no CUDA. Install a CUDA build in your environment."
+        elif "CUDA_VISIBLE_DEVICES" in settings:
+            remedy = "Ask the scheduler for GPUs, or correct CUDA_VISIBLE_DEVICES."
+        else:
+            remedy = "Ask the scheduler for GPUs, or install a torch built for the CUDA version that nvidia-smi shows."
+        yield Problem("The node has GPUs, but torch sees none.", remedy)
+    modes = {each["compute_mode"].lower() for each in gpus["on_node"]}
+    if "exclusive_process" in modes:
+        yield Problem(
+            "A GPU is in exclusive mode, so it admits one process.",
+            "Use no CUDA before launch or in loader workers, and no more ranks than GPUs.",
+        )
+    if "prohibited" in modes:
+        yield Problem("A GPU's compute mode is Prohibited.", "Leave it out of CUDA_VISIBLE_DEVICES.")
+
+
+def _of_limits(limits: dict[str, Any], gpus: int) -> Iterator[Problem]:
+    def below(name: str, least: int) -> bool:
+        return limits[name] is not None and limits[name] < least
+
+    if below("open_files_hard", 4096):
+        yield Problem(
+            f"A process may open only {limits['open_files_hard']} files, which stock DataLoaders use up.",
+            "Use launch or setup_sharing(), whose batches need none. Look for `ulimit -n` in your ~/.bashrc.",
+        )
+    if below("max_map_count", 65530):
+        yield Problem("vm.max_map_count is below Linux's default.", "Keep loss.item(), not tensors, across steps.")
+    if below("shm_free_bytes", GIB):
+        yield Problem(
+            "/dev/shm has less than 1 GiB free. safeddp's loaders need none, but NCCL does.",
+            "If NCCL fails to start, set NCCL_SHM_DISABLE=1, or start the container with a larger --shm-size.",
+        )
+    if below("file_size_bytes", 64 * GIB):
+        yield Problem(
+            "`ulimit -f` limits files, and so batches, caches and checkpoints too.",
+            'Run `ulimit -f "$(ulimit -Hf)"`, or keep those below it.',
+        )
+    if below("free_memory_bytes", 4 * GIB * max(gpus, 1)):
+        yield Problem(
+            "Less than 4 GiB of memory is free for each rank.",
+            "Ask the scheduler for more (--mem), lower num_workers, or cache with SharedCacheDataset.",
+        )
+    if below("usable_cpus", 2 * gpus):
+        yield Problem(
+            f"{gpus} GPUs have {limits['usable_cpus']} CPUs to load their data.",
+            "Ask the scheduler for more (--cpus-per-task), or give mpirun --bind-to none.",
+        )
+
+
+def problems(facts: dict[str, Any]) -> Iterator[Problem]:
+    yield from _of_versions(facts["versions"])
+    yield from _of_gpus(facts["gpus"], facts["settings"])
+    if "error" in facts["cluster"]:
+        yield Problem("The cluster's variables cannot be used.", facts["cluster"]["error"])
+    yield from _of_limits(facts["limits"], facts["gpus"]["visible"])
+    if broken := [name for name, state in facts["protections"].items() if state == "broken"]:
+        yield Problem(
+            f"These protections do not work here: {', '.join(broken)}.", "Install supported versions with pip."
+        )
+    if not facts["self_test"]["passed"]:
+        yield Problem(
+            "The self-test failed.",
+            "Check that TMPDIR is a local folder that you can write, unset GLOO_SOCKET_IFNAME and NCCL_SOCKET_IFNAME, "
+            "and run with NCCL_DEBUG=WARN. If it still fails, put this report in a bug report.",
+        )

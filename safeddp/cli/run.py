@@ -1,0 +1,135 @@
+"""`safeddp run`."""
+
+import contextlib
+import os
+import sys
+from collections.abc import Callable
+from concurrent import futures
+from functools import partial
+from typing import Any
+
+import safeddp
+from safeddp import protections
+from safeddp.cli.scripts import Script, supply_flags
+from safeddp.errors import LaunchError, SafeDDPError
+from safeddp.imports import after_import
+from safeddp.launcher import clusters, hooks
+
+LOCAL_RANK_FLAGS = ("--local_rank", "--local-rank")
+NO_RANKS = (
+    "The script started no ranks through mp.spawn or safeddp.launch. If it is written for torchrun, pass --nprocs; "
+    "if it has a flag such as --distributed, pass that."
+)
+
+
+def switch_off(names: list[str]) -> None:
+    os.environ.update(protections.disabling(protections.disabled(names)))
+
+
+def _as_rank(local_rank: int, script: Script, options: dict[str, Any]) -> None:
+    if flag := script.flag_read_by_hand(LOCAL_RANK_FLAGS):
+        script = script._replace(arguments=[f"{flag}={local_rank}", *script.arguments])
+    supply_flags({LOCAL_RANK_FLAGS: local_rank})
+    take_over_spawn(options)
+    script.execute()
+
+
+class _Running:
+    """What `mp.spawn(join=False)` returns, as far as scripts use it."""
+
+    def __init__(self, job: Callable[[], Any]) -> None:
+        self._future = futures.ThreadPoolExecutor(1).submit(job)
+
+    def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
+        done = bool(futures.wait([self._future], timeout).done)
+        if done:
+            self._future.result()
+        return done
+
+
+def take_over_spawn(options: dict[str, Any], own_rank: contextlib.ExitStack | None = None) -> None:
+    """`own_rank` undoes the set-up of a task that was taken for a rank, and turns out to start its node's."""
+    import torch
+
+    from safeddp import patches
+
+    def start_processes(
+        original: Any, fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *_: Any, **__: Any
+    ) -> Any:
+        if hooks.inside_rank:
+            raise LaunchError("This script spawns its own ranks. Leave --nprocs out.")
+        if nprocs == 0:
+            raise LaunchError(
+                "The script spawns 0 ranks, so nothing would run. It probably counts the GPUs, and none is visible. To "
+                "try it without any, use: safeddp rehearse --gpus 2"
+            )
+        if own_rank is not None:
+            own_rank.close()
+        job = partial(safeddp.launch, fn, tuple(args), nprocs, **options)
+        if not join:
+            return _Running(job)
+        job()
+        return None
+
+    patches.apply("mp_spawn", lambda: patches.wrapped(torch.multiprocessing, "start_processes", start_processes))
+
+
+def _once(script: Script, options: dict[str, Any]) -> None:
+    def protect(torch: Any) -> None:
+        take_over_spawn(options)
+        safeddp.setup_sharing()
+
+    # Not before the script imports torch, which reads variables that the script may set first.
+    with after_import("torch", protect):
+        script.execute()
+
+
+def _as_task(script: Script, options: dict[str, Any], task: clusters.Task) -> None:
+    from safeddp.launcher.api import init_if_rank
+
+    context, has_node = init_if_rank(task, **{name: value for name, value in options.items() if name != "log_dir"})
+    if context is None:
+        _once(script, options)
+        return
+    with contextlib.ExitStack() as own_rank:
+        own_rank.enter_context(context)
+        take_over_spawn(options, own_rank if has_node else None)
+        _as_rank(context.local_rank, script, options)
+
+
+def start(script: Script, nprocs: int | str | None, options: dict[str, Any]) -> None:
+    if nprocs is not None:
+        safeddp.launch(_as_rank, (script, options), None if nprocs == "auto" else int(nprocs), **options)
+        return
+    task = clusters.find_task(os.environ)
+    if task is None or task.starter is clusters.REHEARSAL or clusters.counts_nodes(task, os.environ):
+        _once(script, options)
+    else:
+        _as_task(script, options, task)
+
+
+def show(error: Exception) -> int:
+    """Print an error as Python would, less safeddp's own frames, and return the exit status."""
+    frames = error.__traceback__
+    while frames is not None and str(frames.tb_frame.f_globals.get("__name__")).startswith(("safeddp.", "runpy")):
+        frames = frames.tb_next
+    if isinstance(error, SafeDDPError) and (frames is None or not isinstance(error, LaunchError)):
+        print(f"safeddp.errors.{type(error).__name__}: {error}", file=sys.stderr)
+    else:
+        sys.excepthook(type(error), error.with_traceback(frames), frames)
+    sys.last_value = error  # as Python sets it, for what runs at exit
+    return int(getattr(error, "_status", 1)) if isinstance(error, SafeDDPError) else 1
+
+
+def main(script: Script, nprocs: int | str | None, options: dict[str, Any]) -> int:
+    try:
+        start(script, nprocs, options)
+    except Exception as error:
+        status = show(error)
+        if isinstance(error, SafeDDPError):
+            return status
+    else:
+        status = 0
+    if not hooks.jobs_begun:
+        print(f"safeddp: {NO_RANKS}", file=sys.stderr)
+    return status

@@ -1,0 +1,89 @@
+"""Running a script or module in this process as `python` would, and giving it the flags that it expects."""
+
+import argparse
+import ast
+import builtins
+import importlib.machinery
+import os
+import pkgutil
+import runpy
+import sys
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from safeddp.errors import LaunchError
+
+_replaced_mains: list[ModuleType] = []  # kept, since their code is still running
+
+
+class Script(NamedTuple):
+    name: str
+    is_module: bool
+    arguments: list[str]
+
+    def require(self) -> None:
+        if self.is_module:
+            top = self.name.partition(".")[0]  # looking further would run the package
+            finders = (finder.find_spec(top, None) for finder in sys.meta_path)
+            if not top or not (importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or any(finders)):
+                raise LaunchError(f"there is no module named {self.name!r}.")
+        elif not os.path.exists(self.name):
+            hint = " Name the script alone, without python." if self.name.startswith("python") else ""
+            raise LaunchError(f"the script {self.name!r} does not exist.{hint}")
+        elif not os.access(self.name, os.R_OK):
+            raise LaunchError(f"the script {self.name!r} cannot be read.")
+
+    def execute(self) -> None:
+        main = ModuleType("__main__")
+        vars(main).update(__builtins__=builtins, __annotations__={}, __cached__=None)
+        _replaced_mains.append(sys.modules["__main__"])
+        sys.modules["__main__"] = sys.modules["__mp_main__"] = main  # a spawned process pickles under the second name
+        sys.argv = [self.name, *self.arguments]
+        run_module = runpy._run_module_as_main  # type: ignore[attr-defined]  # what python -m itself calls
+        if self.is_module:
+            _look_first_in(os.getcwd())
+            run_module(self.name)
+        elif pkgutil.get_importer(self.name) is not None:  # a folder or zip file with a __main__.py
+            _look_first_in(os.path.abspath(self.name))
+            run_module("__main__", alter_argv=False)
+        else:
+            path = main.__file__ = os.path.abspath(self.name)
+            main.__loader__ = importlib.machinery.SourceFileLoader("__main__", path)
+            _look_first_in(os.path.dirname(os.path.realpath(path)))
+            exec(compile(Path(path).read_bytes(), path, "exec", dont_inherit=True), vars(main))
+
+    def flag_read_by_hand(self, flags: tuple[str, ...]) -> str | None:
+        """Return the first of `flags` that a script without argparse spells out, as for click or sys.argv."""
+        try:
+            source = Path(self.name).read_bytes() if not self.is_module else b""
+            texts = {each.value for each in ast.walk(ast.parse(source)) if isinstance(each, ast.Constant)}
+        except (OSError, SyntaxError, ValueError):
+            return None
+        return None if b"add_argument" in source else next((each for each in flags if {each, f"{each}="} & texts), None)
+
+
+def _look_first_in(folder: str) -> None:
+    if not getattr(sys.flags, "safe_path", False):
+        own = str(Path(__file__).parents[2])
+        sys.path[0] = folder
+        if own not in sys.path:  # safeddp was found in the folder that this has replaced, and the ranks need it
+            sys.path.append(own)
+
+
+def supply_flags(values: Mapping[tuple[str, ...], int], on_supplied: Callable[[str], Any] = id) -> None:
+    """Give the script's argument parser each value, under whichever of its spellings that parser has."""
+    original = argparse.ArgumentParser.parse_known_args
+
+    def parse_known_args(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
+        if args is None or list(args) == sys.argv[1:]:
+            for spellings, value in values.items():
+                flag = next((each for each in spellings if each in parser._option_string_actions), None)
+                if flag and not any(word.partition("=")[0] in spellings for word in sys.argv[1:]):
+                    sys.argv.insert(1, f"{flag}={value}")  # there, for processes that import the script again
+                    on_supplied(sys.argv[1])
+            args = sys.argv[1:]
+        return original(parser, args, namespace)
+
+    argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign, assignment]

@@ -1,0 +1,1 @@
+"""Running a GPU script on CPU ranks. Only `safeddp rehearse` imports this."""

@@ -1,0 +1,110 @@
+"""`--steps`: cutting each pass over a loader short, so that equal lengths stay equal and unequal ones unequal."""
+
+import contextlib
+import fcntl
+import itertools
+import json
+import os
+import sys
+import time
+import traceback
+import zlib
+from collections.abc import Collection, Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from safeddp import patches, ranks
+from safeddp.messages import is_library, user_line
+from safeddp.rehearsal import findings
+
+PEER_SECONDS = 2  # for the other ranks to make the same loader, so that the longer pass stays the longer
+LONGEST_WALK = 10**6  # batches of indices to skip, to reach the last
+
+
+def cut_lengths(decided: Mapping[int, int], lengths: Collection[int], steps: int) -> dict[int, int]:
+    """Add the number of steps for each of `lengths` to those that are `decided` already, giving each its own."""
+    result = dict(decided)
+    for length in sorted(set(lengths) - set(decided)):
+        fitting = itertools.chain(range(steps, length + 1), range(min(steps, length), 0, -1))
+        result[length] = next((each for each in fitting if each not in result.values()), length)
+    return result
+
+
+class _Ledger:
+    """What the ranks know of the loaders made at one place in the script. A file, since some ranks may make none."""
+
+    def __init__(self, folder: str, steps: int) -> None:
+        frames = traceback.walk_stack(sys._getframe())
+        place = [(frame.f_code.co_filename, line) for frame, line in frames if not is_library(frame)]
+        self._path, self._steps = os.path.join(folder, f"loader-{zlib.crc32(repr(place).encode())}"), steps
+        self._known: dict[int, int] = {}
+
+    @contextlib.contextmanager
+    def _opened(self) -> Iterator[dict[str, Any]]:
+        with open(self._path, "a+") as file:
+            fcntl.flock(file, fcntl.LOCK_EX)
+            file.seek(0)
+            content = json.loads(file.read() or '{"lengths": {}, "cuts": []}')
+            yield content
+            file.truncate(0)
+            json.dump(content, file)
+
+    def post(self, length: int) -> None:
+        with self._opened() as content:
+            content["lengths"][str(ranks.context().rank)] = length
+
+    def steps(self, length: int) -> int:
+        deadline = time.monotonic() + PEER_SECONDS
+        while length not in self._known:
+            with self._opened() as content:
+                if content["cuts"] or len(content["lengths"]) >= ranks.world()[1] or time.monotonic() > deadline:
+                    self._known = cut_lengths(
+                        dict(content["cuts"]), [length, *content["lengths"].values()], self._steps
+                    )
+                    content["cuts"] = list(self._known.items())
+            time.sleep(0 if length in self._known else 0.05)
+        return self._known[length]
+
+
+class _Cut:
+    """A loader's first batches of indices and its last, which may be smaller on some ranks."""
+
+    def __init__(self, batches: Any, ledger: _Ledger) -> None:
+        self._batches, self._ledger = batches, ledger
+
+    def __len__(self) -> int:
+        return self._ledger.steps(len(self._batches))
+
+    def __iter__(self) -> Iterator[Any]:
+        if len(self._batches) > LONGEST_WALK:
+            yield from itertools.islice(self._batches, len(self))
+            return
+        batches = list(itertools.islice(self._batches, LONGEST_WALK))
+        yield from batches[: len(self) - 1]
+        yield from batches[max(len(self), 1) - 1 :][-1:]
+
+
+@contextlib.contextmanager
+def passes_cut(folder: str, steps: int) -> Iterator[None]:
+    whole: Any = vars(DataLoader)["_index_sampler"].fget
+
+    def init(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        with contextlib.suppress(TypeError, NotImplementedError):  # from a sampler with no length
+            if not isinstance(loader.dataset, IterableDataset):
+                length, loader._safeddp_ledger = len(whole(loader)), _Ledger(folder, steps)
+                loader._safeddp_ledger.post(length)
+                return
+        text = "This loader's length is unknown, so --steps leaves it whole: a cut could hide uneven ranks."
+        findings.record(folder, "note", user_line(), text)
+
+    def index_sampler(loader: Any) -> Any:
+        ledger = getattr(loader, "_safeddp_ledger", None)
+        return whole(loader) if ledger is None else _Cut(whole(loader), ledger)
+
+    with (
+        patches.wrapped(DataLoader, "__init__", init),
+        patches.replaced(DataLoader, "_index_sampler", property(index_sampler)),
+    ):
+        yield

@@ -1,0 +1,49 @@
+"""Setting up each process of a rehearsal: the script's own, its ranks, and their spawned loader workers."""
+
+import os
+import warnings
+from contextlib import ExitStack
+from functools import partial
+from multiprocessing import spawn
+from typing import Any, NamedTuple
+
+from safeddp import messages
+from safeddp.launcher import hooks
+from safeddp.rehearsal import findings
+
+_ABOUT_MISSING_CUDA = r".*(CUDA is not available|no accelerator is found|Disabling autocast)"
+
+_changes = ExitStack()  # never closed: a process of a rehearsal does nothing else
+
+
+class Plan(NamedTuple):
+    folder: str  # which all of the rehearsal's processes share
+    gpus: int
+    nodes: int
+    steps: int | None
+
+
+class _SetsUpWhenUnpickled:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+
+    def __reduce__(self) -> Any:
+        return set_up, (self._plan,)
+
+
+def set_up(plan: Plan) -> None:
+    from safeddp import patches
+    from safeddp.rehearsal import cuts, namespaces, tensors
+
+    def preparation(original: Any, name: str) -> Any:  # a spawned process unpickles it before it imports the script
+        return {**original(name), "safeddp": _SetsUpWhenUnpickled(plan)}
+
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    hooks.virtual_gpus, hooks.on_wrong_gpu = plan.gpus, partial(findings.record, plan.folder, "fault")
+    messages.listeners.append(partial(findings.record, plan.folder, "warning"))
+    warnings.filterwarnings("ignore", _ABOUT_MISSING_CUDA)
+    _changes.enter_context(patches.wrapped(spawn, "get_preparation_data", preparation))
+    _changes.enter_context(namespaces.virtual_for_scripts())
+    _changes.enter_context(tensors.kept_on_cpu())
+    if plan.steps is not None:
+        _changes.enter_context(cuts.passes_cut(plan.folder, plan.steps))
