@@ -10,9 +10,9 @@ from pathlib import Path
 
 import psutil
 import torch
-from bench_loader import KEYS, LOAD, scans
 from monai import transforms as T
 from monai.data import CacheDataset, DataLoader
+from scans import KEYS, LOAD, scans
 
 import safeddp
 

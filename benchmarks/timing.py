@@ -14,6 +14,7 @@ def interleave(contenders, rounds):
 
 
 def ratio(numerators, denominators):
-    """Return the median of the rounds' ratios, with their range."""
+    """Return the median of the rounds' ratios, with their range, or their quartiles where there are 20 or more."""
     ratios = [top / bottom for top, bottom in zip(numerators, denominators, strict=True)]
-    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f}-{max(ratios):.2f})"
+    low, *_, high = statistics.quantiles(ratios) if len(ratios) >= 20 else (min(ratios), max(ratios))
+    return f"{statistics.median(ratios):.2f} ({low:.2f}-{high:.2f})"

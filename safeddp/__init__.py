@@ -8,6 +8,7 @@ from safeddp.errors import CheckpointError, DesyncError, LaunchError, SafeDDPErr
 if TYPE_CHECKING:
     from safeddp.checkpoint.state import load_checkpoint, save_checkpoint
     from safeddp.checkpoint.weights import LoadReport, load_weights
+    from safeddp.data.cache import SharedCacheDataset
     from safeddp.data.loaders import eval_loader, train_loader
     from safeddp.data.sharing import SharingReport, setup_sharing
     from safeddp.evaluation.gathering import gather
@@ -27,6 +28,7 @@ __all__ = [
     "LoadReport",
     "SafeDDPError",
     "SafeDDPWarning",
+    "SharedCacheDataset",
     "SharingReport",
     "WorkerError",
     "aggregate",
@@ -52,6 +54,7 @@ __all__ = [
 _HOMES = {
     "checkpoint.state": ("load_checkpoint", "save_checkpoint"),
     "checkpoint.weights": ("LoadReport", "load_weights"),
+    "data.cache": ("SharedCacheDataset",),
     "data.loaders": ("eval_loader", "train_loader"),
     "data.sharing": ("SharingReport", "setup_sharing"),
     "evaluation.gathering": ("gather",),

@@ -64,6 +64,10 @@ TABLE = {
         "`SyncBatchNorm.convert_sync_batchnorm`, and `SyncBatchNorm` layers given to DDP",
         "They become safeddp's layers, which take MetaTensors and run on CPU too.",
     ),
+    "plain_losses": Entry(
+        "calls of MONAI's and torch's own loss classes",
+        "They compute on plain tensors, which is faster, and the result gets the metadata back.",
+    ),
     "loader_shutdown": Entry(
         "the clean-up of an abandoned DataLoader iterator",
         "It no longer holds an exception back for 5 s per busy worker.",

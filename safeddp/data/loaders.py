@@ -12,9 +12,9 @@ from monai.data import DataLoader, list_data_collate
 from torch.utils.data import IterableDataset
 
 from safeddp import ranks
-from safeddp.data.samples import SeededDataset, SeededIndices, ShowRealDataset
+from safeddp.data.samples import SeededDataset, SeededIndices, show_real_dataset
 from safeddp.data.shares import EvalSampler, TrainSampler
-from safeddp.data.views import LoaderView
+from safeddp.data.views import LoaderView, WorkerInit
 from safeddp.errors import CheckpointError, SafeDDPError
 from safeddp.messages import by_rank, warn
 
@@ -34,7 +34,7 @@ class TrainLoader(DataLoader):
         view: Any = LoaderView(
             self,
             dataset=SeededDataset(self.dataset),
-            worker_init_fn=ShowRealDataset(self.worker_init_fn),
+            worker_init_fn=WorkerInit(show_real_dataset, self),
             _index_sampler=SeededIndices(self._index_sampler, self.sampler),
         )
         return torch.utils.data.DataLoader._get_iterator(view)

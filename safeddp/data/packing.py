@@ -3,7 +3,7 @@
 import ctypes
 import io
 import pickle
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -63,10 +63,13 @@ class _Pickler(ForkingPickler):
         self.parts.append(part)
         return _part, (len(self.parts) - 1,)
 
+    def _copies(self, storage: torch.UntypedStorage) -> bool:
+        return not storage.is_shared()
+
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is torch.Tensor:
-            if not _is_ordinary(obj):
+            if not (_is_ordinary(obj) and self._copies(obj.untyped_storage())):
                 return NotImplemented
             if obj.requires_grad:
                 return _dress, (obj.detach(), kind, True, None)
@@ -75,7 +78,7 @@ class _Pickler(ForkingPickler):
             raw = obj.dtype.isnative and not obj.dtype.hasobject  # numpy's own pickling swaps the others' bytes
             return self._set_aside(obj) if raw and obj.nbytes > SMALL else NotImplemented
         if kind is torch.UntypedStorage:  # of a sparse tensor, or of a subclass that pickles itself
-            if obj.device.type != "cpu" or obj.is_shared():
+            if obj.device.type != "cpu" or not self._copies(obj):
                 return NotImplemented
             return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(obj),)
         if kind.__name__ == "MetaTensor" and is_meta_tensor(obj):
@@ -87,18 +90,42 @@ class _Pickler(ForkingPickler):
         return NotImplemented
 
 
+class _KeepingPickler(_Pickler):
+    """For an object that will be unpacked many times, and so can share nothing."""
+
+    def __init__(self, file: Any, aliases: Mapping[int, int]) -> None:
+        super().__init__(file)
+        self._aliases = aliases
+
+    def _copies(self, storage: torch.UntypedStorage) -> bool:
+        return True
+
+    def persistent_id(self, obj: Any) -> int | None:
+        return self._aliases.get(obj) if type(obj) is int else None
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, torch.Tensor):
+            with torch._C.DisableTorchFunctionSubclass():
+                if not obj.is_cpu:
+                    raise ValueError(f"a tensor is on {obj.device}. Move it there after the first random transform")
+                if isinstance(obj, torch.nn.Parameter):
+                    return torch.nn.Parameter, (obj.data, obj.requires_grad)
+        return super().reducer_override(obj)
+
+
 def _is_ordinary(tensor: torch.Tensor) -> bool:
     return (
         tensor.is_cpu
         and tensor.layout is torch.strided
         and tensor.is_leaf
-        and not (tensor.is_nested or tensor.is_quantized or tensor.untyped_storage().is_shared())
+        and not (tensor.is_nested or tensor.is_quantized)
     )
 
 
-def pack(obj: Any) -> tuple[Packed, list[Block]]:
+def pack(obj: Any, aliases: Mapping[int, int] | None = None) -> tuple[Packed, list[Block]]:
+    """With `aliases` the result can be kept, and each number among them is looked up anew by `unpack`."""
     file = io.BytesIO()
-    pickler = _Pickler(file)
+    pickler = _Pickler(file) if aliases is None else _KeepingPickler(file, aliases)
     pickler.dump(obj)
     layouts: list[Any] = [None] * len(pickler.parts)
     blocks: list[Block] = []
@@ -154,15 +181,18 @@ def _blocks_of(address: int, size: int, tensors: list[Any]) -> list[tuple[Block,
 
 
 class _Unpickler(pickle.Unpickler):
-    def __init__(self, data: bytes, parts: list[Any]) -> None:
+    def __init__(self, data: bytes, parts: list[Any], aliases: Sequence[int]) -> None:
         super().__init__(io.BytesIO(data))
-        self._parts = parts
+        self._parts, self._aliases = parts, aliases
+
+    def persistent_load(self, alias: int) -> int:
+        return self._aliases[alias]
 
     def find_class(self, module: str, name: str) -> Any:
         return self._parts.__getitem__ if (module, name) == (__name__, "_part") else super().find_class(module, name)
 
 
-def unpack(packed: Packed, blocks: Sequence[np.ndarray]) -> Any:
+def unpack(packed: Packed, blocks: Sequence[np.ndarray], aliases: Sequence[int] = ()) -> Any:
     """Put the object together again with no copy. Each block stays alive for as long as anything uses it."""
     bytes_of = [torch.from_numpy(block) for block in blocks]
     parts: list[Any] = []
@@ -173,4 +203,4 @@ def unpack(packed: Packed, blocks: Sequence[np.ndarray]) -> Any:
         else:
             storage = bytes_of[block].untyped_storage()
             parts.append(torch.empty(0, dtype=dtype, device="cpu").set_(storage, rest[1], shape, rest[0]))
-    return _Unpickler(packed.pickle, parts).load()
+    return _Unpickler(packed.pickle, parts, aliases).load()

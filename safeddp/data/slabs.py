@@ -38,17 +38,17 @@ os.register_at_fork(before=_count_fork)
 class _Mapping:
     """Not Python's mmap, which keeps a descriptor open."""
 
-    def __init__(self, fd: int, size: int, flags: int) -> None:
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
+    def __init__(self, fd: int, size: int, flags: int, offset: int) -> None:
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
         if address == ctypes.c_void_p(-1).value:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
         self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
         weakref.finalize(self, _libc.munmap, address, size).atexit = False  # tensors may outlive the exit handlers
 
 
-def map_bytes(fd: int, size: int, *, private: bool = False) -> np.ndarray:
+def map_bytes(fd: int, size: int, *, private: bool = False, offset: int = 0) -> np.ndarray:
     """Return a file's bytes as an array, which stays mapped for as long as it or a view of it lives."""
-    return np.asarray(_Mapping(fd, size, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | mmap.MAP_POPULATE))
+    return np.asarray(_Mapping(fd, size, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | mmap.MAP_POPULATE, offset))
 
 
 class Ticket(NamedTuple):

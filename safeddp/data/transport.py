@@ -4,6 +4,7 @@ import inspect
 import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,7 +13,7 @@ from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, get_worker_i
 from safeddp import patches
 from safeddp.data.luggage import Item, Luggage
 from safeddp.data.parcels import Receiver, Sender
-from safeddp.data.views import LoaderView, has_thread_workers
+from safeddp.data.views import LoaderView, WorkerInit, has_thread_workers
 
 
 class _Collate:
@@ -43,28 +44,17 @@ def _collate_into(sender: Sender) -> None:
     torch.TypedStorage._new_shared = new_shared  # type: ignore[method-assign]
 
 
-class _WithStrategy:
-    """A worker_init_fn that first passes on the sharing strategy, which a spawned worker does not inherit."""
-
-    def __init__(self, worker_init_fn: Callable[[int], None] | None) -> None:
-        self._worker_init_fn, self._strategy = worker_init_fn, torch.multiprocessing.get_sharing_strategy()
-
-    def __call__(self, worker_id: int) -> None:
-        torch.multiprocessing.set_sharing_strategy(self._strategy)
-        if self._worker_init_fn is not None:
-            self._worker_init_fn(worker_id)
-
-
 def _start_workers(original: Any, iterator: Any, loader: Any) -> None:
     context = loader.multiprocessing_context or torch.multiprocessing
     if has_thread_workers(loader):  # they pickle nothing
         original(iterator, loader)
         return
     receiver = iterator._safeddp_receiver = Receiver()
+    strategy = torch.multiprocessing.get_sharing_strategy()  # which a spawned worker does not inherit
     view = LoaderView(
         loader,
         collate_fn=_Collate(loader.collate_fn, id(receiver), loader.prefetch_factor),
-        worker_init_fn=_WithStrategy(loader.worker_init_fn),
+        worker_init_fn=WorkerInit(partial(torch.multiprocessing.set_sharing_strategy, strategy), loader),
     )
     if context.get_start_method() == "fork" or isinstance(loader.dataset, (IterDataPipe, MapDataPipe)):
         original(iterator, view)

@@ -1,6 +1,7 @@
 """Changing what one iterator takes from its loader, without touching the loader."""
 
 import threading
+from collections.abc import Callable
 from typing import Any
 
 
@@ -18,3 +19,15 @@ def has_thread_workers(loader: Any) -> bool:
     """Tell whether the workers are threads, as MONAI's ThreadDataLoader can make them."""
     kind = getattr(loader.multiprocessing_context, "Process", None)
     return isinstance(kind, type) and issubclass(kind, threading.Thread)
+
+
+class WorkerInit:
+    """A worker_init_fn that takes `step` first, so that the loader's own can still overrule it."""
+
+    def __init__(self, step: Callable[[], Any], loader: Any) -> None:
+        self._step, self._then = step, loader.worker_init_fn
+
+    def __call__(self, worker_id: int) -> None:
+        self._step()
+        if self._then is not None:
+            self._then(worker_id)

@@ -5,6 +5,7 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, NoReturn
 
 import torch
@@ -14,7 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import dataloader
 
 from safeddp import patches, ranks
-from safeddp.data.views import LoaderView
+from safeddp.data.views import LoaderView, WorkerInit
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import hooks
 from safeddp.launcher.placement import device_index
@@ -138,16 +139,9 @@ def threads_on_own_gpu() -> AbstractContextManager[None]:
     return patches.wrapped(threading.Thread, "_bootstrap_inner", bootstrap)
 
 
-class _BindWorker:
-    """A worker_init_fn. It binds when the worker first uses CUDA, so that the others open no context."""
-
-    def __init__(self, worker_init_fn: Any, index: int) -> None:
-        self._worker_init_fn, self._index = worker_init_fn, index
-
-    def __call__(self, worker_id: int) -> None:
-        torch.cuda._lazy_call(lambda: torch.cuda.set_device(self._index))
-        if self._worker_init_fn is not None:
-            self._worker_init_fn(worker_id)
+def _bind_worker(index: int) -> None:
+    """Bind when the worker first uses CUDA, so that the others open no context."""
+    torch.cuda._lazy_call(lambda: torch.cuda.set_device(index))
 
 
 def workers_on_own_gpu() -> AbstractContextManager[None]:
@@ -156,7 +150,7 @@ def workers_on_own_gpu() -> AbstractContextManager[None]:
     def start_workers(original: Any, iterator: Any, loader: Any) -> None:
         method = (loader.multiprocessing_context or torch.multiprocessing).get_start_method()
         if device.type == "cuda" and method in ("spawn", "forkserver"):  # a forked worker cannot use CUDA at all
-            loader = LoaderView(loader, worker_init_fn=_BindWorker(loader.worker_init_fn, device.index))
+            loader = LoaderView(loader, worker_init_fn=WorkerInit(partial(_bind_worker, device.index), loader))
         original(iterator, loader)
 
     inspect.getattr_static(torch.cuda, "_lazy_call")  # switch off now if it has moved

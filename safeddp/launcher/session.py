@@ -23,6 +23,7 @@ from safeddp.launcher.placement import Settings
 from safeddp.launcher.stopping import workers_outlast_signals
 from safeddp.launcher.tasks import Part
 from safeddp.model.batchnorm import torch_converts_safely
+from safeddp.model.losses import losses_see_plain_tensors
 from safeddp.monitor.models import models_are_compared
 from safeddp.monitor.watch import is_clean
 
@@ -40,6 +41,7 @@ def _protect(group: Group) -> None:
     patches.apply("plain_data", plain_data_allowed)
     patches.apply("empty_load_warning", empty_loads_warn)
     patches.apply("sync_batchnorm", torch_converts_safely)
+    patches.apply("plain_losses", losses_see_plain_tensors)
     patches.apply("loader_shutdown", quick_loader_shutdown)
     patches.apply("worker_signals", workers_outlast_signals)
     patches.apply("loader_seeds", seeds_differ_between_ranks)

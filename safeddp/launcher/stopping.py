@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch.utils.data import dataloader
 
 from safeddp import patches, ranks
-from safeddp.data.views import LoaderView, has_thread_workers
+from safeddp.data.views import LoaderView, WorkerInit, has_thread_workers
 from safeddp.errors import SafeDDPError
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
@@ -80,19 +80,11 @@ def should_stop() -> bool:
     return bool(flag[0])
 
 
-class _OutlastSignals:
-    """A worker_init_fn."""
-
-    def __init__(self, worker_init_fn: Callable[[int], None] | None) -> None:
-        self._worker_init_fn = worker_init_fn
-
-    def __call__(self, worker_id: int) -> None:
-        for number in SIGNALS:
-            signal.signal(number, lambda *_: None)  # not SIG_IGN, which programs that it starts would inherit
-        signal.signal(_TERMINATE, lambda *_: os._exit(0))
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, (*SIGNALS, _TERMINATE))
-        if self._worker_init_fn is not None:
-            self._worker_init_fn(worker_id)
+def _outlast_signals() -> None:
+    for number in SIGNALS:
+        signal.signal(number, lambda *_: None)  # not SIG_IGN, which programs that it starts would inherit
+    signal.signal(_TERMINATE, lambda *_: os._exit(0))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, (*SIGNALS, _TERMINATE))
 
 
 def workers_outlast_signals() -> contextlib.AbstractContextManager[None]:
@@ -106,7 +98,7 @@ def workers_outlast_signals() -> contextlib.AbstractContextManager[None]:
         forkserver = (loader.multiprocessing_context or torch.multiprocessing).get_start_method() == "forkserver"
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, () if forkserver else (*SIGNALS, _TERMINATE))
         try:
-            original(iterator, LoaderView(loader, worker_init_fn=_OutlastSignals(loader.worker_init_fn)))
+            original(iterator, LoaderView(loader, worker_init_fn=WorkerInit(_outlast_signals, loader)))
         finally:
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
             for worker in getattr(iterator, "_workers", ()):

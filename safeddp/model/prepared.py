@@ -162,6 +162,7 @@ def _drifting_buffers(model: nn.Module, ignored: set[str]) -> list[tuple[nn.Modu
 
 
 def distribute(model: nn.Module, options: dict[str, Any]) -> Distributed:
+    options = {"gradient_as_bucket_view": True, **options}  # which saves a copy of the gradients, in time and memory
     share_buffers = all(options.get(name) in (None, True) for name in _BUFFER_OPTIONS)
     return Distributed(
         model, share_buffers, **{name: each for name, each in options.items() if name not in _BUFFER_OPTIONS}

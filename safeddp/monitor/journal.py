@@ -3,14 +3,14 @@
 It has a fixed size and one writer, needs no file, and stays readable after its rank has died.
 """
 
-import contextlib
 import mmap
 import os
-import secrets
 import struct
 import time
 import zlib
 from typing import NamedTuple
+
+from safeddp import memfiles
 
 SLOTS = 64  # groups that can be watched at once
 DEPTH = 1024  # collectives kept for each; NCCL lets a rank run about this far ahead
@@ -19,7 +19,6 @@ MAX_DIMS = 5
 
 _SITE_BYTES = 384
 _STACK_BYTES = 8192
-_NUMBER = struct.Struct("q")
 _COUNT = struct.Struct("qq")  # the group's key, and how many collectives it has had
 _BLOCKED = struct.Struct("qqd")  # the group's key, the collective, and when it was last seen waiting there
 SIGNATURE = struct.Struct("qqqqq")  # key and index, then what must be equal on all ranks: kind, size and root
@@ -27,7 +26,7 @@ _DETAILS = struct.Struct(f"qq{MAX_DIMS}q")  # site, and the shape to show
 IDENTITY = struct.Struct("qq")  # the signature's start, which says which collective it is
 RECORD = SIGNATURE.size + _DETAILS.size
 
-_TOKEN, FINISHED, _REPORTED, _BLOCKED_AT, _COUNTS = 0, 8, 16, 24, 64
+FINISHED, _REPORTED, _BLOCKED_AT, _COUNTS = 0, 8, 16, 64
 _STACK = _COUNTS + SLOTS * _COUNT.size
 _TEXTS = _STACK + _STACK_BYTES
 _RINGS = _TEXTS + SITES * _SITE_BYTES
@@ -68,35 +67,22 @@ class Journal:
     def __init__(self, fd: int) -> None:
         self._memory = mmap.mmap(fd, _SIZE)
         self._sites = 0
-        self.address = (0, 0, 0)
 
     @classmethod
-    def create(cls) -> "Journal":
-        """Make this rank's journal. Its `address` holds until `stop_sharing`."""
-        fd = os.memfd_create("safeddp-journal")
-        os.ftruncate(fd, _SIZE)
-        journal, token = cls(fd), secrets.randbits(62)
-        _NUMBER.pack_into(journal._memory, _TOKEN, token)
-        journal.address = os.getpid(), fd, token
-        return journal
+    def create(cls) -> tuple["Journal", memfiles.Address]:
+        """Make this rank's journal. Close the address's descriptor once the others have found it."""
+        address = memfiles.create("journal")
+        os.ftruncate(address.fd, _SIZE)
+        return cls(address.fd), address
 
     @classmethod
-    def find(cls, pid: int, fd: int, token: int) -> "Journal | None":
+    def find(cls, pid: int, fd: int, name: str) -> "Journal | None":
         """Open another rank's journal, or return None if that rank is on another node."""
-        path = f"/proc/{pid}/fd/{fd}"
-        with contextlib.suppress(OSError, ValueError):
-            if "safeddp-journal" in os.readlink(path):
-                with open(path, "r+b") as file:
-                    journal = cls(file.fileno())
-                if journal._number(_TOKEN) == token:
-                    return journal
-        return None
-
-    def stop_sharing(self) -> None:
-        os.close(self.address[1])
-
-    def _number(self, offset: int) -> int:
-        return int(_NUMBER.unpack_from(self._memory, offset)[0])
+        own = memfiles.reopen(pid, fd, name, os.O_RDWR)
+        if own is None:
+            return None
+        with open(own, "r+b"):
+            return cls(own)
 
     def _write_text(self, offset: int, size: int, text: str) -> None:
         self._memory[offset : offset + size] = text.encode(errors="replace")[:size].ljust(size, b"\0")

@@ -74,10 +74,10 @@ class Monitor:
         rank, size = ranks.world()
         if not self.is_enabled or size == 1:
             return
-        own = Journal.create()
-        found = {peer: own if peer == rank else Journal.find(*at) for peer, at in enumerate(ranks.share(own.address))}
+        own, address = Journal.create()
+        found = {peer: own if peer == rank else Journal.find(*at) for peer, at in enumerate(ranks.share(address))}
         dist.barrier(group=ranks.control_group())
-        own.stop_sharing()
+        os.close(address.fd)
         journals = {peer: each for peer, each in found.items() if each}
         self._recorder = Recorder(rank, journals, lambda report: self._end_job(DesyncError(report)))
         self._first_journal = journals[min(journals)]

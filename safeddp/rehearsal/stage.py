@@ -1,5 +1,6 @@
 """Setting up each process of a rehearsal: the script's own, its ranks, and their spawned loader workers."""
 
+import atexit
 import os
 import warnings
 from contextlib import ExitStack
@@ -13,7 +14,7 @@ from safeddp.rehearsal import findings
 
 _ABOUT_MISSING_CUDA = r".*(CUDA is not available|no accelerator is found|Disabling autocast)"
 
-_changes = ExitStack()  # never closed: a process of a rehearsal does nothing else
+_changes = ExitStack()
 
 
 class Plan(NamedTuple):
@@ -38,6 +39,7 @@ def set_up(plan: Plan) -> None:
     def preparation(original: Any, name: str) -> Any:  # a spawned process unpickles it before it imports the script
         return {**original(name), "safeddp": _SetsUpWhenUnpickled(plan)}
 
+    atexit.register(_changes.close)  # Python's own teardown would do it after the modules that it needs are gone
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     hooks.virtual_gpus, hooks.on_wrong_gpu = plan.gpus, partial(findings.record, plan.folder, "fault")
     messages.listeners.append(partial(findings.record, plan.folder, "warning"))

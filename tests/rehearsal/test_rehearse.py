@@ -18,6 +18,7 @@ def rehearse(folder, *args):
     status, output = command("rehearse", "--gpus", 2, *args, cwd=folder)
     assert "WILL WRITE its own output files" in output.splitlines()[0]
     assert "cannot check GPU memory, mixed precision, NCCL itself" in output.splitlines()[-1]
+    assert "Exception ignored" not in output
     return status, output.partition("\nRehearsal: ")[2]
 
 

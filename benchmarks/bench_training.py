@@ -1,0 +1,282 @@
+"""A training step and a whole epoch on two ranks: safeddp against hand-tuned DDP, stock MONAI, Fabric and Accelerate.
+
+All take turns inside the same two processes, with the same threads, weights, files and transforms. Batch norm is not
+synchronized here, since the peers cannot do that on the CPU; bench_batchnorm.py measures it.
+"""
+
+import argparse
+import contextlib
+import copy
+import json
+import logging
+import os
+import statistics
+import tempfile
+import time
+import warnings
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+import torch.distributed as dist
+from monai import transforms as T
+from monai.data import CacheDataset, DataLoader, list_data_collate
+from monai.losses import DiceCELoss
+from monai.metrics import CumulativeAverage, DiceMetric
+from monai.networks import one_hot
+from monai.networks.nets import MILModel, SwinUNETR, UNet
+from scans import KEYS, LOAD, scans
+from timing import interleave, ratio
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import DistributedSampler
+
+import safeddp
+
+PEERS = ["stock", "Fabric", "Accelerate"]
+
+
+class Workload(NamedTuple):
+    network: object
+    patch: tuple
+    batches: int  # in a rank's epoch
+    step_rounds: int
+    is_bag: bool = False
+
+
+WORKLOADS = {
+    "UNet": Workload(lambda: UNet(3, 1, 2, (16, 32, 64), (2, 2), num_res_units=2), (32, 32, 32), 24, 200),
+    "SwinUNETR": Workload(lambda: SwinUNETR(1, 2, feature_size=12), (64, 32, 32), 3, 20),
+    "MIL": Workload(lambda: MILModel(1, "att", False, "resnet18"), (12, 32, 32), 10, 80, is_bag=True),
+}
+
+
+class Contender:
+    """Stock MONAI with DDP. The others change what their own documentation says to."""
+
+    dataset_class = CacheDataset
+
+    def __init__(self, workload, network, device):
+        self.workload, self.device = workload, device
+        self.loss = torch.nn.BCEWithLogitsLoss() if workload.is_bag else DiceCELoss(to_onehot_y=True, softmax=True)
+        with self.active():
+            self.model, self.optimizer = self.wrap(network.to(device), torch.optim.SGD(network.parameters(), 1e-3))
+
+    def active(self):
+        return contextlib.nullcontext()
+
+    def wrap(self, network, optimizer):
+        return DistributedDataParallel(network), optimizer
+
+    def loader(self, dataset, training):
+        sampler = DistributedSampler(dataset, shuffle=training)
+        return DataLoader(dataset, batch_size=2, num_workers=1, persistent_workers=True, sampler=sampler)
+
+    def backward(self, loss):
+        loss.backward()
+
+    def aggregate(self, metric):
+        return metric.aggregate()
+
+    def predict(self, batch):
+        image, label = (batch[key].to(self.device) for key in KEYS)
+        if self.workload.is_bag:  # a patch's slices, three at a time, are the tiles
+            return self.model(image.reshape(len(image), -1, 3, *image.shape[-2:])), label[:, :, 0, 0, 0]
+        return self.model(image), label
+
+    def step(self, batch):
+        loss = self.loss(*self.predict(batch))
+        self.optimizer.zero_grad()
+        self.backward(loss)
+        self.optimizer.step()
+        return loss.item()
+
+    def epoch(self, training, validation):
+        self.model.train()
+        for batch in training:
+            self.step(batch)
+        self.model.eval()
+        metric = CumulativeAverage() if self.workload.is_bag else DiceMetric()
+        with torch.no_grad():
+            for batch in validation:
+                logits, label = self.predict(batch)
+                if self.workload.is_bag:
+                    metric.append(((logits > 0) == label).float().mean())
+                else:
+                    metric(one_hot(logits.argmax(1, keepdim=True), 2), one_hot(label, 2))
+        self.aggregate(metric)
+
+
+class Tuned(Contender):
+    """It is given plain tensors."""
+
+    def wrap(self, network, optimizer):
+        return DistributedDataParallel(network, gradient_as_bucket_view=True, broadcast_buffers=False), optimizer
+
+
+class Fabric(Contender):
+    def wrap(self, network, optimizer):
+        import lightning
+
+        logging.getLogger("lightning.fabric").setLevel(logging.ERROR)
+        self.fabric = lightning.Fabric(accelerator=self.device.type, devices=dist.get_world_size(), strategy="ddp")
+        self.fabric.launch()
+        return self.fabric.setup(network, optimizer)
+
+    def loader(self, dataset, training):
+        return self.fabric.setup_dataloaders(super().loader(dataset, training), use_distributed_sampler=False)
+
+    def backward(self, loss):
+        self.fabric.backward(loss)
+
+
+class Accelerate(Contender):
+    def wrap(self, network, optimizer):
+        import accelerate
+
+        self.accelerator = accelerate.Accelerator(cpu=self.device.type == "cpu")
+        return self.accelerator.prepare(network, optimizer)
+
+    def loader(self, dataset, training):
+        options = {"batch_size": 2, "num_workers": 1, "persistent_workers": True, "shuffle": training}
+        return self.accelerator.prepare(DataLoader(dataset, **options))
+
+    def backward(self, loss):
+        self.accelerator.backward(loss)
+
+
+class Safe(Contender):
+    dataset_class = safeddp.SharedCacheDataset
+
+    def active(self):
+        return safeddp.init()
+
+    def wrap(self, network, optimizer):
+        return safeddp.prepare(network, sync_batchnorm=False), optimizer
+
+    def loader(self, dataset, training):
+        make = safeddp.train_loader if training else safeddp.eval_loader
+        return make(dataset, batch_size=2, num_workers=1, persistent_workers=True)
+
+    def aggregate(self, metric):
+        return safeddp.aggregate(metric)
+
+
+def timed(contender, work, *args):
+    with contender.active():
+        dist.barrier()
+        start = time.perf_counter()
+        work(*args)
+        if contender.device.type == "cuda":
+            torch.cuda.synchronize()
+        dist.barrier()
+        return time.perf_counter() - start
+
+
+def compare(workload, cases, device, scale):
+    torch.manual_seed(0)
+    network = workload.network()
+    kinds = {"safeddp": Safe, "tuned": Tuned, "stock": Contender, "Fabric": Fabric, "Accelerate": Accelerate}
+    contenders = {name: kind(workload, copy.deepcopy(network), device) for name, kind in kinds.items()}
+    fixed = [LOAD, T.ScaleIntensityd("image")]
+    training = [
+        *fixed,
+        T.RandSpatialCropd(KEYS, workload.patch),
+        T.RandFlipd(KEYS, 0.5),
+        T.RandShiftIntensityd("image", 0.1, 1),
+    ]
+    validation = [*fixed, T.CenterSpatialCropd(KEYS, workload.patch)]
+
+    batch = list_data_collate([T.Compose(training)(case) for case in cases[:2]])
+    batches = {name: safeddp.to_tensor(batch) if name == "tuned" else batch for name in contenders}
+    steps = {
+        name: lambda name=name, each=each: timed(each, each.step, batches[name]) for name, each in contenders.items()
+    }
+    found = {"step": interleave(steps, max(3, round(workload.step_rounds * scale)))}
+    for name, each in contenders.items():  # the same steps have given the same weights
+        torch.testing.assert_close(
+            list(each.model.parameters()), list(contenders["stock"].model.parameters()), msg=name
+        )
+
+    def epochs(contender):
+        with contender.active():
+            count = 4 * workload.batches
+            sets = [(cases * count)[:count], training], [(cases * count)[: max(4, count // 16 * 4)], validation]
+            loaders = [
+                contender.loader(contender.dataset_class(*each, progress=False), each is sets[0]) for each in sets
+            ]
+        return lambda: timed(contender, contender.epoch, *loaders)
+
+    found["epoch"] = interleave(
+        {name: epochs(contenders[name]) for name in ("safeddp", *PEERS)}, max(3, round(5 * scale))
+    )
+    return found
+
+
+def main_worker(rank, folder, cases, args):
+    warnings.simplefilter("ignore")
+    gpus = torch.cuda.device_count()
+    device = torch.device("cuda", rank % gpus) if gpus else torch.device("cpu")
+    if gpus:
+        torch.cuda.set_device(device)
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
+    os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank if gpus != 1 else 0))
+    dist.init_process_group("nccl" if gpus > 1 else "gloo", f"file://{folder}/store", world_size=2, rank=rank)
+    torch.multiprocessing.set_start_method("fork", force=True)
+    results = {}
+    for name, workload in WORKLOADS.items():
+        if args.only in name:
+            results[name] = compare(workload, cases, device, args.scale)
+    if rank == 0:
+        Path(folder, "results").write_text(json.dumps(results))
+
+
+def draw(results, path):
+    import matplotlib.pyplot as plt
+
+    figure, axes = plt.subplots(1, 2, figsize=(9, 3), sharey=True, layout="constrained")
+    for axis, measure, title in zip(axes, ("step", "epoch"), ("Training step", "Epoch with validation"), strict=True):
+        names = ["safeddp", *PEERS, *["tuned"] * (measure == "step")]
+        for index, name in enumerate(names):
+            pairs = (zip(each[measure][name], each[measure]["safeddp"], strict=True) for each in results.values())
+            heights = [statistics.median(theirs / ours for theirs, ours in each) for each in pairs]
+            axis.bar(
+                [column + (index - (len(names) - 1) / 2) * 0.17 for column in range(len(results))],
+                heights,
+                0.16,
+                label=name,
+            )
+        axis.set(title=title, xticks=range(len(results)), xticklabels=list(results))
+        axis.axhline(1, color="black", linewidth=0.6)
+    axes[0].set_ylabel("time / safeddp's (lower is better)")
+    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
+    figure.savefig(path, dpi=100)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a part of the networks' names")
+    parser.add_argument("--scale", type=float, default=1, help="multiplies the number of rounds")
+    parser.add_argument("--chart", help="a picture to write, such as docs/training.png")
+    args = parser.parse_args()
+    threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
+    os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
+    os.environ.update(OMP_NUM_THREADS=threads, GLOO_SOCKET_IFNAME="lo")
+    with tempfile.TemporaryDirectory() as folder:
+        torch.multiprocessing.spawn(main_worker, (folder, scans(folder, (72, 48, 48)), args), 2)
+        results = json.loads(Path(folder, "results").read_text())
+    print(f"| Step | safeddp, ms | safeddp / hand-tuned | {' / safeddp | '.join(PEERS)} / safeddp |")
+    for name, found in results.items():
+        step = found["step"]
+        cells = [ratio(step["safeddp"], step["tuned"]), *(ratio(step[peer], step["safeddp"]) for peer in PEERS)]
+        print(f"| {name} | {1000 * statistics.median(step['safeddp']):.0f} | {' | '.join(cells)} |")
+    print(f"| Epoch | safeddp, s | {' / safeddp | '.join(PEERS)} / safeddp |")
+    for name, found in results.items():
+        epoch = found["epoch"]
+        cells = [ratio(epoch[peer], epoch["safeddp"]) for peer in PEERS]
+        print(f"| {name} | {statistics.median(epoch['safeddp']):.2f} | {' | '.join(cells)} |")
+    if args.chart:
+        draw(results, args.chart)
+
+
+if __name__ == "__main__":
+    main()

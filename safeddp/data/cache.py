@@ -1,0 +1,180 @@
+"""`SharedCacheDataset`: a node's ranks fill one cache between them."""
+
+import collections
+import contextlib
+import errno
+import hashlib
+import itertools
+import math
+import numbers
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import CacheDataset
+from monai.transforms import Transform
+from tqdm import tqdm
+
+from safeddp import limits, ranks
+from safeddp.data.shelves import Items, Shelf, Tally
+from safeddp.errors import SafeDDPError
+from safeddp.messages import by_rank
+
+DOING = "SharedCacheDataset()"
+SAMPLE = 8  # items from which the cache's size is first foreseen
+MOST, ADVISED = 0.9, 0.75  # shares of the free memory; training needs some too
+
+
+class SharedCacheDataset(CacheDataset):
+    """Collective. MONAI's `CacheDataset`, with its arguments and its items, but one copy for each node.
+
+    Give every rank the whole list and the same transforms. Each item that is read is the reader's own, whatever
+    `copy_cache` says.
+    """
+
+    def set_data(self, data: Sequence[Any]) -> None:
+        """Collective."""
+        if self.runtime_cache not in (False, None):
+            raise SafeDDPError(f"{DOING} is filled at once, by all ranks together. Leave runtime_cache out.")
+        if hasattr(os, "memfd_create"):
+            self.copy_cache, self._cache = False, []  # reading copies already; the old cache makes room for the new
+        super().set_data(data)
+
+    def _fill_cache(self, indices: Any = None) -> Any:
+        if not hasattr(os, "memfd_create"):
+            return super()._fill_cache(indices)
+        indices = list(range(self.cache_num)) if indices is None else indices
+        transforms = _transforms_in(self.transform, {})
+        shelves = self._meet(transforms)
+        rank = ranks.world()[0]
+        # Shuffled, so that the first few tell the size of all, and no rank gets just the large ones.
+        order = np.random.default_rng(0).permutation(len(indices))
+        shares = {each: order[turn :: len(shelves)] for turn, each in enumerate(shelves)}
+        hidden = not (self.progress and indices) or rank != min(shelves)
+        with tqdm(total=len(indices), desc="Loading dataset", disable=hidden) as bar:
+            own = [indices[each] for each in shares[rank]]
+            filled = ranks.exchange(lambda: self._fill(own, shelves, transforms, bar), DOING)
+            bar.update(len(indices) - bar.n)
+        places = np.empty((len(indices), 3), np.int64)
+        for turn, each in enumerate(shelves):
+            places[shares[each], 0], places[shares[each], 1:] = turn, filled[each]
+        return Items(list(shelves.values()), places, list(transforms))
+
+    def _meet(self, transforms: Mapping[int, Any]) -> dict[int, Shelf]:
+        """Return the shelves of this node's ranks, having checked that all ranks mean the same cache."""
+        own, rank = Shelf.create(), ranks.world()[0]
+
+        def describe() -> tuple[str, Any]:
+            kinds = _fingerprint([type(each).__name__ for each in transforms.values()])
+            cases = f"{len(self.data)} cases (fingerprint {_fingerprint(self.data)})"
+            return f"{cases}, {self.cache_num} cached, {len(transforms)} transforms ({kinds})", own.address
+
+        layouts, addresses = zip(*ranks.exchange(describe, DOING), strict=True)
+        if len(set(layouts)) > 1:
+            raise SafeDDPError(
+                f"{DOING} needs the same list, in the same order, and the same transforms on every rank.\n"
+                f"{by_rank(enumerate(layouts))}\nSort it, and leave dividing and shuffling to train_loader."
+            )
+        found = {each: own if each == rank else Shelf.find(address) for each, address in enumerate(addresses)}
+        shelves = {each: shelf for each, shelf in found.items() if shelf is not None}
+        seen = ranks.exchange(lambda: list(shelves), DOING)
+        return {each: shelf for each, shelf in shelves.items() if seen[each] == seen[rank]}
+
+    def _load(self, index: int) -> Any:
+        with self._naming(index, "loaded"):
+            return self._load_cache_item(index)
+
+    @contextlib.contextmanager
+    def _naming(self, index: int, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:  # MONAI's own says only which transform it was applying
+                cause = cause.__cause__
+            case = f" ({_sketch(self.data[index])!r:.500})" if isinstance(self.data, (list, tuple)) else ""
+            hint = " `ulimit -f` holds for shared memory too." * (getattr(cause, "errno", 0) == errno.EFBIG)
+            raise SafeDDPError(f"Case {index}{case} cannot be {verb}: {type(cause).__name__}: {cause}{hint}") from error
+
+    def _fill(self, indices: list[int], shelves: Mapping[int, Shelf], transforms: Mapping[int, Any], bar: Any) -> Any:
+        own, places = shelves[ranks.world()[0]], np.zeros((len(indices), 2), np.int64)
+        aliases = {key: position for position, key in enumerate(transforms)}
+        room = limits.free_memory() + sum(each.tally().size for each in shelves.values())
+        try:
+            with contextlib.closing(_ahead(self._load, indices, self.num_workers or limits.usable_cpus())) as items:
+                for done, item in enumerate(items):
+                    with self._naming(indices[done], "cached"):
+                        *places[done], size = own.put(item, aliases)
+                    own.set_tally(Tally(done + 1, size))
+                    count, total, failed = map(sum, zip(*(each.tally() for each in shelves.values()), strict=True))
+                    if failed:  # that rank says why
+                        break
+                    bar.update(count - bar.n)
+                    require_room(count, total, self.cache_num, len(self.data), room)
+        except BaseException:
+            own.set_tally(Tally(failed=True))
+            raise
+        return places
+
+
+def require_room(count: int, size: int, wanted: int, cases: int, room: int) -> None:
+    """Refuse a cache of `wanted` items that will not fit, as foreseen from the first `count`."""
+    needed = size / count * wanted
+    if needed > MOST * room and (count >= min(SAMPLE, wanted) or size > room / 4):
+        rate = ADVISED * room / (size / count * cases)
+        digits = 1 - math.floor(math.log10(rate)) if rate else 0
+        raise SafeDDPError(
+            f"Caching {wanted} cases needs about {needed / 2**30:.3g} GiB, but this job has {room / 2**30:.3g} GiB of "
+            f"memory left on the node. Pass cache_rate={math.floor(rate * 10**digits) / 10**digits:g}, or ask for more."
+        )
+
+
+def _ahead(load: Callable[[int], Any], indices: list[int], threads: int) -> Any:
+    """Yield `load` of each index. Unlike a pool's map, it holds no more results than there are threads."""
+    if threads == 1:
+        yield from map(load, indices)
+        return
+    with ThreadPoolExecutor(threads) as pool:
+        submitted = (pool.submit(load, index) for index in indices)
+        running = collections.deque(itertools.islice(submitted, threads))
+        while running:
+            running.extend(itertools.islice(submitted, 1))
+            yield running.popleft().result()
+
+
+def _transforms_in(item: Any, found: dict[int, Any]) -> dict[int, Any]:
+    """Return the transforms by id, in an order that is the same on all ranks.
+
+    `applied_operations` names a transform by its id, which `Invertd` checks, and which differs between processes.
+    """
+    if isinstance(item, Transform) and id(item) not in found:
+        found[id(item)] = item
+        item = vars(item)
+    if isinstance(item, (list, tuple, dict)):
+        for each in item.values() if isinstance(item, dict) else item:
+            _transforms_in(each, found)
+    return found
+
+
+def _sketch(case: Any, content: Callable[[np.ndarray], Any] = lambda array: f"array{list(array.shape)}") -> Any:
+    """Return what names a case, in a form that is the same in every process."""
+    if isinstance(case, Mapping):
+        return {str(key): _sketch(case[key], content) for key in sorted(case, key=str)}
+    if isinstance(case, (list, tuple)):
+        return [_sketch(each, content) for each in case]
+    if isinstance(case, torch.Tensor) and case.layout is torch.strided:
+        dense = case.detach().as_subclass(torch.Tensor).cpu().contiguous()
+        return content(dense.numpy() if dense.dtype is not torch.bfloat16 else dense.float().numpy())
+    if isinstance(case, np.ndarray) and not case.dtype.hasobject:
+        return content(case)
+    return str(case) if isinstance(case, (str, bytes, os.PathLike, numbers.Number)) else type(case).__name__
+
+
+def _fingerprint(data: Any) -> str:
+    if ranks.world()[1] == 1 or not isinstance(data, (list, tuple, np.ndarray, torch.Tensor)):  # it may load lazily
+        return "unknown"
+    sketch = _sketch(data, lambda array: hashlib.sha256(array.tobytes()).hexdigest())
+    return hashlib.sha256(repr(sketch).encode(errors="replace")).hexdigest()[:8]

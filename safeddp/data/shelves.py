@@ -1,0 +1,123 @@
+"""Where a shared cache keeps its items: each rank writes one shelf, and all of its node's processes read them all."""
+
+import itertools
+import mmap
+import os
+import pickle
+import struct
+import weakref
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from safeddp import memfiles
+from safeddp.data.packing import Packed, pack, unpack
+from safeddp.data.slabs import MAX_LENT, map_bytes
+from safeddp.errors import SafeDDPError
+
+# From this size up a block is mapped copy-on-write, so that a crop reads only its own pages. Smaller ones are copied.
+LARGE = 1024 * 1024
+_TALLY = struct.Struct("qq?")
+
+_mapped: set[int] = set()
+_numbers = itertools.count()
+
+
+class Tally(NamedTuple):
+    """How far a shelf's rank has got."""
+
+    items: int = 0
+    size: int = 0
+    failed: bool = False
+
+
+class Shelf:
+    def __init__(self, fd: int, name: str) -> None:
+        self._fd, self._name, self._end = fd, name, _TALLY.size
+        weakref.finalize(self, os.close, fd).atexit = False
+
+    @classmethod
+    def create(cls) -> "Shelf":
+        shelf = cls(*memfiles.create("cache")[1:])
+        shelf.set_tally(Tally())
+        return shelf
+
+    @classmethod
+    def find(cls, address: memfiles.Address) -> "Shelf | None":
+        fd = memfiles.reopen(*address)
+        return None if fd is None else cls(fd, address.name)
+
+    @property
+    def address(self) -> memfiles.Address:
+        return memfiles.Address(os.getpid(), self._fd, self._name)
+
+    def __reduce__(self) -> Any:
+        return _reopen, (self.address,)
+
+    def __deepcopy__(self, memo: Any) -> "Shelf":
+        return self
+
+    def tally(self) -> Tally:
+        return Tally(*_TALLY.unpack(os.pread(self._fd, _TALLY.size, 0)))
+
+    def set_tally(self, tally: Tally) -> None:
+        os.pwrite(self._fd, _TALLY.pack(*tally), 0)
+
+    def _append(self, data: Any, alignment: int) -> tuple[int, int]:
+        view = memoryview(data).cast("B")
+        start, done = self._end + -self._end % alignment, 0
+        while done < len(view):
+            done += os.pwrite(self._fd, view[done:], start + done)
+        self._end = start + done
+        return start, done
+
+    def put(self, item: Any, aliases: Mapping[int, int]) -> tuple[int, int, int]:
+        """Return where the item's description is, its length, and how many bytes the shelf now holds."""
+        packed, blocks = pack(item, aliases)
+        ranges = [
+            self._append(each.view() if each.size else b"", mmap.PAGESIZE if each.size >= LARGE else 1)
+            for each in blocks
+        ]
+        return *self._append(pickle.dumps((*packed, ranges)), 1), self._end
+
+    def _block(self, start: int, size: int) -> np.ndarray:
+        if size >= LARGE and len(_mapped) < MAX_LENT:
+            block, number = map_bytes(self._fd, size, private=True, offset=start), next(_numbers)
+            _mapped.add(number)
+            weakref.finalize(block.base, _mapped.discard, number).atexit = False
+            return block
+        block, done = np.empty(size, np.uint8), 0
+        while done < size:
+            done += os.preadv(self._fd, [block[done:].data], start + done)
+        return block
+
+    def get(self, start: int, length: int, aliases: Sequence[int]) -> Any:
+        """Return the item as the caller's own: nothing done to it reaches the shelf."""
+        data, layouts, ranges = pickle.loads(self._block(start, length).data)
+        return unpack(Packed(data, layouts), [self._block(*each) for each in ranges], aliases)
+
+
+def _reopen(address: memfiles.Address) -> Shelf:
+    shelf = Shelf.find(address)
+    if shelf is None:
+        raise SafeDDPError(
+            "This SharedCacheDataset was pickled by a process that no longer has it, or is on another node. Its cache "
+            "lives only in that node's memory, so build the dataset again."
+        )
+    return shelf
+
+
+class Items:
+    """The cache as a list."""
+
+    def __init__(self, shelves: list[Shelf], places: np.ndarray, aliases: list[int]) -> None:
+        """`places` holds each item's shelf, start and length."""
+        self._shelves, self._places, self._aliases = shelves, places, aliases
+
+    def __len__(self) -> int:
+        return len(self._places)
+
+    def __getitem__(self, index: int) -> Any:
+        shelf, start, length = self._places[index].tolist()
+        return self._shelves[shelf].get(start, length, self._aliases)
