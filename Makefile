@@ -9,10 +9,10 @@ demo: $(VENV)/.tutorials
 	$(VENV)/bin/python tutorials/swinunetr.py $(ARGS)
 
 test: $(VENV)/.dev
-	$(VENV)/bin/python -m pytest $(ARGS)
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/python -m pytest -m internals $(ARGS)
+	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile -m internals $(ARGS)
 
 lint: $(VENV)/.dev
 	$(VENV)/bin/ruff check .

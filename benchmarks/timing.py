@@ -3,14 +3,14 @@
 import statistics
 
 
-def interleave(contenders, rounds):
+def interleave(contenders, rounds, warm_up=1):
     """Return each contender's measurements. A first round warms up, and the order rotates."""
     names = list(contenders)
     results = {name: [] for name in names}
-    for index in range(rounds + 1):
+    for index in range(rounds + warm_up):
         for name in names[index % len(names) :] + names[: index % len(names)]:
             results[name].append(contenders[name]())
-    return {name: values[1:] for name, values in results.items()}
+    return {name: values[warm_up:] for name, values in results.items()}
 
 
 def ratio(numerators, denominators):

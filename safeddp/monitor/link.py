@@ -73,6 +73,16 @@ def _connect(host: str | None) -> tuple[Board, Any, socket.socket, dict[int, Pee
     return place, store, doorbell, {each: Peer(names[each], (reached_at[each], ports[each])) for each in known}
 
 
+def read_statuses(store: Any, size: int) -> dict[int, Status]:
+    texts = store.multi_get([f"status/{rank}" for rank in range(size)])
+    return {rank: Status.loads(text) for rank, text in enumerate(texts) if text != NOTHING.encode()}
+
+
+def post_replies(store: Any, hub: Hub, statuses: dict[int, Status], closing: str | None) -> None:
+    replies = [json.dumps(hub.reply(rank, status)._replace(closing=closing)) for rank, status in statuses.items()]
+    store.multi_set([f"reply/{rank}" for rank in statuses], replies)
+
+
 class Link:
     """One thread carries statuses and replies. A second checks pulses, since a cut link blocks the first for good."""
 
@@ -170,8 +180,7 @@ class Link:
         return (compared or waited) and self._reply.question is None
 
     def _compare(self, hub: Hub, own: Status) -> SafeDDPError | None:
-        texts = self._store.multi_get([f"status/{rank}" for rank in range(self.board.world_size)])
-        statuses = {rank: Status.loads(text) for rank, text in enumerate(texts) if text != NOTHING.encode()}
+        statuses = read_statuses(self._store, self.board.world_size)
         for rank, status in statuses.items():
             self._pulses.heard(rank, status.beat)
             if status.left or status.saw_closing:
@@ -180,8 +189,7 @@ class Link:
                 self._hurry()
         error = hub.look(statuses, time.monotonic())
         closing = own.dumps() if error is None and hub.question is None and self._may_go(own) else None
-        replies = [json.dumps(hub.reply(rank, status)._replace(closing=closing)) for rank, status in statuses.items()]
-        self._store.multi_set([f"reply/{rank}" for rank in statuses], replies)
+        post_replies(self._store, hub, statuses, closing)
         # A rank that found the board gone unannounced would take rank 0 for lost.
         if closing and sum(each.left or each.saw_closing for each in statuses.values()) == self.board.world_size:
             time.sleep(self.board.tick / 2)  # for those that are leaving too, and still asking

@@ -1,0 +1,62 @@
+"""What watching a job across nodes costs as it grows, up to 1,024 simulated ranks.
+
+Each simulated rank posts a real status to a real store over its own connection, and reads its reply. Rank 0's part is
+the code that runs in a job. The ranks make 100 collectives a second, and are up to three apart.
+"""
+
+import resource
+import statistics
+import time
+from datetime import timedelta
+
+from safeddp import network
+from safeddp.monitor.board import NOTHING, VERDICT, Board
+from safeddp.monitor.hub import Hub
+from safeddp.monitor.link import post_replies, read_statuses
+from safeddp.monitor.statuses import OVERLAP, Progress, Status
+
+RATE, ROUNDS, PATIENCE = 100, 9, timedelta(seconds=30)
+
+
+def status(rank, beat, per_round, wrong):
+    count = beat * per_round + rank % 4
+    start = max(0, count - 2 * per_round - OVERLAP)  # a reply is a round old when it is read
+    digests = [(index % 50 + 1 + (wrong and index == count - 5)).to_bytes(4, "big") for index in range(start, count)]
+    return Status(beat, rank // 8 * 8, {1: Progress(0, True, count, b"".join(digests))})
+
+
+def measure(size):
+    server = network.serve_store(network.LOOPBACK, 0, PATIENCE)
+    board = Board(network.LOOPBACK, server.port, "job", size)
+    stores = [board.connect(PATIENCE) for _ in range(size)]
+    stores[0].set(VERDICT, NOTHING)
+    hub, times, traffic = Hub(board.tick, 120, lambda: 3600, print), [], []
+    for beat in range(1, ROUNDS + 2):
+        sent = 0
+        for rank, store in enumerate(stores):
+            own = status(rank, beat, round(RATE * board.tick), wrong=beat > ROUNDS and rank == size - 1)
+            text = own._replace(groups={1: own.groups[1]._replace(size=size)}).dumps()
+            store.set(f"status/{rank}", text)
+            store.check([VERDICT])
+            sent += len(text)
+        start = time.process_time()  # the store's own thread is in this process too
+        statuses = read_statuses(stores[0], size)
+        hub.look(statuses, beat * board.tick)
+        post_replies(stores[0], hub, statuses, None)
+        stores[0].check([VERDICT])
+        times.append(time.process_time() - start)
+        traffic.append(
+            sent + sum(len(b"".join(store.multi_get([f"reply/{rank}", VERDICT]))) for rank, store in enumerate(stores))
+        )
+        assert (hub.question is not None) == (beat > ROUNDS)  # the one wrong collective is found, and nothing else
+    return board.tick, statistics.median(traffic), statistics.median(times)
+
+
+if __name__ == "__main__":
+    resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
+    print(
+        "| Ranks | Seconds between rounds | Bytes per rank and second | Rank 0's CPU per round, ms | Share of a core |"
+    )
+    for size in (16, 128, 1024):
+        tick, sent, cpu = measure(size)
+        print(f"| {size} | {tick:.1f} | {sent / size / tick:.0f} | {1000 * cpu:.1f} | {cpu / tick:.1%} |", flush=True)
