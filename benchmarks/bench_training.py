@@ -38,15 +38,16 @@ PEERS = ["stock", "Fabric", "Accelerate"]
 class Workload(NamedTuple):
     network: object
     patch: tuple
+    batch_size: int
     batches: int  # in a rank's epoch
     step_rounds: int
     is_bag: bool = False
 
 
 WORKLOADS = {
-    "UNet": Workload(lambda: UNet(3, 1, 2, (16, 32, 64), (2, 2), num_res_units=2), (32, 32, 32), 24, 200),
-    "SwinUNETR": Workload(lambda: SwinUNETR(1, 2, feature_size=12), (64, 32, 32), 3, 20),
-    "MIL": Workload(lambda: MILModel(1, "att", False, "resnet18"), (12, 32, 32), 10, 80, is_bag=True),
+    "UNet": Workload(lambda: UNet(3, 1, 2, (16, 32, 64), (2, 2), num_res_units=2), (32, 32, 32), 2, 16, 120),
+    "SwinUNETR": Workload(lambda: SwinUNETR(1, 2, feature_size=12), (64, 32, 32), 1, 2, 12),
+    "MIL": Workload(lambda: MILModel(1, "att", False, "resnet18"), (12, 32, 32), 2, 8, 80, is_bag=True),
 }
 
 
@@ -69,7 +70,9 @@ class Contender:
 
     def loader(self, dataset, training):
         sampler = DistributedSampler(dataset, shuffle=training)
-        return DataLoader(dataset, batch_size=2, num_workers=1, persistent_workers=True, sampler=sampler)
+        return DataLoader(
+            dataset, batch_size=self.workload.batch_size, num_workers=1, persistent_workers=True, sampler=sampler
+        )
 
     def backward(self, loss):
         loss.backward()
@@ -137,7 +140,12 @@ class Accelerate(Contender):
         return self.accelerator.prepare(network, optimizer)
 
     def loader(self, dataset, training):
-        options = {"batch_size": 2, "num_workers": 1, "persistent_workers": True, "shuffle": training}
+        options = {
+            "batch_size": self.workload.batch_size,
+            "num_workers": 1,
+            "persistent_workers": True,
+            "shuffle": training,
+        }
         return self.accelerator.prepare(DataLoader(dataset, **options))
 
     def backward(self, loss):
@@ -155,7 +163,7 @@ class Safe(Contender):
 
     def loader(self, dataset, training):
         make = safeddp.train_loader if training else safeddp.eval_loader
-        return make(dataset, batch_size=2, num_workers=1, persistent_workers=True)
+        return make(dataset, batch_size=self.workload.batch_size, num_workers=1, persistent_workers=True)
 
     def aggregate(self, metric):
         return safeddp.aggregate(metric)
@@ -186,7 +194,7 @@ def compare(workload, cases, device, scale):
     ]
     validation = [*fixed, T.CenterSpatialCropd(KEYS, workload.patch)]
 
-    batch = list_data_collate([T.Compose(training)(case) for case in cases[:2]])
+    batch = list_data_collate([T.Compose(training)(case) for case in cases[: workload.batch_size]])
     batches = {name: safeddp.to_tensor(batch) if name == "tuned" else batch for name in contenders}
     steps = {
         name: lambda name=name, each=each: timed(each, each.step, batches[name]) for name, each in contenders.items()
@@ -199,8 +207,8 @@ def compare(workload, cases, device, scale):
 
     def epochs(contender):
         with contender.active():
-            count = 4 * workload.batches
-            sets = [(cases * count)[:count], training], [(cases * count)[: max(4, count // 16 * 4)], validation]
+            count = 2 * workload.batch_size * workload.batches
+            sets = [(cases * count)[:count], training], [(cases * count)[: max(2, count // 16 * 4)], validation]
             loaders = [
                 contender.loader(contender.dataset_class(*each, progress=False), each is sets[0]) for each in sets
             ]

@@ -72,6 +72,7 @@ if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt 
     def __getattr__(name: str) -> Any:
         for home, names in _HOMES.items():
             if name in names:
+                import_module("torch")  # first, since the command line acts on that import with modules of ours
                 value = globals()[name] = getattr(import_module(f"safeddp.{home}"), name)
                 return value
         raise AttributeError(f"module 'safeddp' has no attribute {name!r}")

@@ -18,7 +18,7 @@ from torch.utils.data import DistributedSampler
 from safeddp import protections, ranks
 from safeddp.data.shares import Share
 from safeddp.errors import SafeDDPError
-from safeddp.launcher import clusters, meeting, placement, tasks
+from safeddp.launcher import clusters, placement, tasks
 from safeddp.launcher.session import start_in_this_process
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.model.plain import with_plain_inputs
@@ -46,6 +46,8 @@ class SafeDDPStrategy(DDPStrategy):
         timeout: Seconds that a collective may wait.
         warn_after: Seconds after which a notice says which rank is late.
         disable: Names of protections to switch off.
+        join_timeout: Seconds for all ranks to arrive. By default `timeout`, since each runs the whole script first.
+        lost_after: Seconds for which a node may be unreachable.
         kwargs: Those of `DDPStrategy`, and so of `DistributedDataParallel`.
     """
 
@@ -58,9 +60,16 @@ class SafeDDPStrategy(DDPStrategy):
         timeout: float | timedelta = 3600,
         warn_after: float = 120,
         disable: Iterable[str] = (),
+        join_timeout: float | timedelta | None = None,
+        lost_after: float | timedelta = placement.LOST_AFTER,
         **kwargs: Any,
     ) -> None:
-        self._patience = placement.Patience.of(timeout=timeout, warn_after=warn_after)
+        self._patience = placement.Patience.of(
+            timeout=timeout,
+            warn_after=warn_after,
+            join_timeout=timeout if join_timeout is None else join_timeout,
+            lost_after=lost_after,
+        )
         self._sync_batchnorm, self._disable = sync_batchnorm, protections.disabled(disable)
         super().__init__(timeout=self._patience.timeout, **kwargs)
 
@@ -72,15 +81,19 @@ class SafeDDPStrategy(DDPStrategy):
         if ranks.assigned() is None:  # not under launch, nor a second fit or test
             place = placement.Placement(self.global_rank, self.world_size, self.local_rank, self.num_processes)
             settings = placement.Settings(self._process_group_backend, self._patience)
-            part = tasks.Part([place], place.local_size, None if dist.is_initialized() else self._meeting())
+            part = tasks.Part([place], place.local_size, None if dist.is_initialized() else self._venue())
             start_in_this_process(part, settings, self._disable, device=self.root_device)
 
-    def _meeting(self) -> meeting.Meeting:
+    def _venue(self) -> clusters.Venue:
         cluster: Any = self.cluster_environment
         os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
+        task = clusters.find_task(os.environ)
+        if task is not None and task.starter.job and task.place.world_size == self.world_size:
+            return clusters.venue_of(task, os.environ)  # Lightning gives all steps of a SLURM job one port
         venue = clusters.named_venue(os.environ)
-        is_alone = self.world_size == self.num_processes and not venue.served
-        return meeting.next_meeting(replace(venue, hosts=(LOOPBACK,)) if is_alone else venue)
+        return (
+            replace(venue, hosts=(LOOPBACK,)) if self.world_size == self.num_processes and not venue.served else venue
+        )
 
     def model_to_device(self) -> None:
         super().model_to_device()

@@ -19,6 +19,21 @@ Address = tuple[str, int]
 Answer = Literal["open", "refused", "silent"]
 
 
+_listeners: dict[int, int] = {}  # by descriptor, the inode
+
+
+def _stop_listening() -> None:
+    """A forked child that kept a listening socket would answer for its dead parent."""
+    for fd, inode in _listeners.items():
+        with contextlib.suppress(OSError), open(os.devnull) as nothing:
+            if os.fstat(fd).st_ino == inode:
+                os.dup2(nothing.fileno(), fd, inheritable=False)  # not closed, since its owner will close it
+    _listeners.clear()
+
+
+os.register_at_fork(after_in_child=_stop_listening)
+
+
 def node_identity() -> str:
     """Return a name that two processes share exactly when they reach each other over loopback."""
     try:
@@ -36,12 +51,16 @@ def is_loopback(host: str) -> bool:
 
 def listen(host: str | None, port: int = 0) -> socket.socket:
     """Listen for those who will connect to `host`: on that alone if it is loopback, and else on every interface."""
+    options: dict[str, Any] = {"backlog": socket.SOMAXCONN}
     if host is not None and is_loopback(host):
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        return socket.create_server((host, port), family=family, backlog=socket.SOMAXCONN)
-    both = socket.has_dualstack_ipv6()
-    family = socket.AF_INET6 if both else socket.AF_INET
-    return socket.create_server(("", port), family=family, backlog=socket.SOMAXCONN, dualstack_ipv6=both)
+        options["family"] = socket.AF_INET6 if ":" in host else socket.AF_INET
+    else:
+        host = ""
+        if socket.has_dualstack_ipv6():
+            options.update(family=socket.AF_INET6, dualstack_ipv6=True)
+    listener = socket.create_server((host, port), **options)
+    _listeners[listener.fileno()] = os.fstat(listener.fileno()).st_ino
+    return listener
 
 
 def serve_store(host: str | None, port: int, timeout: timedelta) -> Any:
@@ -57,6 +76,14 @@ def serve_store(host: str | None, port: int, timeout: timedelta) -> Any:
 def _resolve(host: str, port: int) -> tuple[socket.AddressFamily, Any]:
     family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM), key=lambda found: found[0])
     return family, address  # IPv4 where there is a choice
+
+
+def numeric(host: str) -> str:
+    """Return a host's address, for use when the name server may be out of reach."""
+    try:
+        return str(_resolve(host, 0)[1][0])
+    except OSError:
+        return host
 
 
 def knock(addresses: Iterable[Address], seconds: float = 1) -> dict[Address, Answer]:

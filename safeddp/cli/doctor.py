@@ -86,13 +86,15 @@ def _limits() -> dict[str, Any]:
     }
 
 
-def _self_test() -> dict[str, Any]:
+def _self_test(gpus: int) -> dict[str, Any]:
     """Run it in a process of its own, which may crash or hang, and belongs to no cluster."""
     env = {
         **os.environ,
         "TORCHELASTIC_RUN_ID": f"{placement.RUN_ID_PREFIX}doctor",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
+    if gpus < 2:  # one GPU may be in exclusive mode, and admit only one rank
+        env["CUDA_VISIBLE_DEVICES"] = ""
     with tempfile.NamedTemporaryFile("r") as answer:
         command = [sys.executable, "-c", "import sys, safeddp.cli.selftest as s; s.main(sys.argv[1])", answer.name]
         try:
@@ -105,7 +107,8 @@ def _self_test() -> dict[str, Any]:
 
 
 def examine() -> dict[str, Any]:
-    gpus, test = _gpus(), _self_test()
+    gpus = _gpus()
+    test = _self_test(gpus["visible"])
     facts = {
         "versions": _versions(),
         "gpus": gpus,

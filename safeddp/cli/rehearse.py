@@ -19,7 +19,7 @@ from safeddp.errors import LaunchError
 from safeddp.imports import after_import
 from safeddp.launcher import clusters, hooks
 from safeddp.rehearsal import findings
-from safeddp.rehearsal.stage import Plan, set_up
+from safeddp.rehearsal.stage import Plan, hidden_gpus, set_up
 
 NODE_FLAGS = ("--node_rank", "--node-rank", "--nr", "--machine_rank", "--machine-rank", "--rank")
 NODES_FLAGS = ("--nnodes", "--nodes", "--num_nodes", "--num-nodes", "--num_machines", "--world_size", "--world-size")
@@ -38,15 +38,20 @@ def node(orders_path: str) -> None:
         values = {NODE_FLAGS: int(index), NODES_FLAGS: plan.nodes}
         supply_flags(values, lambda flag: print(f"safeddp: node {index} gets {flag}", file=sys.stderr))
     hooks.virtual_gpus, hooks.before_rank = plan.gpus, partial(set_up, plan)
+    hooks.on_failure = partial(findings.record_error, plan.folder)
     try:
         with after_import("torch", lambda torch: set_up(plan)):
             run.start(script, nprocs, options)
     except Exception as error:
-        findings.record_error(plan.folder, error)
+        findings.record_error(plan.folder, error)  # if launch has too, the summary shows it once
         sys.exit(run.show(error))
     finally:
-        if hooks.jobs_begun:
+        for finding in findings.about_size(hooks.job_sizes, plan.gpus * plan.nodes):
+            findings.record(plan.folder, *finding)
+        if hooks.job_sizes:
             Path(plan.folder, "begun").touch()
+        else:
+            findings.record(plan.folder, "note", "", run.NO_RANKS)
 
 
 def _wait(nodes: list["subprocess.Popen[bytes]"]) -> int:
@@ -73,7 +78,12 @@ def main(
         flush=True,
     )
     inherited = {name: value for name, value in os.environ.items() if name not in clusters.JOB_VARIABLES}
-    env = {**inherited, "CUDA_VISIBLE_DEVICES": "", "SAFEDDP_NODES": str(nodes), "SAFEDDP_JOB": secrets.token_hex(8)}
+    env = {
+        **inherited,
+        "CUDA_VISIBLE_DEVICES": hidden_gpus(gpus),
+        "SAFEDDP_NODES": str(nodes),
+        "SAFEDDP_JOB": secrets.token_hex(8),
+    }
     started: list[subprocess.Popen[bytes]] = []
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="safeddp-rehearsal-", ignore_cleanup_errors=True) as folder:
@@ -91,7 +101,8 @@ def main(
                 process.kill()
                 process.wait()
         found = findings.read(folder)
-        if not Path(folder, "begun").exists() and status != findings.INTERRUPTED:
-            found.append(findings.Finding("note" if status else "fault", "", run.NO_RANKS))
+        if steps is not None and any("StopIteration" in each.text for each in found):
+            found.append(findings.Finding("note", "", "That StopIteration may come from --steps. Try without it."))
+        has_begun = Path(folder, "begun").exists()
     print(findings.summary(found, status), file=sys.stderr)
-    return status or int(any(each.kind == "fault" for each in found))
+    return status or int(not has_begun or any(each.kind == "fault" for each in found))

@@ -16,6 +16,7 @@ from safeddp.imports import after_import
 from safeddp.launcher import clusters, hooks
 
 LOCAL_RANK_FLAGS = ("--local_rank", "--local-rank")
+VISIBLE = "CUDA_VISIBLE_DEVICES"
 NO_RANKS = (
     "The script started no ranks through mp.spawn or safeddp.launch. If it is written for torchrun, pass --nprocs; "
     "if it has a flag such as --distributed, pass that."
@@ -26,12 +27,29 @@ def switch_off(names: list[str]) -> None:
     os.environ.update(protections.disabling(protections.disabled(names)))
 
 
-def _as_rank(local_rank: int, script: Script, options: dict[str, Any]) -> None:
+def _as_rank(local_rank: int, script: Script) -> None:
     if flag := script.flag_read_by_hand(LOCAL_RANK_FLAGS):
         script = script._replace(arguments=[f"{flag}={local_rank}", *script.arguments])
     supply_flags({LOCAL_RANK_FLAGS: local_rank})
-    take_over_spawn(options)
-    script.execute()
+    take_over_spawn()
+    with _gpus_stay_as_bound():
+        script.execute()
+
+
+def _gpus_stay_as_bound() -> contextlib.AbstractContextManager[None]:
+    """The rank has its GPU before the script's first line, which often chooses others."""
+    from safeddp import patches
+
+    def putenv(original: Any, name: Any, value: Any) -> None:
+        changes = os.fsdecode(name) == VISIBLE and os.fsdecode(value) != os.environ.get(VISIBLE)
+        if changes and safeddp.context().device.type == "cuda":
+            raise LaunchError(
+                f"The script sets {VISIBLE} to {os.fsdecode(value)!r}, but this rank has its GPU already. Export that "
+                "value before `safeddp run`."
+            )
+        original(name, value)
+
+    return patches.wrapped(os, "putenv", putenv)
 
 
 class _Running:
@@ -47,7 +65,7 @@ class _Running:
         return done
 
 
-def take_over_spawn(options: dict[str, Any], own_rank: contextlib.ExitStack | None = None) -> None:
+def take_over_spawn(own_rank: contextlib.ExitStack | None = None) -> None:
     """`own_rank` undoes the set-up of a task that was taken for a rank, and turns out to start its node's."""
     import torch
 
@@ -65,7 +83,7 @@ def take_over_spawn(options: dict[str, Any], own_rank: contextlib.ExitStack | No
             )
         if own_rank is not None:
             own_rank.close()
-        job = partial(safeddp.launch, fn, tuple(args), nprocs, **options)
+        job = partial(safeddp.launch, fn, tuple(args), nprocs)
         if not join:
             return _Running(job)
         job()
@@ -74,9 +92,9 @@ def take_over_spawn(options: dict[str, Any], own_rank: contextlib.ExitStack | No
     patches.apply("mp_spawn", lambda: patches.wrapped(torch.multiprocessing, "start_processes", start_processes))
 
 
-def _once(script: Script, options: dict[str, Any]) -> None:
+def _once(script: Script) -> None:
     def protect(torch: Any) -> None:
-        take_over_spawn(options)
+        take_over_spawn()
         safeddp.setup_sharing()
 
     # Not before the script imports torch, which reads variables that the script may set first.
@@ -84,28 +102,29 @@ def _once(script: Script, options: dict[str, Any]) -> None:
         script.execute()
 
 
-def _as_task(script: Script, options: dict[str, Any], task: clusters.Task) -> None:
+def _as_task(script: Script, task: clusters.Task) -> None:
     from safeddp.launcher.api import init_if_rank
 
-    context, has_node = init_if_rank(task, **{name: value for name, value in options.items() if name != "log_dir"})
+    context, has_node = init_if_rank(task, **hooks.options)
     if context is None:
-        _once(script, options)
+        _once(script)
         return
     with contextlib.ExitStack() as own_rank:
         own_rank.enter_context(context)
-        take_over_spawn(options, own_rank if has_node else None)
-        _as_rank(context.local_rank, script, options)
+        take_over_spawn(own_rank if has_node else None)
+        _as_rank(context.local_rank, script)
 
 
 def start(script: Script, nprocs: int | str | None, options: dict[str, Any]) -> None:
+    hooks.options = options
     if nprocs is not None:
-        safeddp.launch(_as_rank, (script, options), None if nprocs == "auto" else int(nprocs), **options)
+        safeddp.launch(_as_rank, (script,), None if nprocs == "auto" else int(nprocs))
         return
     task = clusters.find_task(os.environ)
     if task is None or task.starter is clusters.REHEARSAL or clusters.counts_nodes(task, os.environ):
-        _once(script, options)
+        _once(script)
     else:
-        _as_task(script, options, task)
+        _as_task(script, task)
 
 
 def show(error: Exception) -> int:
@@ -130,6 +149,6 @@ def main(script: Script, nprocs: int | str | None, options: dict[str, Any]) -> i
             return status
     else:
         status = 0
-    if not hooks.jobs_begun:
+    if not hooks.job_sizes:
         print(f"safeddp: {NO_RANKS}", file=sys.stderr)
     return status

@@ -77,13 +77,15 @@ def supply_flags(values: Mapping[tuple[str, ...], int], on_supplied: Callable[[s
     original = argparse.ArgumentParser.parse_known_args
 
     def parse_known_args(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
-        if args is None or list(args) == sys.argv[1:]:
+        words = list(sys.argv[1:] if args is None else args)
+        if set(words) <= set(sys.argv):  # all of the command line, or what an earlier parser has left of it
             for spellings, value in values.items():
                 flag = next((each for each in spellings if each in parser._option_string_actions), None)
-                if flag and not any(word.partition("=")[0] in spellings for word in sys.argv[1:]):
-                    sys.argv.insert(1, f"{flag}={value}")  # there, for processes that import the script again
-                    on_supplied(sys.argv[1])
-            args = sys.argv[1:]
-        return original(parser, args, namespace)
+                if flag and not any(word.partition("=")[0] in spellings for word in words):
+                    if words == sys.argv[1:]:  # for the processes that import the script again
+                        sys.argv.insert(1, f"{flag}={value}")
+                    words.insert(0, f"{flag}={value}")
+                    on_supplied(words[0])
+        return original(parser, words, namespace)
 
     argparse.ArgumentParser.parse_known_args = parse_known_args  # type: ignore[method-assign, assignment]

@@ -24,7 +24,7 @@ def _states(heard: list[str]) -> dict[str, str]:
             importlib.import_module(module)
         except ImportError:
             absent.add(name)
-    run.take_over_spawn({})
+    run.take_over_spawn()
 
     def state(name: str) -> str:
         if name in protections.disabled():

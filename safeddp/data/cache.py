@@ -3,25 +3,22 @@
 import collections
 import contextlib
 import errno
-import hashlib
 import itertools
 import math
-import numbers
 import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
-import torch
 from monai.data import CacheDataset
-from monai.transforms import Transform
 from tqdm import tqdm
 
 from safeddp import limits, ranks
+from safeddp.data.likeness import fingerprint, listed, sketch, transforms_in
 from safeddp.data.shelves import Items, Shelf, Tally
 from safeddp.errors import SafeDDPError
-from safeddp.messages import by_rank
+from safeddp.messages import by_rank, warn
 
 DOING = "SharedCacheDataset()"
 SAMPLE = 8  # items from which the cache's size is first foreseen
@@ -47,7 +44,7 @@ class SharedCacheDataset(CacheDataset):
         if not hasattr(os, "memfd_create"):
             return super()._fill_cache(indices)
         indices = list(range(self.cache_num)) if indices is None else indices
-        transforms = _transforms_in(self.transform, {})
+        transforms = transforms_in(self.transform, {})
         shelves = self._meet(transforms)
         rank = ranks.world()[0]
         # Shuffled, so that the first few tell the size of all, and no rank gets just the large ones.
@@ -64,24 +61,28 @@ class SharedCacheDataset(CacheDataset):
         return Items(list(shelves.values()), places, list(transforms))
 
     def _meet(self, transforms: Mapping[int, Any]) -> dict[int, Shelf]:
-        """Return the shelves of this node's ranks, having checked that all ranks mean the same cache."""
+        """Return the shelves of this node's ranks, having checked that those mean the same cache."""
         own, rank = Shelf.create(), ranks.world()[0]
+        addresses = ranks.exchange(lambda: own.address, DOING)
+        found = {each: own if each == rank else Shelf.find(address) for each, address in enumerate(addresses)}
+        shelves = {each: shelf for each, shelf in found.items() if shelf is not None}
 
-        def describe() -> tuple[str, Any]:
-            kinds = _fingerprint([type(each).__name__ for each in transforms.values()])
-            cases = f"{len(self.data)} cases (fingerprint {_fingerprint(self.data)})"
-            return f"{cases}, {self.cache_num} cached, {len(transforms)} transforms ({kinds})", own.address
+        def describe() -> tuple[tuple[int, ...], str]:
+            cases = listed(self.data) if len(shelves) > 1 else []
+            if cases is None and rank == min(shelves):
+                warn(f"{DOING} cannot check that a {type(self.data).__name__} is the same on all ranks. Pass a list.")
+            kinds = [type(each).__name__ for each in transforms.values()]
+            data = f"{len(self.data)} cases (fingerprint {fingerprint(cases)}), {self.cache_num} cached"
+            return tuple(shelves), f"{data}, {len(kinds)} transforms ({fingerprint(kinds)})"
 
-        layouts, addresses = zip(*ranks.exchange(describe, DOING), strict=True)
-        if len(set(layouts)) > 1:
+        # Nodes may differ, as when each has the files in a scratch folder of its own.
+        nodes, layouts = zip(*ranks.exchange(describe, DOING), strict=True)
+        if len(set(zip(nodes, layouts, strict=True))) > len(set(nodes)):
             raise SafeDDPError(
                 f"{DOING} needs the same list, in the same order, and the same transforms on every rank.\n"
                 f"{by_rank(enumerate(layouts))}\nSort it, and leave dividing and shuffling to train_loader."
             )
-        found = {each: own if each == rank else Shelf.find(address) for each, address in enumerate(addresses)}
-        shelves = {each: shelf for each, shelf in found.items() if shelf is not None}
-        seen = ranks.exchange(lambda: list(shelves), DOING)
-        return {each: shelf for each, shelf in shelves.items() if seen[each] == seen[rank]}
+        return {each: shelf for each, shelf in shelves.items() if nodes[each] == nodes[rank]}
 
     def _load(self, index: int) -> Any:
         with self._naming(index, "loaded"):
@@ -95,7 +96,8 @@ class SharedCacheDataset(CacheDataset):
             cause: BaseException = error
             while cause.__cause__ is not None:  # MONAI's own says only which transform it was applying
                 cause = cause.__cause__
-            case = f" ({_sketch(self.data[index])!r:.500})" if isinstance(self.data, (list, tuple)) else ""
+            cases = listed(self.data)
+            case = "" if cases is None else f" ({sketch(cases[index])!r:.500})"
             hint = " `ulimit -f` holds for shared memory too." * (getattr(cause, "errno", 0) == errno.EFBIG)
             raise SafeDDPError(f"Case {index}{case} cannot be {verb}: {type(cause).__name__}: {cause}{hint}") from error
 
@@ -143,38 +145,3 @@ def _ahead(load: Callable[[int], Any], indices: list[int], threads: int) -> Any:
         while running:
             running.extend(itertools.islice(submitted, 1))
             yield running.popleft().result()
-
-
-def _transforms_in(item: Any, found: dict[int, Any]) -> dict[int, Any]:
-    """Return the transforms by id, in an order that is the same on all ranks.
-
-    `applied_operations` names a transform by its id, which `Invertd` checks, and which differs between processes.
-    """
-    if isinstance(item, Transform) and id(item) not in found:
-        found[id(item)] = item
-        item = vars(item)
-    if isinstance(item, (list, tuple, dict)):
-        for each in item.values() if isinstance(item, dict) else item:
-            _transforms_in(each, found)
-    return found
-
-
-def _sketch(case: Any, content: Callable[[np.ndarray], Any] = lambda array: f"array{list(array.shape)}") -> Any:
-    """Return what names a case, in a form that is the same in every process."""
-    if isinstance(case, Mapping):
-        return {str(key): _sketch(case[key], content) for key in sorted(case, key=str)}
-    if isinstance(case, (list, tuple)):
-        return [_sketch(each, content) for each in case]
-    if isinstance(case, torch.Tensor) and case.layout is torch.strided:
-        dense = case.detach().as_subclass(torch.Tensor).cpu().contiguous()
-        return content(dense.numpy() if dense.dtype is not torch.bfloat16 else dense.float().numpy())
-    if isinstance(case, np.ndarray) and not case.dtype.hasobject:
-        return content(case)
-    return str(case) if isinstance(case, (str, bytes, os.PathLike, numbers.Number)) else type(case).__name__
-
-
-def _fingerprint(data: Any) -> str:
-    if ranks.world()[1] == 1 or not isinstance(data, (list, tuple, np.ndarray, torch.Tensor)):  # it may load lazily
-        return "unknown"
-    sketch = _sketch(data, lambda array: hashlib.sha256(array.tobytes()).hexdigest())
-    return hashlib.sha256(repr(sketch).encode(errors="replace")).hexdigest()[:8]

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from safeddp import protections, ranks
-from safeddp.errors import DesyncError, LaunchError
+from safeddp.errors import DesyncError, LaunchError, SafeDDPError
 from safeddp.launcher import clusters, devices, hooks, placement, rank, tasks, work
 from safeddp.launcher.blame import failure_of
 from safeddp.launcher.output import make_log_folder
@@ -69,14 +69,38 @@ def launch(
         if value != _SPAWN_DEFAULTS[name]:
             raise LaunchError(f"launch() supports only {name}={_SPAWN_DEFAULTS[name]!r}, not {value!r}. Leave it out.")
     work.check_worker(worker, args)
-    switched_off = protections.disabled(disable)
-    patience = Patience.of(timeout=timeout, warn_after=warn_after, join_timeout=join_timeout, lost_after=lost_after)
-    hooks.jobs_begun += 1
+    seconds = {"timeout": timeout, "warn_after": warn_after, "join_timeout": join_timeout, "lost_after": lost_after}
+    options = {"backend": backend, "log_dir": log_dir, **seconds, **hooks.options}
+    backend, log_dir = options.pop("backend"), options.pop("log_dir")
+    try:
+        return _launch(
+            worker, tuple(args), nprocs, backend, log_dir, protections.disabled(disable), Patience.of(**options)
+        )
+    except SafeDDPError as error:
+        if hooks.on_failure is not None:
+            hooks.on_failure(error)
+        raise
+
+
+def _launch(
+    worker: Any,
+    args: tuple[Any, ...],
+    nprocs: int | None,
+    backend: str | None,
+    log_dir: str | os.PathLike[str] | None,
+    switched_off: frozenset[str],
+    patience: Patience,
+) -> list[Any]:
     task = clusters.find_task(os.environ)
-    if task is None or clusters.counts_nodes(task, os.environ):
+    if task is not None and clusters.counts_nodes(task, os.environ):
+        if task.place.world_size not in (1, nprocs):
+            warn(
+                f"WORLD_SIZE is {task.place.world_size}, but with no LOCAL_RANK this node trains alone, unless the "
+                "script's own init_process_group joins the others. Export LOCAL_RANK=0 to have launch join them."
+            )
         task = None
-    elif ranks.world()[1] > 1:  # the script has called init, or made its own group
-        return _run_here(lambda: _init(backend, patience, switched_off), worker, args)
+    elif task is not None and ranks.world()[1] > 1:  # the script has called init, or made its own group
+        return _run_here(_init(backend, patience, switched_off), worker, args)
 
     gpus = devices.gpu_count()
     shares_node = task is not None and task.place.local_size > 1
@@ -84,23 +108,31 @@ def launch(
     settings = _settings(backend, count, patience)
     if task is not None and task.place.world_size > 1:
         part = tasks.join(task, count, patience)
-        if len(part.places) == 1:
-            if nprocs not in (None, 1, gpus, task.place.local_size):
+        if len(part.places) == 1 and task.starter is not clusters.REHEARSAL:
+            if task.place.rank == 0 and nprocs not in (None, 1, gpus, task.place.local_size):
                 warn(f"nprocs={nprocs} is ignored: {task.starter.name} has started one task for each rank.")
-            return _run_here(lambda: start_in_this_process(part, settings, switched_off), worker, args)
+            _warn_of_unused(log_dir, task)
+            return _run_here(start_in_this_process(part, settings, switched_off), worker, args)
     elif count == 1 and task and task.starter is clusters.TORCHRUN and ranks.assigned() is None:
-        return _run_here(lambda: _init(backend, patience, switched_off), worker, args)
+        _warn_of_unused(log_dir, task)
+        return _run_here(_init(backend, patience, switched_off), worker, args)
     else:
         part = tasks.alone(count)
 
     with tasks.giving_up_on_error(part):
         work.check_main_guard()
-        packed = work.pack(worker, tuple(args))
+        packed = work.pack(worker, args)
         log_folder = make_log_folder(log_dir)
+    hooks.job_sizes.append(part.places[0].world_size)
     with Job(log_folder) as job:
         job.start(packed, part, settings, {**os.environ, **protections.disabling(switched_off)})
         del packed
         return job.wait()
+
+
+def _warn_of_unused(log_dir: Any, task: clusters.Task) -> None:
+    if log_dir is not None and task.place.rank == 0:
+        warn(f"log_dir is ignored: {task.starter.name} has started the ranks, so use its own option for their output.")
 
 
 def _settings(backend: str | None, count: int, patience: Patience) -> placement.Settings:
@@ -108,8 +140,8 @@ def _settings(backend: str | None, count: int, patience: Patience) -> placement.
     return placement.Settings("gloo" if hooks.virtual_gpus else chosen, patience)
 
 
-def _run_here(start: Callable[[], ranks.Context], worker: Any, args: Sequence[Any]) -> list[Any]:
-    context = start()
+def _run_here(context: ranks.Context, worker: Any, args: Sequence[Any]) -> list[Any]:
+    hooks.job_sizes.append(context.world_size)
     try:
         with context:
             return [to_device(worker(context.local_rank, *args), torch.device("cpu"))]
@@ -156,7 +188,9 @@ def _init(backend: str | None, patience: Patience, switched_off: frozenset[str])
     return start_in_this_process(tasks.join(task, 1, patience), settings, switched_off)
 
 
-def init_if_rank(task: clusters.Task, backend: str | None = None, **seconds: Any) -> tuple[ranks.Context | None, bool]:
+def init_if_rank(
+    task: clusters.Task, backend: str | None = None, log_dir: Any = None, **seconds: Any
+) -> tuple[ranks.Context | None, bool]:
     """For `safeddp run`: `init`, unless this task has several GPUs to itself. Also tell if each node has one task."""
     patience = Patience.of(**seconds)
     is_rank = task.starter is clusters.TORCHRUN or task.place.local_size > 1
@@ -164,7 +198,8 @@ def init_if_rank(task: clusters.Task, backend: str | None = None, **seconds: Any
     part = tasks.join(task, count, patience) if task.place.world_size > 1 else tasks.alone(count)
     if len(part.places) > 1:
         return None, True
-    hooks.jobs_begun += 1
-    store = None if part.meeting else dist.HashStore()
+    hooks.job_sizes.append(part.places[0].world_size)
+    _warn_of_unused(log_dir, task)
+    store = None if part.venue else dist.HashStore()
     context = start_in_this_process(part, _settings(backend, 1, patience), protections.disabled(), store)
-    return context, part.meeting is None or part.places[0].node is not None
+    return context, part.venue is None or part.places[0].node is not None

@@ -1,11 +1,14 @@
-"""Reading what torchrun, srun or mpirun tell a process about its job. Pure functions of the environment."""
+"""Reading what torchrun, srun or mpirun tell a process about its job. Nothing here communicates."""
 
 import hashlib
 import itertools
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
+
+import psutil
 
 from safeddp.errors import LaunchError
 from safeddp.launcher.placement import RUN_ID_PREFIX, Placement
@@ -151,9 +154,23 @@ def _read_task(starter: Starter, env: Mapping[str, str]) -> Task:
     return Task(starter, Placement(rank, size, local_rank, local_size))
 
 
+def _is_alone_in_slurm(task_pid: str) -> bool:
+    """Tell whether this runs in a batch script, or was typed at the prompt of `srun --pty`.
+
+    The variables cannot tell, since a job or step inherits those of the shell that it was started from.
+    """
+    try:
+        task = psutil.Process(int(task_pid))
+        if re.search(r"\.(batch|interactive)\]", " ".join(psutil.Process(task.ppid()).cmdline())):  # slurmstepd's title
+            return True
+        return os.readlink(f"/proc/{task.pid}/fd/0").startswith("/dev/pts/") and os.getpgid(task.pid) != os.getpgrp()
+    except (ValueError, OSError, psutil.Error):
+        return False
+
+
 def _started_by(starter: Starter, env: Mapping[str, str]) -> bool:
-    if starter is SRUN and "SLURM_PTY_PORT" in env:
-        return False  # srun --pty gives its shell to one task, whatever the count
+    if starter is SRUN and env.get(SRUN.rank) == "0" and _is_alone_in_slurm(env.get("SLURM_TASK_PID", "")):
+        return False
     if starter is HYDRA and starter.local_rank not in env:
         return False  # srun sets PMI_RANK too
     return starter.rank in env and starter.world_size in env
@@ -166,9 +183,10 @@ def find_task(env: Mapping[str, str]) -> Task | None:
     outer = next((each for each in (REHEARSAL, MPIRUN, HYDRA, SRUN) if _started_by(each, env)), None)
     if not _started_by(TORCHRUN, env):
         return outer and _read_task(outer, env)
-    inner = _read_task(TORCHRUN, env)
-    if outer is None or "TORCHELASTIC_RUN_ID" in env or _number(env, outer.world_size) != inner.place.world_size:
-        return inner
+    if outer is None or "TORCHELASTIC_RUN_ID" in env:
+        return _read_task(TORCHRUN, env)
+    if _number(env, outer.world_size) != _number(env, TORCHRUN.world_size):  # which may count the ranks yet to start
+        return _read_task(TORCHRUN if TORCHRUN.local_rank in env else outer, env)
     # A job script has copied the scheduler's numbers, perhaps before they were this task's.
     for copy, original in ((TORCHRUN.rank, outer.rank), (TORCHRUN.local_rank, outer.local_rank)):
         if copy in env and original in env and _number(env, copy) != _number(env, original):
@@ -209,7 +227,8 @@ def venue_of(task: Task, env: Mapping[str, str]) -> Venue:
     if any(name in env for name in task.starter.job):
         digest = hashlib.sha256(repr([env.get(name) for name in task.starter.job]).encode()).digest()
         job = digest[:8].hex()
-        ports += tuple(
+        # Not MASTER_PORT, which jobs share, and which mpirun passes only to its own node.
+        ports = tuple(
             PORTS[int.from_bytes(digest[8 + 3 * i : 11 + 3 * i], "big") % len(PORTS)] for i in range(PORTS_TRIED)
         )
     missing = [name for name, found in (("MASTER_ADDR", hosts), ("MASTER_PORT", ports)) if not found]

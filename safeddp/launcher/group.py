@@ -15,7 +15,7 @@ from safeddp import network, patches, ranks
 from safeddp.errors import DesyncError, LaunchError, SafeDDPError
 from safeddp.launcher import crashes, meeting
 from safeddp.launcher.blame import failure_of
-from safeddp.launcher.clusters import named_venue
+from safeddp.launcher.clusters import Venue, named_venue
 from safeddp.launcher.placement import Placement, Settings, rank_environment, require_distinct_gpus
 from safeddp.messages import by_rank
 from safeddp.monitor.watch import Monitor, is_clean
@@ -35,7 +35,7 @@ class Group:
         self,
         place: Placement,
         settings: Settings,
-        meeting_point: dist.Store | meeting.Meeting | None,
+        meeting_point: dist.Store | Venue | None,
         supervisor: Supervisor | None = None,
     ) -> None:
         """A store as the `meeting_point` is private to a job on one node. None is for a group that is up already."""
@@ -57,8 +57,8 @@ class Group:
     def open(self, **options: Any) -> None:
         self._generation += 1
         self._network.close()
-        point = self._meeting_point or meeting.next_meeting(named_venue(os.environ))
-        store = self._meet(point) if isinstance(point, meeting.Meeting) else point
+        point = self._meeting_point or named_venue(os.environ)
+        store = self._meet(point) if isinstance(point, Venue) else point
         self._meeting_point = point
         if self._is_private:
             self._keep_to_loopback()
@@ -76,12 +76,13 @@ class Group:
         self.watch()
         self._own_calls = self._calls()
 
-    def _meet(self, point: meeting.Meeting) -> dist.Store:
+    def _meet(self, point: Venue) -> dist.Store:
         place, patience = self.place, dataclasses.replace(self._patience, timeout=self.timeout)
-        store, venue = meeting.reach(point.venue, place.rank == 0, patience, place.local_rank == 0)
-        entry = [network.node_identity(), network.address_towards(venue.hosts[0]), self.backend]
-        here, topic = point._replace(venue=venue), f"ranks {self._generation}"
-        entries = meeting.roll_call(here, topic, place.rank, place.world_size, entry, patience)
+        own = network.node_identity()
+        member = meeting.Member(
+            "ranks", place.rank, place.world_size, lambda at: [own, network.address_towards(at.hosts[0]), self.backend]
+        )
+        venue, store, entries = member.meet(point, patience, speaks=place.local_rank == 0)
         nodes, addresses, backends = zip(*entries, strict=True)
         if len(set(backends)) > 1:
             raise LaunchError(
@@ -92,12 +93,12 @@ class Group:
         if not spans_nodes:
             self._keep_to_loopback()
         elif "GLOO_SOCKET_IFNAME" not in os.environ:
-            others = [each for node, each in zip(nodes, addresses, strict=True) if node != entry[0] and each]
+            others = [each for node, each in zip(nodes, addresses, strict=True) if node != own and each]
             if interface := network.interface_for_gloo([*others, venue.hosts[0]]):
                 self._network.enter_context(patches.environment({"GLOO_SOCKET_IFNAME": interface}))
         if spans_nodes and self.backend == "gloo" and "job_watch" in patches.applied():
             self._network.enter_context(crashes.abort_is_delayed())
-        return dist.PrefixStore(point.name, store)
+        return store
 
     def _keep_to_loopback(self) -> None:
         """Left alone, gloo and NCCL listen on the node's public address."""
@@ -142,7 +143,7 @@ class Group:
     def has_been_used(self) -> bool:
         return self._own_calls is None or self._calls() != self._own_calls
 
-    def renumber(self, rank: int, world_size: int, meeting_point: dist.Store | meeting.Meeting) -> None:
+    def renumber(self, rank: int, world_size: int, meeting_point: dist.Store | Venue) -> None:
         """Take the place that the script names, for the next `open`."""
         self.place = dataclasses.replace(self.place, rank=rank, world_size=world_size, node=None)
         self._is_private = self._is_private and world_size <= self.place.local_size

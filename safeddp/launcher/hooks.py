@@ -3,9 +3,13 @@
 from collections.abc import Callable
 from typing import Any
 
+options: dict[str, Any] = {}  # from flags, which overrule the call's own
 before_rank: Callable[[], Any] | None = None  # pickled, and called in each new rank before all else
 virtual_gpus = 0  # in a rehearsal, the node's; the ranks are on the CPU
-on_wrong_gpu: Callable[[str, str], Any] | None = None  # gets the line and the text, since a script may catch the error
 
-jobs_begun = 0
+# A script may catch the errors that these hear of.
+on_wrong_gpu: Callable[[str, str], Any] | None = None
+on_failure: Callable[[Exception], Any] | None = None
+
+job_sizes: list[int] = []
 inside_rank = False

@@ -4,14 +4,14 @@ import contextlib
 import dataclasses
 import errno
 import json
+import math
 import os
 import sys
 import threading
 import time
-from collections import Counter
 from collections.abc import Callable
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 
@@ -21,34 +21,31 @@ from safeddp.launcher.clusters import Venue
 from safeddp.launcher.placement import Patience
 from safeddp.messages import name_ranks
 
+_ALL_CAME = "all came"
 NOTICE_SECONDS = 30
 RETRY_SECONDS = 10  # for a port on which something other than a store answered
 LINGER_SECONDS = 0.5  # for the others to read why, before the store's process ends
 
 # Kept for the life of the process: a later launch uses the same store, and a peer may need it after this rank is done.
 _stores: dict[Venue, tuple[dist.Store, Venue]] = {}
-_meetings: Counter[Venue] = Counter()
+_met_at: set[tuple[Venue, str]] = set()
 
 
 class Meeting(NamedTuple):
-    """One use of a job's store."""
-
-    venue: Venue
-    name: str
-
-
-def next_meeting(venue: Venue) -> Meeting:
-    _meetings[venue] += 1
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")  # torchrun's store outlives a restart
-    return Meeting(venue, f"safeddp/{attempt}/{_meetings[venue]}")
+    venue: Venue  # where the store turned out to be
+    store: dist.Store  # with keys of this meeting's own
+    entries: list[Any]
 
 
 class _Wait:
     """Polling that gives one notice, and then gives up."""
 
-    def __init__(self, patience: Patience, speaks: bool) -> None:
-        self._limit = min(patience.join_timeout, patience.timeout).total_seconds()
-        self._notice = min(patience.warn_after.total_seconds(), NOTICE_SECONDS) if speaks else self._limit
+    def __init__(self, patience: Patience, speaks: bool, again: bool = False) -> None:
+        """Those who meet `again` are known to exist, and may have work to finish first."""
+        self._limit = (patience.timeout if again else min(patience.join_timeout, patience.timeout)).total_seconds()
+        self._notice = (
+            min(patience.warn_after.total_seconds(), math.inf if again else NOTICE_SECONDS) if speaks else self._limit
+        )
         self._start = time.monotonic()
 
     def pause(self, state: Callable[[], str]) -> None:
@@ -118,32 +115,24 @@ def _no_answer(venue: Venue) -> str:
     return f"rank 0 had not answered at {venue}." + " That host is unknown here, or no route leads to it." * unknown
 
 
-def reach(venue: Venue, is_first: bool, patience: Patience, speaks: bool) -> tuple[dist.Store, Venue]:
-    """Return the job's store, and the venue at which it turned out to be. The first task starts it."""
+def _reach(venue: Venue, is_first: bool, wait: _Wait) -> tuple[dist.Store, Venue]:
     if venue not in _stores:
-        store, (host, port) = _serve(venue) if is_first and not venue.served else _find(venue, _Wait(patience, speaks))
+        store, (host, port) = _serve(venue) if is_first and not venue.served else _find(venue, wait)
         found = dataclasses.replace(venue, hosts=(host,), ports=(port,), served=True)
         _stores[venue] = _stores[found] = store, found
     return _stores[venue]
 
 
-def give_up(meeting: Meeting, reason: str) -> None:
-    """Tell those who wait at a meeting that they wait in vain."""
-    with contextlib.suppress(RuntimeError):
-        _stores[meeting.venue][0].compare_set(f"{meeting.name}/gave up", "", reason)
+def _giving_up_key(store: dist.Store) -> str:
+    return f"safeddp/gave up/{store.add('safeddp/tasks', 0)}"
+
+
+def give_up(venue: Venue, error: Exception) -> None:
+    """Tell the ranks of the tasks that have just met that they wait in vain for this one's."""
+    with contextlib.suppress(RuntimeError, KeyError):
+        store = _stores[venue][0]
+        store.compare_set(_giving_up_key(store), "", f"Another node could not start. {error}")
     time.sleep(LINGER_SECONDS)
-
-
-def roll_call(
-    meeting: Meeting, topic: str, index: int, count: int, entry: Any, patience: Patience, each: int = 1
-) -> Any:
-    """Return the entries of all `count` members, who stand for `each` ranks apiece. The store has been reached."""
-    try:
-        return _roll_call(meeting, topic, index, count, entry, _Wait(patience, speaks=index == 0), each)
-    except RuntimeError:
-        raise LaunchError(
-            f"The job's store at {meeting.venue} went away before all had arrived. The first node's output says why."
-        ) from None
 
 
 def _name(members: list[int], each: int) -> str:
@@ -151,33 +140,96 @@ def _name(members: list[int], each: int) -> str:
     return names if each == 1 else f"{name_ranks(members).replace('rank', 'node')} ({names})"
 
 
-def _roll_call(meeting: Meeting, topic: str, index: int, count: int, entry: Any, wait: _Wait, each: int) -> list[Any]:
-    shared = _stores[meeting.venue][0]
-    store, gave_up = dist.PrefixStore(f"{meeting.name}/{topic}", shared), f"{meeting.name}/gave up"
-    if store.add(f"claims/{index}", 1) > 1:  # perhaps of another job, which is then left in peace
-        raise LaunchError(
-            f"Two processes came to {meeting.venue} as {_name([index], each)}. Give each node its own number, and each "
-            "job its own port."
-        )
+@dataclasses.dataclass
+class Member:
+    """A task or rank that comes to a meeting, and what it tells the others.
 
-    def missing() -> str:
-        absent = [member for member in range(count) if not store.check([str(member)])]
-        return f"{_name(absent, each)} had not arrived at {meeting.venue}."
+    Member 0 opens each meeting and closes it. A store outlives one, as under a torchrun that restarts, or when one
+    program follows another, so the others join only a meeting that is open, and leave only one that member 0 closes.
+    """
 
-    try:
-        first, its_count = json.loads(store.compare_set("count", "", json.dumps([index, count])))
-        if its_count != count:
-            raise LaunchError(
-                f"The world size is {count} for {_name([index], each)}, but {its_count} for {_name([first], each)}. "
-                "Give every node the same."
-            )
-        store.set(str(index), json.dumps(entry))
+    topic: Literal["tasks", "ranks"]
+    index: int
+    count: int
+    entry: Callable[[Venue], Any]
+    each: int = 1  # ranks that it stands for
+
+    def meet(self, venue: Venue, patience: Patience, speaks: bool) -> Meeting:
+        wait = _Wait(patience, speaks, (venue, self.topic) in _met_at)
+        while True:
+            shared, found = _reach(venue, self.index == 0, wait)
+            self._has_come = False
+            try:
+                store = self._host(shared, found, wait) if self.index == 0 else self._attend(shared, found, wait)
+                entries = store.multi_get([f"entries/{member}" for member in range(self.count)])
+            except RuntimeError:
+                for key in (venue, found):
+                    _stores.pop(key, None)
+                if self._has_come:
+                    raise LaunchError(
+                        f"The job's store at {found} went away. The first node's output says why."
+                    ) from None
+                wait.pause(lambda: _no_answer(venue))  # it was the last program's
+            else:
+                _met_at.add((venue, self.topic))
+                return Meeting(found, store, list(map(json.loads, entries)))
+
+    def _arrive(self, store: dist.Store, venue: Venue) -> None:
+        self._has_come = True
+        store.set(f"entries/{self.index}", json.dumps(self.entry(venue)))
         store.add("arrived", 1)
-        while store.add("arrived", 0) < count:
-            if shared.check([gave_up]):
-                raise LaunchError(shared.get(gave_up).decode())
-            wait.pause(missing)
-    except LaunchError as error:
-        give_up(meeting, str(error))
-        raise
-    return [json.loads(text) for text in store.multi_get([str(member) for member in range(count)])]
+
+    def _pause(self, shared: dist.Store, store: dist.Store | None, venue: Venue, wait: _Wait) -> None:
+        def missing() -> str:
+            absent = [each for each in range(self.count) if store and not store.check([f"entries/{each}"])]
+            return f"{_name(absent or [0], self.each)} had not arrived at {venue}."
+
+        if self.topic == "ranks" and shared.check([key := _giving_up_key(shared)]):
+            raise LaunchError(shared.get(key).decode())
+        wait.pause(missing)
+
+    def _host(self, shared: dist.Store, venue: Venue, wait: _Wait) -> dist.Store:
+        store = dist.PrefixStore(f"safeddp/{self.topic}/{shared.add(f'safeddp/{self.topic}', 1)}", shared)
+        store.set("count", str(self.count))
+        self._arrive(store, venue)
+        try:
+            while store.add("arrived", 0) < self.count:
+                if store.check(["closed"]):
+                    raise LaunchError(store.get("closed").decode())
+                self._pause(shared, store, venue, wait)
+        except LaunchError as error:
+            store.set("closed", str(error))
+            time.sleep(LINGER_SECONDS)
+            raise
+        store.set("closed", _ALL_CAME)
+        return store
+
+    def _attend(self, shared: dist.Store, venue: Venue, wait: _Wait) -> dist.Store:
+        seen, joined = 0, None
+        while True:
+            if joined is not None and joined.check(["closed"]):
+                if (outcome := joined.get("closed").decode()) != _ALL_CAME:
+                    raise LaunchError(outcome)
+                return joined
+            if (latest := shared.add(f"safeddp/{self.topic}", 0)) != seen:
+                store = dist.PrefixStore(f"safeddp/{self.topic}/{latest}", shared)
+                if store.check(["count"]) and not (joined is not None and joined.check(["closed"])):
+                    seen, joined = latest, store if self._join(store, venue) else None
+            self._pause(shared, joined, venue, wait)
+
+    def _join(self, store: dist.Store, venue: Venue) -> bool:
+        own = _name([self.index], self.each)
+        if store.check(["closed"]):
+            return False
+        if store.add(f"claims/{self.index}", 1) > 1:
+            if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # by this rank, before a restart
+                return False
+            raise LaunchError(
+                f"Two processes came to {venue} as {own}. Give each node its own number, and each job its own port."
+            )
+        if (count := int(store.get("count"))) != self.count:
+            reason = f"The world size is {self.count} for {own}, but {count} for rank 0. Give every node the same."
+            store.set("closed", reason)
+            raise LaunchError(reason)
+        self._arrive(store, venue)
+        return True

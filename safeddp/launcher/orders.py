@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from safeddp.launcher.meeting import Meeting
+from safeddp.launcher.clusters import Venue
 from safeddp.launcher.placement import Placement, Settings
 
 _LENGTH = struct.Struct("!Q")
@@ -19,7 +19,7 @@ class Orders:
 
     place: Placement
     settings: Settings
-    meeting: Meeting | None  # with other nodes' ranks
+    venue: Venue | None  # of the meeting with other nodes' ranks
     folder: str  # private to the job, and removed after it
     preparation: dict[str, Any]  # for multiprocessing.spawn.prepare
     start_method: str | None

@@ -41,7 +41,7 @@ def main(orders: Orders, work: bytearray) -> None:
     if orders.before_rank is not None:
         orders.before_rank()
     # A file has no port to collide on, or for strangers to reach.
-    store = orders.meeting or dist.FileStore(os.path.join(orders.folder, "store"), -1)
+    store = orders.venue or dist.FileStore(os.path.join(orders.folder, "store"), -1)
     group = Group(orders.place, orders.settings, store, _Supervisor(orders))
     pid = os.getpid()
     try:

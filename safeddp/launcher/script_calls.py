@@ -14,7 +14,7 @@ import torch.distributed as dist
 
 from safeddp import patches, ranks
 from safeddp.errors import LaunchError
-from safeddp.launcher import clusters, hooks, meeting
+from safeddp.launcher import clusters, hooks
 from safeddp.launcher.devices import require_own
 from safeddp.launcher.group import Group
 from safeddp.messages import user_line
@@ -63,14 +63,14 @@ def reconcile(asked: Numbers, running: Numbers, used: bool) -> Literal["absorb",
     )
 
 
-def _meeting_point(call: Mapping[str, Any], asked: Numbers, timeout: timedelta) -> dist.Store | meeting.Meeting:
+def _meeting_point(call: Mapping[str, Any], asked: Numbers, timeout: timedelta) -> dist.Store | clusters.Venue:
     url = urlparse(call.get("init_method") or "env://")
     if call.get("store") is not None:
         return call["store"]
     if url.scheme == "env":
-        return meeting.next_meeting(clusters.named_venue(os.environ))
+        return clusters.named_venue(os.environ)
     if url.scheme == "tcp" and url.hostname and url.port:
-        return meeting.next_meeting(clusters.Venue((url.hostname,), (url.port,)))
+        return clusters.Venue((url.hostname,), (url.port,))
     return next(dist.rendezvous(call["init_method"], asked.rank, asked.world_size, timeout=timeout))[0]
 
 

@@ -96,13 +96,13 @@ def start_in_this_process(
 ) -> ranks.Context:
     """Begin a session that lasts until the end of a `with` block on the result, or else of the process."""
     (place,) = part.places
-    group = Group(place, settings, part.meeting or store)
+    group = Group(place, settings, part.venue or store)
     given = placement.rank_environment(place)
-    if part.meeting is not None:
-        given.update(MASTER_ADDR=part.meeting.venue.hosts[0], MASTER_PORT=str(part.meeting.venue.ports[0]))
+    if part.venue is not None:
+        given.update(MASTER_ADDR=part.venue.hosts[0], MASTER_PORT=str(part.venue.ports[0]))
     with ExitStack() as stack:
         # What is set stands, but for the numbers that change where another node's task runs several ranks.
-        changed = ("RANK", "WORLD_SIZE") if part.meeting else ()
+        changed = ("RANK", "WORLD_SIZE") if part.venue else ()
         given = {name: value for name, value in given.items() if name not in os.environ or name in changed}
         stack.enter_context(patches.environment({**given, **protections.disabling(disabled)}))
         _divide_threads(stack, part.cpu_sharers)

@@ -105,9 +105,8 @@ class Job:
             stack.callback(os.close, self._tracker_fd)
 
     def start(self, work: Packed, part: Part, settings: placement.Settings, env: dict[str, str]) -> None:
-        self._meeting = part.meeting
+        venue = self._venue = part.venue
         cpus = min(limits.usable_cpus(), torch.get_num_threads())
-        venue = part.meeting and part.meeting.venue
         address = (venue.hosts[0], venue.ports[0]) if venue else (network.LOOPBACK, _free_port())
         env = {
             **env,
@@ -121,7 +120,7 @@ class Job:
             orders = Orders(
                 place,
                 settings,
-                part.meeting,
+                venue,
                 self._folder,
                 _preparation(place.local_rank),
                 start_method,
@@ -190,8 +189,8 @@ class Job:
     def _announced(self, error: SafeDDPError) -> SafeDDPError:
         """Tell the other nodes. If one of them has failed first, return its error."""
         board = next((rank.board for rank in self._ranks if rank.board), None)
-        if board is None and self._meeting is not None:
-            meeting.give_up(self._meeting, f"Another node could not start. {error}")
+        if board is None and self._venue is not None:
+            meeting.give_up(self._venue, error)
         return board.announce(error) if board else error
 
     def _read(self, timeout: float) -> bool:

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from safeddp import limits, network
 from safeddp.errors import LaunchError
 from safeddp.launcher import clusters, meeting, placement
-from safeddp.launcher.meeting import Meeting
 from safeddp.launcher.placement import Patience, Placement
 
 
@@ -17,17 +16,16 @@ class Part(NamedTuple):
 
     places: list[Placement]
     cpu_sharers: int  # ranks that may use the same CPUs
-    meeting: Meeting | None = None
+    venue: clusters.Venue | None = None  # None where this task is the whole job
 
 
 def join(task: clusters.Task, wanted: int, patience: Patience) -> Part:
     """Meet the other tasks. This one gets `wanted` ranks if each node has one task, and else one."""
     own = task.place
-    venue = meeting.reach(clusters.venue_of(task, os.environ), own.rank == 0, patience, own.local_rank == 0)[1]
-    here = meeting.next_meeting(venue)
     wish, cpus = wanted if own.local_size == 1 else None, f"{network.node_identity()} {limits.affinity_digest()}"
-    entries = meeting.roll_call(here, "tasks", own.rank, own.world_size, [wish, cpus], patience, wish or 1)
-    wishes, everyones_cpus = zip(*entries, strict=True)
+    member = meeting.Member("tasks", own.rank, own.world_size, lambda venue: [wish, cpus], wish or 1)
+    met = member.meet(clusters.venue_of(task, os.environ), patience, speaks=own.local_rank == 0)
+    wishes, everyones_cpus = zip(*met.entries, strict=True)
     places = placement.ranks_of_task(own, wishes)
     named = os.environ.get("WORLD_SIZE", "").strip()
     if named and named not in (str(own.world_size), str(places[0].world_size)):
@@ -35,7 +33,7 @@ def join(task: clusters.Task, wanted: int, patience: Patience) -> Part:
             f"WORLD_SIZE is {named}, but {task.starter.world_size} is {own.world_size}, which makes "
             f"{places[0].world_size} ranks. Correct or unset it."
         )
-    return Part(places, everyones_cpus.count(cpus) * len(places), here)
+    return Part(places, everyones_cpus.count(cpus) * len(places), met.venue)
 
 
 def alone(count: int) -> Part:
@@ -49,6 +47,6 @@ def giving_up_on_error(part: Part) -> Iterator[None]:
     try:
         yield
     except LaunchError as error:
-        if part.meeting is not None:
-            meeting.give_up(part.meeting, f"Another node could not start. {error}")
+        if part.venue is not None:
+            meeting.give_up(part.venue, error)
         raise

@@ -22,6 +22,8 @@ class Board(NamedTuple):
     port: int
     token: str
     world_size: int
+    node: int = 0  # the first rank on this one
+    nodes: int = 1
 
     @property
     def tick(self) -> float:
@@ -34,21 +36,38 @@ class Board(NamedTuple):
             return None
         return dist.PrefixStore(self.token, dist.TCPStore(*address, timeout=timeout))
 
+    def acknowledge(self, store: dist.Store) -> None:
+        """Say that this node has the verdict."""
+        if self.node and store.add(f"heard/{self.node}", 1) == 1:
+            store.add("heard", 1)
+
     def announce(self, error: SafeDDPError) -> SafeDDPError:
         """Make `error` the job's verdict unless it has one, give all ranks time to read it, and return the verdict."""
         found = [error]
 
         def post() -> None:
             with contextlib.suppress(RuntimeError, ValueError):
-                if (store := self.connect(timedelta(seconds=1))) is not None:
+                if (store := self.connect(timedelta(seconds=2))) is not None:
                     found.append(decode(json.loads(store.compare_set(VERDICT, NOTHING, json.dumps(encode(error))))))
+                    self.acknowledge(store)
+                    if self.node == 0:  # the board is on this node, whose ranks end next
+                        self._linger(store)
 
         thread = threading.Thread(target=post, daemon=True)  # a store behind a cut link never answers
-        thread.start()
-        thread.join(2)
-        if len(found) > 1 and network.is_loopback(self.host):  # the board is on this node, whose ranks end next
-            time.sleep(3 * self.tick)
+        try:
+            thread.start()
+        except RuntimeError:  # Python 3.12 starts none at exit
+            post()
+        else:
+            thread.join(3 + 15 * self.tick)
         return found[-1]
+
+    def _linger(self, store: dist.Store) -> None:
+        time.sleep(3 * self.tick)
+        for _ in range(10):
+            if store.add("heard", 0) >= self.nodes - 1:
+                return
+            time.sleep(self.tick)
 
 
 def encode(error: SafeDDPError) -> list[Any]:

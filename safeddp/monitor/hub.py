@@ -10,7 +10,7 @@ from safeddp.monitor.journal import Call
 from safeddp.monitor.statuses import Progress, Reply, Status
 from safeddp.monitor.waits import DEADLOCK_TICKS
 
-ANSWER_TICKS = 5
+ANSWER_TICKS = 10
 _UNKNOWN = bytes(4)
 
 

@@ -2,13 +2,11 @@
 
 import contextlib
 import json
-import os
 import secrets
 import socket
 import sys
 import threading
 import time
-import weakref
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
@@ -28,31 +26,27 @@ from safeddp.monitor.waits import TICK_SECONDS, give_notice, stack_of
 
 PATIENT = timedelta(days=30)  # it is for Pulses to say when a rank is lost
 
-_doorbells: "weakref.WeakSet[socket.socket]" = weakref.WeakSet()
-
-
-def _close_doorbells() -> None:
-    for doorbell in _doorbells:
-        doorbell.close()
-
-
-os.register_at_fork(after_in_child=_close_doorbells)  # a loader worker is no sign of its rank's life
-
 
 def _connect(host: str | None) -> tuple[Board, Any, socket.socket, dict[int, Peer]] | None:
     """Collective. Return the board, a connection to it, this rank's doorbell and everyone's."""
     rank, size = ranks.world()
     nodes, names = zip(*ranks.share([network.node_identity(), socket.gethostname()]), strict=True)
-    host = network.LOOPBACK if len(set(nodes)) == 1 else host or names[0]
+    host = network.LOOPBACK if len(set(nodes)) == 1 else network.numeric(host or names[0])
     exposed = None if len(set(nodes)) > 1 else host
     doorbell, token = network.listen(exposed), secrets.token_hex(8)
     doorbell.setblocking(False)
-    _doorbells.add(doorbell)
     store: Any = network.serve_store(exposed, 0, PATIENT) if rank == 0 else None
     # Rank 0's doorbell is its store, which takes any number of knocks without the GIL.
     port = store.port if rank == 0 else doorbell.getsockname()[1]
     addresses, ports, tokens = zip(*ranks.share([network.address_towards(host), port, token]), strict=True)
-    place = Board(network.LOOPBACK if nodes[rank] == nodes[0] else host, ports[0], tokens[0], size)
+    place = Board(
+        network.LOOPBACK if nodes[rank] == nodes[0] else host,
+        ports[0],
+        tokens[0],
+        size,
+        nodes.index(nodes[rank]),
+        len(set(nodes)),
+    )
     if rank == 0:
         store = dist.PrefixStore(token, store)
         keys = [VERDICT, *(f"{kind}/{each}" for kind in ("status", "reply") for each in range(size))]
@@ -105,6 +99,7 @@ class Link:
         if self._recorder.rank == 0:
             self._hub = Hub(self.board.tick, warn_after, timeout, give_notice)
         self._pulses = Pulses(peers, peers if self._hub else [0], self.board.tick, lost_after)
+        self._pulses.needs_readings = self._hub is not None
         self._threads = [
             threading.Thread(target=target, name="safeddp-link", daemon=True) for target in (self._carry, self._listen)
         ]
@@ -129,8 +124,10 @@ class Link:
             beat += 1
             try:
                 error = self._after_rank_zero() if self._store is None else self._exchange(beat)
-            except RuntimeError:  # the board is gone, and the pulses will say with whom
-                return
+            except RuntimeError:
+                if not self._reconnect():  # the board is gone, and the pulses will say with whom
+                    return
+                error = None
             except (ValueError, TypeError) as garbled:
                 warn(f"The protection 'job_watch' is off, because its store holds what it cannot read: {garbled}")
                 self._done.set()
@@ -140,6 +137,14 @@ class Link:
                 self._done.set()
             self._wake.wait(self.board.tick / (1 if self._left_at is None else 10))
             self._wake.clear()
+
+    def _reconnect(self) -> bool:
+        with contextlib.suppress(RuntimeError):
+            if self._hub is None and (store := self.board.connect(timedelta(seconds=5))) is not None:
+                store.set_timeout(PATIENT)
+                self._store = store
+                return True
+        return False
 
     def _own_status(self, beat: int) -> Status:
         flags, journal = self._status, self._recorder.journal  # read first, so that a leaver's counts are final
@@ -159,8 +164,11 @@ class Link:
         error = self._compare(self._hub, status) if self._hub else None
         reply, verdict = map(json.loads, self._store.multi_get([f"reply/{rank}", VERDICT]))
         self._pulses.heard(0, beat)
-        if verdict or error:
-            return board.decode(verdict) if verdict else error
+        if verdict:
+            self.board.acknowledge(self._store)
+            return board.decode(verdict)
+        if error:
+            return error
         self._reply = Reply(*reply) if reply else self._reply
         if self._hub is None and self._reply.closing:
             self._pulses.forget(0)
@@ -176,7 +184,7 @@ class Link:
             return False
         agreed = dict(self._reply.agreed)
         compared = all(agreed.get(key, 0) >= each.begun for key, each in status.groups.items())
-        waited = time.monotonic() > self._left_at + QUIET_TICKS * self.board.tick
+        waited = time.monotonic() > self._left_at + 2 * QUIET_TICKS * self.board.tick
         return (compared or waited) and self._reply.question is None
 
     def _compare(self, hub: Hub, own: Status) -> SafeDDPError | None:
@@ -187,6 +195,7 @@ class Link:
                 self._pulses.forget(rank)
             if status.lost_a_peer:
                 self._hurry()
+        self._pulses.readings += 1
         error = hub.look(statuses, time.monotonic())
         closing = own.dumps() if error is None and hub.question is None and self._may_go(own) else None
         post_replies(self._store, hub, statuses, closing)

@@ -27,6 +27,9 @@ class Pulses:
         self._peers, self._tick, self.lost_after = dict(peers), tick, lost_after
         self._quiet = dict.fromkeys(watched, 0.0)
         self._beats: dict[int, int] = {}
+        # A rank that has posted its farewell and gone refuses too, so rank 0 reads the board again before it judges.
+        self.needs_readings, self.readings = False, 0
+        self._refused_at: dict[int, int] = {}
         self._last_check = time.monotonic()
         # A firewall refuses too, so a refusal counts only from a doorbell that has answered before.
         self._answered = {rank for rank, answer in self._knock(peers).items() if answer == "open"}
@@ -56,10 +59,12 @@ class Pulses:
                 self._quiet[rank] = -BUSY_SECONDS
             elif rank in self._peers and self._quiet[rank] > 0:  # no word came during the knock
                 if answer == "refused" and rank in self._answered:
-                    gone.append(rank)
+                    if self.readings >= self._refused_at.setdefault(rank, self.readings) + 2 * self.needs_readings:
+                        gone.append(rank)
                 elif self._quiet[rank] >= self.lost_after:
                     silent.append(rank)
-        return self._report(gone or silent, bool(gone)) if gone or silent else None
+        found = [rank for rank in gone or silent if rank in self._peers]
+        return self._report(found, bool(gone)) if found else None
 
     def _report(self, found: list[int], ended: bool) -> WorkerError:
         peers = dict(self._peers)

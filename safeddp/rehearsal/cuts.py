@@ -26,44 +26,48 @@ def cut_lengths(decided: Mapping[int, int], lengths: Collection[int], steps: int
     """Add the number of steps for each of `lengths` to those that are `decided` already, giving each its own."""
     result = dict(decided)
     for length in sorted(set(lengths) - set(decided)):
-        fitting = itertools.chain(range(steps, length + 1), range(min(steps, length), 0, -1))
-        result[length] = next((each for each in fitting if each not in result.values()), length)
+        free = [each for each in range(1, min(length, steps + len(result)) + 1) if each not in result.values()]
+        disorder = {each: sum((other < length) != (cut < each) for other, cut in result.items()) for each in free}
+        result[length] = min(free, key=lambda each: (disorder[each], each < steps, abs(each - steps)), default=length)
     return result
+
+
+@contextlib.contextmanager
+def _opened(path: str) -> Iterator[dict[str, Any]]:
+    with open(path, "a+") as file:
+        fcntl.flock(file, fcntl.LOCK_EX)
+        file.seek(0)
+        content = json.loads(file.read() or '{"lengths": {}, "cuts": []}')
+        yield content
+        file.truncate(0)
+        json.dump(content, file)
 
 
 class _Ledger:
     """What the ranks know of the loaders made at one place in the script. A file, since some ranks may make none."""
 
-    def __init__(self, folder: str, steps: int) -> None:
+    def __init__(self, folder: str, steps: int, length: int) -> None:
         frames = traceback.walk_stack(sys._getframe())
         place = [(frame.f_code.co_filename, line) for frame, line in frames if not is_library(frame)]
         self._path, self._steps = os.path.join(folder, f"loader-{zlib.crc32(repr(place).encode())}"), steps
         self._known: dict[int, int] = {}
-
-    @contextlib.contextmanager
-    def _opened(self) -> Iterator[dict[str, Any]]:
-        with open(self._path, "a+") as file:
-            fcntl.flock(file, fcntl.LOCK_EX)
-            file.seek(0)
-            content = json.loads(file.read() or '{"lengths": {}, "cuts": []}')
-            yield content
-            file.truncate(0)
-            json.dump(content, file)
-
-    def post(self, length: int) -> None:
-        with self._opened() as content:
+        with _opened(self._path) as content:
             content["lengths"][str(ranks.context().rank)] = length
 
     def steps(self, length: int) -> int:
         deadline = time.monotonic() + PEER_SECONDS
         while length not in self._known:
-            with self._opened() as content:
-                if content["cuts"] or len(content["lengths"]) >= ranks.world()[1] or time.monotonic() > deadline:
-                    self._known = cut_lengths(
-                        dict(content["cuts"]), [length, *content["lengths"].values()], self._steps
-                    )
-                    content["cuts"] = list(self._known.items())
-            time.sleep(0 if length in self._known else 0.05)
+            with _opened(self._path) as content:
+                if len(content["lengths"]) >= ranks.world()[1]:
+                    content.setdefault("decided_in", f"{self._path}-cuts")
+                elif time.monotonic() > deadline:  # the other ranks may make theirs at another place
+                    content.setdefault("decided_in", os.path.join(os.path.dirname(self._path), "other-cuts"))
+            if "decided_in" not in content:
+                time.sleep(0.05)
+                continue
+            with _opened(content["decided_in"]) as decided:
+                self._known = cut_lengths(dict(decided["cuts"]), [length, *content["lengths"].values()], self._steps)
+                decided["cuts"] = list(self._known.items())
         return self._known[length]
 
 
@@ -89,19 +93,23 @@ class _Cut:
 def passes_cut(folder: str, steps: int) -> Iterator[None]:
     whole: Any = vars(DataLoader)["_index_sampler"].fget
 
-    def init(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
-        original(loader, *args, **kwargs)
-        with contextlib.suppress(TypeError, NotImplementedError):  # from a sampler with no length
+    def length_of(loader: Any) -> int | None:
+        with contextlib.suppress(TypeError, NotImplementedError):
             if not isinstance(loader.dataset, IterableDataset):
-                length, loader._safeddp_ledger = len(whole(loader)), _Ledger(folder, steps)
-                loader._safeddp_ledger.post(length)
-                return
+                return len(whole(loader))
         text = "This loader's length is unknown, so --steps leaves it whole: a cut could hide uneven ranks."
         findings.record(folder, "note", user_line(), text)
+        return None
+
+    def init(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        original(loader, *args, **kwargs)
+        if (length := length_of(loader)) is not None:
+            loader._safeddp_ledger = _Ledger(folder, steps, length)
 
     def index_sampler(loader: Any) -> Any:
         ledger = getattr(loader, "_safeddp_ledger", None)
-        return whole(loader) if ledger is None else _Cut(whole(loader), ledger)
+        # Asked again, since some loaders put an endless sampler in place once they are made.
+        return whole(loader) if ledger is None or length_of(loader) is None else _Cut(whole(loader), ledger)
 
     with (
         patches.wrapped(DataLoader, "__init__", init),

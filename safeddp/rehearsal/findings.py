@@ -45,6 +45,16 @@ def record_error(folder: str, error: Exception) -> None:
     record(folder, "fault", own[-1] if own else "", last if last.startswith(first) else f"{first} {last}")
 
 
+def about_size(job_sizes: list[int], gpus: int) -> list[Finding]:
+    if not job_sizes or max(job_sizes) >= gpus:
+        return []
+    alone = " With one rank nothing can disagree, so this has shown little." * (max(job_sizes) == 1)
+    text = (
+        f"The script ran {max(job_sizes)} rank(s) on {gpus} GPUs. Look for a flag of its own that counts them.{alone}"
+    )
+    return [Finding("warning", "", text)]
+
+
 def read(folder: str) -> list[Finding]:
     """Return the findings, with one for each line of the script however many ranks met it."""
     path = Path(folder, "findings")

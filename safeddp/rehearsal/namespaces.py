@@ -64,7 +64,7 @@ class Event:
 
 
 def _select(device: Any) -> contextlib.AbstractContextManager[None]:
-    require_own(device)
+    require_present(device, "selects")
     return contextlib.nullcontext()
 
 
@@ -85,6 +85,7 @@ def _cuda() -> dict[str, Any]:
         **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _DTYPES},
         **dict.fromkeys(("Stream", "stream", "default_stream"), Stream),
         "Event": Event,
+        "nvtx": SimpleNamespace(range_push=_nothing, range_pop=_nothing, mark=_nothing, range=Stream),
         "current_device": own_gpu,
         "set_device": require_own,
         "device": _select,

@@ -32,6 +32,11 @@ class _SetsUpWhenUnpickled:
         return set_up, (self._plan,)
 
 
+def hidden_gpus(count: int) -> str:
+    """Return a CUDA_VISIBLE_DEVICES that names no real GPU, but has the right length for a script that counts it."""
+    return ",".join(["-1"] * count)
+
+
 def set_up(plan: Plan) -> None:
     from safeddp import patches
     from safeddp.rehearsal import cuts, namespaces, tensors
@@ -40,7 +45,7 @@ def set_up(plan: Plan) -> None:
         return {**original(name), "safeddp": _SetsUpWhenUnpickled(plan)}
 
     atexit.register(_changes.close)  # Python's own teardown would do it after the modules that it needs are gone
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    os.environ["CUDA_VISIBLE_DEVICES"] = hidden_gpus(plan.gpus)
     hooks.virtual_gpus, hooks.on_wrong_gpu = plan.gpus, partial(findings.record, plan.folder, "fault")
     messages.listeners.append(partial(findings.record, plan.folder, "warning"))
     warnings.filterwarnings("ignore", _ABOUT_MISSING_CUDA)

@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import sys
 import threading
 from collections.abc import Iterator
 from typing import Any
@@ -14,7 +15,7 @@ from torch.utils._device import DeviceContext
 
 from safeddp import patches, ranks
 from safeddp.launcher.devices import gpu_named, own_gpu, require_own, require_present
-from safeddp.messages import warn
+from safeddp.messages import is_library, warn
 
 CPU = torch.device("cpu")
 
@@ -44,6 +45,8 @@ class _OnCPU(TorchFunctionMode):
         if name == "cuda":
             _placed(args[1] if len(args) > 1 else kwargs.get("device"))
             return args[0]
+        if name == "__get__" and func.__self__ is torch.Tensor.is_cuda and not is_library(sys._getframe(1)):
+            return True  # scripts assert it
         if name == "pin_memory":
             return args[0]
         if name == "record_stream":
@@ -90,6 +93,10 @@ def _default_device(original: Any, context: Any, device: Any) -> None:
     original(context, _placed(device))
 
 
+def _scaler_init(original: Any, scaler: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> None:
+    original(scaler, "cpu", *args, **kwargs)  # switched off, it would have no "scale" in its state for scripts to log
+
+
 def _ddp_init(original: Any, *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(original).bind(*args, **kwargs)
     call.arguments.update(device_ids=None, output_device=None)
@@ -111,6 +118,7 @@ def kept_on_cpu() -> Iterator[None]:
         patches.wrapped(torch.serialization, "default_restore_location", _restore),
         patches.wrapped(torch.UntypedStorage, "cuda", _storage_to_gpu),
         patches.wrapped(DeviceContext, "__init__", _default_device),
+        patches.wrapped(torch.amp.GradScaler, "__init__", _scaler_init),
         patches.wrapped(DistributedDataParallel, "__init__", _ddp_init),
         patches.wrapped(dist, "new_group", _new_group),
     ):

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 from tests.clusters import machines
-from tests.helpers import command, run_python, write_script
+from tests.helpers import ROOT, command, run_python, write_script
 
 SHOW = """
 import atexit, json, pickle, sys
@@ -120,7 +120,10 @@ for flags in (["--local_rank"], ["--local-rank"], []):
     parser.add_argument("status", type=int)
     for flag in flags:
         parser.add_argument(flag, type=int, required=True)
-    args = parser.parse_args()
+    first = argparse.ArgumentParser()
+    first.add_argument("-c")
+    sys.argv[1:1] = ["-c", "file"] if flags == ["--local-rank"] else []
+    args = parser.parse_args(first.parse_known_args()[1])
     found.append(vars(args).get("local_rank"))
 dist.init_process_group("nccl")
 print(f"rank {os.environ['RANK']} of {dist.get_world_size()}: {found} {safeddp.gather([dist.get_rank()])}", flush=True)
@@ -147,6 +150,20 @@ def test_a_script_that_reads_the_flag_by_hand_and_then_spawns(tmp_path):
     assert status == 1
     assert "['--local_rank=0']" in output
     assert "This script spawns its own ranks. Leave --nprocs out." in output
+
+
+def test_a_script_may_import_safeddp_before_torch(tmp_path):
+    status, output = command("run", write_script(tmp_path, "from safeddp import to_tensor, setup_sharing"))
+    assert status == 0
+    assert output.startswith("safeddp: The script started no ranks")
+
+
+def test_choosing_gpus_after_the_rank_has_one_is_an_error(tmp_path):
+    script = write_script(tmp_path, "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'")
+    env = {"PYTHONPATH": f"{ROOT}/tests/launcher/fake_cuda:{ROOT}", "RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}
+    status, output = command("run", script, env=env)
+    assert status == 1
+    assert "sets CUDA_VISIBLE_DEVICES to '2,3', but this rank has its GPU already" in output
 
 
 def test_under_mpirun_it_protects_the_process_that_it_is_in(tmp_path):

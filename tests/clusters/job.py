@@ -126,7 +126,7 @@ def main():
     found = (map(int, (os.environ[rank], os.environ[size])) for rank, size in numbers if size in os.environ)
     task, tasks = next(found, (0, 1) if args.own_flags is None else (args.own_flags, 2))
     safeddp.launch  # noqa: B018  # imported once, before the forks
-    for index, scenario in enumerate(args.scenarios):
+    for scenario in args.scenarios:
         Path(f"{scenario}.{task}.begun").touch()
         while len(list(Path().glob(f"{scenario}.*.begun"))) < tasks:
             time.sleep(0.02)
@@ -134,7 +134,6 @@ def main():
             log = os.open(f"{scenario}.{task}.log", os.O_WRONLY | os.O_CREAT)
             for fd in (1, 2):
                 os.dup2(log, fd)
-            os.environ["TORCHELASTIC_RESTART_COUNT"] = str(index)  # torchrun's store serves all the forks
             run(scenario, args)
             sys.exit()
         Path(f"{scenario}.{task}.status").write_text(str(os.waitstatus_to_exitcode(os.wait()[1])))

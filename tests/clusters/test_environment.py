@@ -51,6 +51,7 @@ def test_node_lists(text, tmp_path):
         ({**STEP, "SLURM_PROCID": "3", "SLURM_NODEID": "1", "SLURM_LOCALID": "1"}, "srun", Placement(3, 7, 1, 2)),
         ({**STEP, "RANK": "6", "WORLD_SIZE": "7"}, "srun", Placement(6, 7, 0, 1)),
         ({**STEP, "PMI_RANK": "6", "PMI_SIZE": "7"}, "srun", Placement(6, 7, 0, 1)),
+        ({**STEP, "RANK": "6", "WORLD_SIZE": "28", "SLURM_PTY_PORT": "1"}, "srun", Placement(6, 7, 0, 1)),
         ({**STEP, **TORCHRUN}, "torchrun", Placement(5, 8, 1, 4)),
         ({**STEP, **MPI}, "mpirun", Placement(3, 4, 1, 2)),
     ],
@@ -65,10 +66,9 @@ def test_the_innermost_starter_gives_the_place(env, starter, place):
     [
         {},
         {"SLURM_JOB_ID": "7", "SLURM_PROCID": "0", "SLURM_NTASKS": "4", "SLURM_JOB_NUM_NODES": "2"},
-        {**STEP, "SLURM_PTY_PORT": "1"},
         {**STEP, **TORCHRUN, "TORCHELASTIC_RUN_ID": "safeddp-1"},
     ],
-    ids=["plain", "sbatch", "shell", "child of a rank"],
+    ids=["plain", "sbatch", "child of a rank"],
 )
 def test_who_waits_for_nobody(env):
     assert clusters.find_task(env) is None
@@ -106,7 +106,7 @@ def test_each_step_and_restart_has_its_own_venue():
     others = [venue(), venue(SLURM_JOB_ID="8"), venue(SLURM_STEP_ID="1"), venue(SLURM_RESTART_COUNT="1")]
     assert len({each.job for each in others}) == len({each.ports[0] for each in others}) == 4
     chosen = venue(MASTER_ADDR="head", MASTER_PORT="1234")
-    assert (chosen.hosts, chosen.ports) == (("head",), (1234, *venue().ports))
+    assert (chosen.hosts, chosen.ports) == (("head",), venue().ports)
 
 
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=6))

@@ -1,6 +1,8 @@
 """Tasks that miss each other, or meet strangers, on loopback."""
 
 import socket
+import time
+from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 
@@ -12,6 +14,7 @@ from safeddp import network
 from safeddp.launcher import meeting
 from safeddp.launcher.clusters import Venue
 from safeddp.launcher.placement import Patience
+from safeddp.monitor.pulses import Peer, Pulses
 from tests.helpers import ROOT, failure, run_python, write_script
 
 pytestmark = pytest.mark.internals
@@ -63,17 +66,55 @@ def test_a_job_passes_over_another_jobs_store_and_a_silent_stranger():
     assert found.get("proof") == b"ours"
 
 
+def meet(venue, index, count, patience=PATIENCE):
+    return meeting.Member("ranks", index, count, lambda at: index).meet(venue, patience, False).entries
+
+
+@pytest.fixture
+def venue():
+    """A store that outlives the meetings, as torchrun's does."""
+    store = network.serve_store("127.0.0.1", 0, timedelta(seconds=20))
+    yield Venue(("127.0.0.1",), (store.port,), served=True)
+    del store
+
+
 @pytest.mark.parametrize(
     ("members", "message"),
-    [([(1, 3), (1, 3)], "Two processes came to"), ([(0, 2), (1, 3)], "The world size is")],
+    [([(0, 3), (1, 3), (1, 3)], "Two processes came to"), ([(0, 2), (1, 3)], "The world size is 3 for rank 1, but 2")],
 )
-def test_members_that_contradict_each_other(members, message):
-    here = meeting.next_meeting(meeting.reach(Venue(("127.0.0.1",), (free_port(),)), True, PATIENCE, False)[1])
-    brief = Patience.of(timeout=2, warn_after=9)
+def test_members_that_contradict_each_other(venue, members, message):
+    brief = Patience.of(timeout=3)
     with ThreadPoolExecutor() as threads:
-        found = list(threads.map(lambda each: failure(meeting.roll_call, here, "ranks", *each, None, brief), members))
+        found = list(threads.map(lambda each: failure(meet, venue, *each, brief), members))
     assert any(message in each for each in found)
     assert "no error" not in found
+
+
+@pytest.mark.parametrize("last", ["finished", "left open by a killed rank 0"])
+def test_a_restarted_rank_that_comes_first_waits_for_a_new_meeting(venue, last):
+    with ThreadPoolExecutor() as threads:
+        if last == "finished":
+            assert list(threads.map(lambda index: meet(venue, index, 2), range(2))) == [[0, 1]] * 2
+        else:
+            store = dist.TCPStore(*venue.hosts, *venue.ports)
+            store.add("safeddp/ranks", 1)
+            store.multi_set(["safeddp/ranks/1/count", "safeddp/ranks/1/entries/0"], ["2", '"stale"'])
+            store.add("safeddp/ranks/1/arrived", 1)
+        early = threads.submit(meet, venue, 1, 2)
+        assert not futures.wait([early], 0.5).done
+        assert meet(venue, 0, 2) == early.result() == [0, 1]
+
+
+def test_a_rank_that_said_farewell_while_rank_zero_was_busy_is_not_lost():
+    with network.listen("127.0.0.1") as doorbell:
+        pulses = Pulses({1: Peer("node1", doorbell.getsockname())}, [1], 0.001, 30)
+    pulses.needs_readings = True
+    time.sleep(0.01)
+    assert pulses.check() is None
+    pulses.readings += 2  # which showed no farewell
+    assert "The job lost rank 1 on node1" in str(pulses.check())
+    pulses.forget(1)
+    assert pulses.check() is None
 
 
 GPUS = """

@@ -11,7 +11,7 @@ import torch
 from tests.clusters import machines
 from tests.clusters.machines import finish
 from tests.clusters.outcomes import JOB, check_healthy, check_report
-from tests.helpers import ROOT, wait_until
+from tests.helpers import ROOT, wait_until, write_script
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -58,6 +58,22 @@ def test_each_task_binds_the_gpu_that_slurm_gave_it(slurm, option, second):
     path = f"{ROOT}/tests/launcher/fake_cuda:{ROOT}"
     lines = finish(slurm("srun", "-N1", "-n2", option, sys.executable, "-c", code, PYTHONPATH=path)).splitlines()
     assert f"1: {second}" in lines
+
+
+def test_a_prompt_and_a_batch_script_are_alone_whatever_they_inherit(slurm, tmp_path):
+    source = """
+    import os
+    from safeddp.launcher.clusters import find_task
+    task = find_task(os.environ)
+    print("tasks", task and task.place.world_size)
+    """
+    ask = f"{sys.executable} {write_script(tmp_path, source)}"
+    inner = f"sbatch --wait -w node1 -o {tmp_path}/batch --wrap '{ask}'"
+    typed = write_script(tmp_path, f"set -m; {ask}; srun --overlap -n2 {ask}; env -u SLURM_NTASKS {inner}", "typed")
+    command = f"srun -N1 -w node0 -n2 --pty bash -c '[ $SLURM_PROCID = 1 ] || bash {typed}; :'"
+    shown = finish(slurm(sys.executable, "-c", "import pty, sys; pty.spawn(['sh', '-c', sys.argv[1]])", command))
+    assert re.findall(r"tasks (\w+)", shown) == ["None", "2", "2"], shown
+    assert "tasks None" in (tmp_path / "batch").read_text()
 
 
 def test_the_tutorials_job_script_saves_requeues_and_resumes(slurm, tmp_path):

@@ -170,7 +170,16 @@ def test_a_file_that_cannot_be_read_is_named_on_all_ranks(three_ranks, cases, tm
             assert re.search(rf"SafeDDPError: .*\n +rank \d +Case 5 .*{path.name}.* cannot be loaded", message), message
 
 
-@pytest.mark.parametrize("per_rank", [lambda cases, rank: cases[rank::2], lambda cases, rank: cases[:: 1 - 2 * rank]])
+@pytest.mark.parametrize(
+    "per_rank",
+    [
+        lambda cases, rank: cases[rank::2],
+        lambda cases, rank: cases[:: 1 - 2 * rank],
+        lambda cases, rank: np.array(cases)[[rank, 4]],
+        lambda cases, rank: torch.utils.data.Subset(cases, [rank, 4]),
+        lambda cases, rank: range(rank, rank + 2),
+    ],
+)
 def test_lists_that_differ_between_ranks_are_refused(two_ranks, cases, per_rank):
     assert all("needs the same list" in message for message in two_ranks(build, cases, per_rank))
 

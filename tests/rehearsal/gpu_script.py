@@ -1,6 +1,7 @@
 """A script with the habits of public ones, written for CUDA and NCCL. `--fault` adds a mistake."""
 
 import argparse
+import os
 import threading
 import warnings
 
@@ -68,6 +69,7 @@ def main_worker(gpu, args):
             scaler.scale(loss).backward()
             scaler.step(optimizer)
             scaler.update()
+            assert loss.is_cuda and scaler.state_dict()["scale"]
         dist.barrier()
     options = {"num_workers": 1, "multiprocessing_context": "spawn"} if rank == 0 else {}
     with torch.no_grad():
@@ -83,5 +85,8 @@ if __name__ == "__main__":
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--world_size", type=int, default=1)
     args = parser.parse_args()
-    args.world_size *= torch.cuda.device_count()
-    mp.spawn(main_worker, (args,), torch.cuda.device_count())
+    args.world_size *= len(os.environ["CUDA_VISIBLE_DEVICES"].split(","))
+    try:
+        mp.spawn(main_worker, (args,), torch.cuda.device_count())
+    except Exception as error:
+        print("training failed:", error)

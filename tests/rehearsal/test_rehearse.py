@@ -1,5 +1,6 @@
 """`safeddp rehearse` on scripts that cannot run without a GPU."""
 
+import itertools
 import re
 from pathlib import Path
 
@@ -53,7 +54,7 @@ def test_a_gpu_script_runs_through_and_its_bad_habits_are_listed(tmp_path):
             r"gpu_script.py:\d+ .*batch.cuda.*\n +Rank [23] puts a tensor on GPU [23], but sees only 2",
         ),
         ([], "gpu 0", r"gpu_script.py:\d+ .*batch.cuda.*\n +Rank 1 puts a tensor on GPU 0, but its own is GPU 1"),
-        (["--steps", 2], "uneven", r"DesyncError.*\n +rank 0 .*model\(batch\).*\n +rank 1 +barrier +gpu_script.py:\d+"),
+        (["--steps", 2], "uneven", r"DesyncError.*\n +rank 0 .*gpu_script.py:\d+ .*\n +rank 1 .*gpu_script.py:\d+"),
     ],
 )
 def test_a_fault_that_would_end_the_real_job(tmp_path, options, fault, expected):
@@ -75,7 +76,8 @@ def test_a_script_for_torchrun_on_two_nodes_whose_fault_is_swallowed(tmp_path):
     """
     status, summary = rehearse(tmp_path, "--nodes", 2, "--nprocs", 1, write_script(tmp_path, source), "{node}")
     assert status == 1
-    assert "1 fault(s) and 0 warning(s). The script ran to its end.\nFAULT  train.py:6" in summary
+    assert "1 fault(s) and 1 warning(s). The script ran to its end.\nFAULT  train.py:6" in summary
+    assert "The script ran 2 rank(s) on 4 GPUs" in summary
 
 
 def test_a_script_that_starts_no_ranks_has_not_been_rehearsed(tmp_path):
@@ -107,4 +109,16 @@ def test_a_cut_pass_ends_with_the_real_last_batch_and_a_stream_stays_whole(tmp_p
         assert (len(loader), [batch.tolist() for batch in loader]) == (2, [[0, 1], [8]])
         assert len(list(torch.utils.data.DataLoader(Stream()))) == 5
         assert list(torch.utils.data.DataLoader([])) == []
+        endless = torch.utils.data.DataLoader(range(9), 2)
+        object.__setattr__(endless, "batch_sampler", itertools.repeat([0]))
+        assert len(list(itertools.islice(endless, 7))) == 7
     assert len(loader) == 5
+
+
+def test_loaders_that_ranks_make_at_different_lines_stay_uneven(tmp_path, monkeypatch):
+    monkeypatch.setattr(cuts, "PEER_SECONDS", 0)
+    monkeypatch.setattr(cuts.ranks, "world", lambda: (0, 2))
+    with cuts.passes_cut(str(tmp_path), 3):
+        first = torch.utils.data.DataLoader(range(20))
+        second = torch.utils.data.DataLoader(range(18))
+        assert (len(first), len(second)) == (3, 2)
