@@ -3,7 +3,6 @@
 Memory is the rise in the ranks' summed PSS of private pages, plus the whole of the shared files, mapped or not.
 """
 
-import ctypes
 import gc
 import os
 import re
@@ -20,6 +19,7 @@ from scans import KEYS, LOAD, scans
 from timing import interleave, ratio
 
 import safeddp
+from safeddp import limits
 
 RANKS, SHAPE, CASES = 4, (128, 128, 128), 32
 CACHED = CASES * len(KEYS) * np.prod(SHAPE) * 4
@@ -46,7 +46,7 @@ def read(dataset, count):
 
 def fill_and_train(kind, cases):
     gc.collect()
-    ctypes.CDLL(None).malloc_trim(0)  # or the last round's freed memory would hide this one's
+    limits.return_freed_memory()  # or the last round's freed memory would hide this one's
     before, start = node_memory(), time.process_time()
     dataset = kind(cases, [LOAD, T.NormalizeIntensityd("image"), T.RandSpatialCropd(KEYS, 64)], progress=False)
     seconds = sum(safeddp.gather([time.process_time() - start]))

@@ -1,12 +1,14 @@
 """A training step and a whole epoch on two ranks: safeddp against hand-tuned DDP, stock MONAI, Fabric and Accelerate.
 
 All take turns inside the same two processes, with the same threads, weights, files and transforms. Batch norm is not
-synchronized here, since the peers cannot do that on the CPU; bench_batchnorm.py measures it.
+synchronized here, since the peers cannot do that on the CPU; bench_batchnorm.py measures it. The huge pages that
+`launch` gives CPU ranks are switched off for the three peers, and on for hand-tuned DDP.
 """
 
 import argparse
 import contextlib
 import copy
+import ctypes
 import json
 import logging
 import os
@@ -31,7 +33,10 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
 import safeddp
+from safeddp import limits
+from safeddp.launcher.placement import memory_environment
 
+PR_SET_THP_DISABLE = 41
 PEERS = ["stock", "Fabric", "Accelerate"]
 
 
@@ -55,6 +60,7 @@ class Contender:
     """Stock MONAI with DDP. The others change what their own documentation says to."""
 
     dataset_class = CacheDataset
+    has_huge_pages = False
 
     def __init__(self, workload, network, device):
         self.workload, self.device = workload, device
@@ -112,6 +118,8 @@ class Contender:
 class Tuned(Contender):
     """It is given plain tensors."""
 
+    has_huge_pages = True
+
     def wrap(self, network, optimizer):
         return DistributedDataParallel(network, gradient_as_bucket_view=True, broadcast_buffers=False), optimizer
 
@@ -154,6 +162,7 @@ class Accelerate(Contender):
 
 class Safe(Contender):
     dataset_class = safeddp.SharedCacheDataset
+    has_huge_pages = True
 
     def active(self):
         return safeddp.init()
@@ -170,6 +179,8 @@ class Safe(Contender):
 
 
 def timed(contender, work, *args):
+    if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
+        ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, not contender.has_huge_pages, 0, 0, 0)
     with contender.active():
         dist.barrier()
         start = time.perf_counter()
@@ -232,7 +243,7 @@ def main_worker(rank, folder, cases, args):
     torch.multiprocessing.set_start_method("fork", force=True)
     results = {}
     for name, workload in WORKLOADS.items():
-        if args.only in name:
+        if name.startswith(args.only):
             results[name] = compare(workload, cases, device, args.scale)
     if rank == 0:
         Path(folder, "results").write_text(json.dumps(results))
@@ -262,13 +273,14 @@ def draw(results, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a part of the networks' names")
+    parser.add_argument("--only", default="", help="the start of a network's name")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of rounds")
     parser.add_argument("--chart", help="a picture to write, such as docs/training.png")
     args = parser.parse_args()
     threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
     os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
     os.environ.update(OMP_NUM_THREADS=threads, GLOO_SOCKET_IFNAME="lo")
+    os.environ.update(memory_environment(os.environ, torch.cuda.device_count() == 0, limits.huge_pages_on_request()))
     with tempfile.TemporaryDirectory() as folder:
         torch.multiprocessing.spawn(main_worker, (folder, scans(folder, (72, 48, 48)), args), 2)
         results = json.loads(Path(folder, "results").read_text())

@@ -1,5 +1,7 @@
 """What the kernel and the job's control group allow this process. Unknown limits are None."""
 
+import contextlib
+import ctypes
 import math
 import os
 from collections.abc import Iterator
@@ -95,3 +97,13 @@ def shm_free_bytes() -> int | None:
     except OSError:
         return None
     return status.f_bavail * status.f_frsize
+
+
+def huge_pages_on_request() -> bool:
+    return "[madvise]" in _words(Path("/sys/kernel/mm/transparent_hugepage/enabled"))
+
+
+def return_freed_memory() -> None:
+    """glibc keeps what a process has freed, for its next allocations."""
+    with contextlib.suppress(AttributeError, OSError):
+        ctypes.CDLL(None).malloc_trim(0)

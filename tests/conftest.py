@@ -1,9 +1,11 @@
+import compileall
 import os
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests.helpers import ROOT
 from tests.pool import Pool
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=60)
@@ -17,6 +19,7 @@ def pytest_configure(config):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # for the tests of stock torch too
     torch.set_num_threads(1)
+    compileall.compile_dir(ROOT / "safeddp", quiet=1)  # for hundreds of processes, even where Python caches nothing
 
 
 def pytest_runtest_setup(item):

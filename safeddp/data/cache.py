@@ -55,6 +55,7 @@ class SharedCacheDataset(CacheDataset):
             own = [indices[each] for each in shares[rank]]
             filled = ranks.exchange(lambda: self._fill(own, shelves, transforms, bar), DOING)
             bar.update(len(indices) - bar.n)
+        limits.return_freed_memory()  # that of the transforms, on every rank
         places = np.empty((len(indices), 3), np.int64)
         for turn, each in enumerate(shelves):
             places[shares[each], 0], places[shares[each], 1:] = turn, filled[each]

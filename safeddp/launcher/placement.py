@@ -111,6 +111,11 @@ def thread_environment(env: Mapping[str, str], cpus: int, local_size: int) -> di
     return {"OMP_NUM_THREADS": str(max(1, cpus // local_size))}
 
 
+def memory_environment(env: Mapping[str, str], on_cpu: bool, huge_pages_on_request: bool) -> dict[str, str]:
+    """On the CPU each large activation is mapped anew at each step, and its page faults can be a third of that."""
+    return {"THP_MEM_ALLOC_ENABLE": env.get("THP_MEM_ALLOC_ENABLE", "1")} if on_cpu and huge_pages_on_request else {}
+
+
 def rank_environment(place: Placement) -> dict[str, str]:
     """Return a rank's numbers under torchrun's names."""
     node, nodes = place.node or (place.rank // place.local_size, math.ceil(place.world_size / place.local_size))

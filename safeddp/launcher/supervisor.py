@@ -111,6 +111,7 @@ class Job:
         env = {
             **env,
             **placement.thread_environment(env, cpus, part.cpu_sharers),
+            **placement.memory_environment(env, torch.cuda.device_count() == 0, limits.huge_pages_on_request()),
             **placement.job_environment(env, os.path.basename(self._folder).removeprefix("safeddp-"), address),
         }
         pending = []

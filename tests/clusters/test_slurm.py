@@ -43,8 +43,9 @@ def test_two_steps_with_one_port_stay_apart_and_the_batch_script_waits_for_nobod
     steps = "".join(f"srun -n2 --exact --chdir={tmp_path}/{name} {job} healthy & " for name in "ab")
     for name in "ab":
         (tmp_path / name).mkdir()
-    script = f"{steps} {job} --nprocs=2 healthy; wait"
-    finish(slurm("sbatch", "--wait", "-N1", "-n4", f"--chdir={tmp_path}", "--wrap", script, MASTER_PORT="29500"))
+    script = f"{steps} {job} --nprocs=2 healthy; wait; touch done"
+    finish(slurm("sbatch", "-N1", "-n4", f"--chdir={tmp_path}", "--wrap", script, MASTER_PORT="29500"))
+    wait_until((tmp_path / "done").exists, limit=200)
     for name in "ab":
         check_healthy(tmp_path / name, [[[0, 0, 2, 2]], [[1, 1, 2, 2]]], [True, True])
     check_healthy(tmp_path, [[[0, 0, 2, 2], [1, 1, 2, 2]]], [False])

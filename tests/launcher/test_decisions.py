@@ -25,6 +25,12 @@ def test_threads_are_divided_unless_the_user_chose():
     assert placement.thread_environment({"MKL_NUM_THREADS": "3"}, 32, 4) == {}
 
 
+def test_only_cpu_ranks_ask_for_huge_pages_unless_the_user_chose():
+    assert placement.memory_environment({}, True, True) == {"THP_MEM_ALLOC_ENABLE": "1"}
+    assert placement.memory_environment({"THP_MEM_ALLOC_ENABLE": "0"}, True, True) == {"THP_MEM_ALLOC_ENABLE": "0"}
+    assert placement.memory_environment({}, False, True) == placement.memory_environment({}, True, False) == {}
+
+
 @pytest.mark.parametrize(
     ("call", "on_gpu", "expected"),
     [
