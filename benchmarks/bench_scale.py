@@ -39,24 +39,22 @@ def measure(size):
             store.set(f"status/{rank}", text)
             store.check([VERDICT])
             sent += len(text)
-        start = time.process_time()  # the store's own thread is in this process too
+        start = time.process_time(), time.perf_counter()  # the store's own thread is in this process too
         statuses = read_statuses(stores[0], size)
         hub.look(statuses, beat * board.tick)
         post_replies(stores[0], hub, statuses, None)
         stores[0].check([VERDICT])
-        times.append(time.process_time() - start)
+        times.append((time.process_time() - start[0], time.perf_counter() - start[1]))
         traffic.append(
             sent + sum(len(b"".join(store.multi_get([f"reply/{rank}", VERDICT]))) for rank, store in enumerate(stores))
         )
         assert (hub.question is not None) == (beat > ROUNDS)  # the one wrong collective is found, and nothing else
-    return board.tick, statistics.median(traffic), statistics.median(times)
+    return board.tick, statistics.median(traffic), *map(statistics.median, zip(*times, strict=True))
 
 
 if __name__ == "__main__":
     resource.setrlimit(resource.RLIMIT_NOFILE, [resource.getrlimit(resource.RLIMIT_NOFILE)[1]] * 2)
-    print(
-        "| Ranks | Seconds between rounds | Bytes per rank and second | Rank 0's CPU per round, ms | Share of a core |"
-    )
+    print("| Ranks | Seconds between rounds | Bytes per rank and second | Rank 0's round, ms | Its share of a core |")
     for size in (16, 128, 1024):
-        tick, sent, cpu = measure(size)
-        print(f"| {size} | {tick:.1f} | {sent / size / tick:.0f} | {1000 * cpu:.1f} | {cpu / tick:.1%} |", flush=True)
+        tick, sent, cpu, wall = measure(size)
+        print(f"| {size} | {tick:.1f} | {sent / size / tick:.0f} | {1000 * wall:.1f} | {cpu / tick:.1%} |", flush=True)

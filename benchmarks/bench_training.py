@@ -50,9 +50,9 @@ class Workload(NamedTuple):
 
 
 WORKLOADS = {
-    "UNet": Workload(lambda: UNet(3, 1, 2, (16, 32, 64), (2, 2), num_res_units=2), (32, 32, 32), 2, 16, 120),
-    "SwinUNETR": Workload(lambda: SwinUNETR(1, 2, feature_size=12), (64, 32, 32), 1, 2, 12),
-    "MIL": Workload(lambda: MILModel(1, "att", False, "resnet18"), (12, 32, 32), 2, 8, 80, is_bag=True),
+    "UNet": Workload(lambda: UNet(3, 1, 2, (16, 32, 64), (2, 2), num_res_units=2), (32, 32, 32), 2, 16, 80),
+    "SwinUNETR": Workload(lambda: SwinUNETR(1, 2, feature_size=12), (64, 32, 32), 1, 2, 10),
+    "MIL": Workload(lambda: MILModel(1, "att", False, "resnet18"), (12, 32, 32), 2, 8, 60, is_bag=True),
 }
 
 
@@ -216,6 +216,9 @@ def compare(workload, cases, device, scale):
             list(each.model.parameters()), list(contenders["stock"].model.parameters()), msg=name
         )
 
+    # By themselves, since a step that follows one without huge pages must first get them back from the kernel.
+    found["limit"] = interleave({name: steps[name] for name in ("safeddp", "tuned")}, 2 * len(found["step"]["tuned"]))
+
     def epochs(contender):
         with contender.active():
             count = 2 * workload.batch_size * workload.batches
@@ -254,7 +257,7 @@ def draw(results, path):
 
     figure, axes = plt.subplots(1, 2, figsize=(9, 3), sharey=True, layout="constrained")
     for axis, measure, title in zip(axes, ("step", "epoch"), ("Training step", "Epoch with validation"), strict=True):
-        names = ["safeddp", *PEERS, *["tuned"] * (measure == "step")]
+        names = ["safeddp", *PEERS]
         for index, name in enumerate(names):
             pairs = (zip(each[measure][name], each[measure]["safeddp"], strict=True) for each in results.values())
             heights = [statistics.median(theirs / ours for theirs, ours in each) for each in pairs]
@@ -287,7 +290,7 @@ def main():
     print(f"| Step | safeddp, ms | safeddp / hand-tuned | {' / safeddp | '.join(PEERS)} / safeddp |")
     for name, found in results.items():
         step = found["step"]
-        cells = [ratio(step["safeddp"], step["tuned"]), *(ratio(step[peer], step["safeddp"]) for peer in PEERS)]
+        cells = [ratio(*found["limit"].values()), *(ratio(step[peer], step["safeddp"]) for peer in PEERS)]
         print(f"| {name} | {1000 * statistics.median(step['safeddp']):.0f} | {' | '.join(cells)} |")
     print(f"| Epoch | safeddp, s | {' / safeddp | '.join(PEERS)} / safeddp |")
     for name, found in results.items():

@@ -8,7 +8,8 @@ def interleave(contenders, rounds, warm_up=1):
     names = list(contenders)
     results = {name: [] for name in names}
     for index in range(rounds + warm_up):
-        for name in names[index % len(names) :] + names[: index % len(names)]:
+        turned = names[index % len(names) :] + names[: index % len(names)]
+        for name in turned[:: -1 if index // len(names) % 2 else 1]:  # so that none always follows the same other
             results[name].append(contenders[name]())
     return {name: values[warm_up:] for name, values in results.items()}
 

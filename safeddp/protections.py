@@ -96,6 +96,10 @@ TABLE = {
         "the way a DataLoader's workers send batches, and spawned ones receive the dataset",
         "It needs no descriptor per tensor and no `/dev/shm`.",
     ),
+    "array_collation": Entry(
+        "`default_collate`, for small numpy arrays",
+        "MONAI's metadata is collated faster, with the same result.",
+    ),
     "worker_deaths": Entry(
         "torch's errors about a dead loader worker",
         "They come at once, give the status, and say when it looks like the out-of-memory killer.",

@@ -9,6 +9,7 @@ import torch.multiprocessing
 
 from safeddp import limits, patches
 from safeddp.data import failures
+from safeddp.data.collation import small_arrays_in_one_step
 from safeddp.data.transport import batches_in_parcels
 from safeddp.errors import SafeDDPError
 
@@ -53,6 +54,7 @@ def setup_sharing(strategy: str = "auto") -> SharingReport:
     before = _open_files()[0]
     patches.apply("descriptor_limit", _all_descriptors_allowed)
     patches.apply("batch_transport", batches_in_parcels)
+    patches.apply("array_collation", small_arrays_in_one_step)
     patches.apply("worker_deaths", failures.explained_worker_deaths)
     patches.apply_on_import("thread_loader_errors", "monai.data.thread_buffer", failures.thread_buffer_raises)
     if strategy != "auto":

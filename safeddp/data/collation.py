@@ -1,0 +1,34 @@
+"""Collating the small arrays of MONAI's metadata in one step. torch makes a tensor of each first, and stacks those."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data._utils import collate
+
+SMALL = 1024  # bytes; larger arrays are collated straight into the memory that carries the batch
+
+
+@contextlib.contextmanager
+def small_arrays_in_one_step() -> Iterator[None]:
+    table = collate.default_collate_fn_map
+    original = table[np.ndarray]
+
+    def collate_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
+        dtype, shape = batch[0].dtype, batch[0].shape
+        is_plain = dtype.kind in "biuf" and dtype.isnative and 0 < batch[0].nbytes <= SMALL
+        if is_plain and all(
+            type(each) is np.ndarray and each.dtype == dtype and each.shape == shape and each.flags.c_contiguous
+            for each in batch
+        ):
+            return torch.from_numpy(np.array(batch))
+        return original(batch, collate_fn_map=collate_fn_map)
+
+    table[np.ndarray] = collate_arrays
+    try:
+        yield
+    finally:
+        if table[np.ndarray] is collate_arrays:
+            table[np.ndarray] = original
