@@ -9,6 +9,8 @@ import statistics
 import time
 from datetime import timedelta
 
+import timing  # noqa: F401  # for its environment
+
 from safeddp import network
 from safeddp.monitor.board import NOTHING, VERDICT, Board
 from safeddp.monitor.hub import Hub

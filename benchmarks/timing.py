@@ -1,6 +1,9 @@
 """Comparing contenders in one run, taking turns so that a change in the machine's load hits them all."""
 
+import os
 import statistics
+
+os.environ["RES_OPTIONS"] = "attempts:0"  # or torch's store asks a name server about each loopback address
 
 
 def interleave(contenders, rounds, warm_up=1):

@@ -18,6 +18,7 @@ def pytest_configure(config):
     config.has_gpu = torch.cuda.device_count() > 0
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # for the tests of stock torch too
+    os.environ["RES_OPTIONS"] = "attempts:0"  # or torch's store asks a name server about each loopback address
     torch.set_num_threads(1)
     compileall.compile_dir(ROOT / "safeddp", quiet=1)  # for hundreds of processes, even where Python caches nothing
 
