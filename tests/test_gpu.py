@@ -13,7 +13,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import safeddp
-from tests.helpers import ROOT, failure, run_python, save_as_if_from_gpu
+from tests.helpers import ROOT, failure, run_python, save_as_if_from_gpu, write_script
 
 pytestmark = pytest.mark.gpu
 
@@ -96,6 +96,17 @@ def test_pin_memory():
 
 def test_batch_norm_on_two_ranks_that_share_a_gpu():
     assert safeddp.launch(sharing_a_gpu, nprocs=2, backend="gloo", timeout=60) == [torch.device("cuda:0")] * 2
+
+
+def test_launch_after_the_caller_has_used_cuda():
+    code = "import torch, safeddp; x = torch.ones(2).cuda(); print(safeddp.launch(lambda rank: (x + 1).sum().item()))"
+    assert run_python("-c", code)[1].endswith("[4.0]\n")
+
+
+def test_two_nccl_tasks_on_one_gpu_are_refused(tmp_path):
+    script = write_script(tmp_path, "import safeddp; safeddp.init()")
+    options = ["--nproc-per-node=2", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
+    assert "ranks 0-1 all have GPU-" in run_python("-m", "torch.distributed.run", *options, script)[1]
 
 
 @pytest.mark.timeout(600)

@@ -65,8 +65,7 @@ class _Running:
         return done
 
 
-def take_over_spawn(own_rank: contextlib.ExitStack | None = None) -> None:
-    """`own_rank` undoes the set-up of a task that was taken for a rank, and turns out to start its node's."""
+def take_over_spawn() -> None:
     import torch
 
     from safeddp import patches
@@ -81,8 +80,6 @@ def take_over_spawn(own_rank: contextlib.ExitStack | None = None) -> None:
                 "The script spawns 0 ranks, so nothing would run. It probably counts the GPUs, and none is visible. To "
                 "try it without any, use: safeddp rehearse --gpus 2"
             )
-        if own_rank is not None:
-            own_rank.close()
         job = partial(safeddp.launch, fn, tuple(args), nprocs)
         if not join:
             return _Running(job)
@@ -111,7 +108,7 @@ def _as_task(script: Script, task: clusters.Task) -> None:
         return
     with contextlib.ExitStack() as own_rank:
         own_rank.enter_context(context)
-        take_over_spawn(own_rank if has_node else None)
+        hooks.before_launch = own_rank.close if has_node else None
         _as_rank(context.local_rank, script)
 
 

@@ -69,6 +69,8 @@ def launch(
         if value != _SPAWN_DEFAULTS[name]:
             raise LaunchError(f"launch() supports only {name}={_SPAWN_DEFAULTS[name]!r}, not {value!r}. Leave it out.")
     work.check_worker(worker, args)
+    if hooks.before_launch is not None:
+        hooks.before_launch()
     seconds = {"timeout": timeout, "warn_after": warn_after, "join_timeout": join_timeout, "lost_after": lost_after}
     options = {"backend": backend, "log_dir": log_dir, **seconds, **hooks.options}
     backend, log_dir = options.pop("backend"), options.pop("log_dir")

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 options: dict[str, Any] = {}  # from flags, which overrule the call's own
+before_launch: Callable[[], Any] | None = None  # frees a task that was taken for a rank, to start its node's
 before_rank: Callable[[], Any] | None = None  # pickled, and called in each new rank before all else
 virtual_gpus = 0  # in a rehearsal, the node's; the ranks are on the CPU
 
