@@ -83,7 +83,7 @@ def test_the_tutorials_job_script_saves_requeues_and_resumes(slurm, tmp_path):
     options = ["--parsable", "--gpus-per-node=0", "--cpus-per-task=1", "--ntasks-per-node=1", f"--chdir={tmp_path}"]
     script = [tmp_path / "tutorials/train.sbatch", "tutorials/mil.py", "--nprocs=1", "--epochs=1", "--out=out"]
     path = f"{Path(sys.executable).parent}:/usr/bin:/bin"
-    job = finish(slurm("sbatch", *options, *script, PATH=path)).strip()
+    job = finish(slurm("sbatch", *options, *script, PATH=path, SLURM_UNBUFFEREDIO="1", OMP_NUM_THREADS="1")).strip()
     log = tmp_path / f"slurm-{job}.out"
 
     def state():
@@ -94,7 +94,8 @@ def test_the_tutorials_job_script_saves_requeues_and_resumes(slurm, tmp_path):
     wait_until(lambda: state() == "PENDING", limit=100)
     stopped = torch.load(tmp_path / "out/last.pt")["loader"]
     assert stopped["epoch"] == 0 < stopped["done"] < stopped["length"]
-    finish(slurm("scontrol", "update", f"JobId={job}", "StartTime=now"))  # SLURM would hold it for two minutes
+    # SLURM would hold it for two minutes, and refuses it within the second in which it last ended.
+    finish(slurm("scontrol", "update", f"JobId={job}", "StartTime=now+4"))
     wait_until(lambda: state() in ("COMPLETED", "FAILED"), limit=200)
     assert state() == "COMPLETED", log.read_text()
     assert "Resuming" in log.read_text()
