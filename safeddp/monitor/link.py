@@ -99,6 +99,7 @@ class Link:
         if self._recorder.rank == 0:
             self._hub = Hub(self.board.tick, warn_after, timeout, give_notice)
         self._pulses = Pulses(peers, peers if self._hub else [0], self.board.tick, lost_after)
+        dist.barrier(group=ranks.control_group())  # so that even a rank which dies at once has answered a knock
         self._pulses.needs_readings = self._hub is not None
         self._threads = [
             threading.Thread(target=target, name="safeddp-link", daemon=True) for target in (self._carry, self._listen)

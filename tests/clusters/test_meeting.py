@@ -43,8 +43,8 @@ def be_task(monkeypatch, rank, size):
 )
 def test_a_node_that_never_arrives(monkeypatch, capsys, rank, nprocs, message):
     address = be_task(monkeypatch, rank, 3)
-    found = failure(safeddp.launch, print, nprocs=nprocs, join_timeout=1, warn_after=0.2)
-    assert found.startswith(f"LaunchError: After 1 s, {message} at {address}.")
+    found = failure(safeddp.launch, print, nprocs=nprocs, join_timeout=2, warn_after=0.2)
+    assert found.startswith(f"LaunchError: After 2 s, {message} at {address}.")
     assert capsys.readouterr().err.count(f"{message} at {address}. The job goes on waiting") == 1
 
 

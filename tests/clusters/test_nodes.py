@@ -48,7 +48,7 @@ def test_a_rank_that_ends_early_with_nothing_owed_raises_no_alarm(under_torchrun
 @pytest.mark.internals
 @pytest.mark.parametrize("scenario", REPORTS)
 def test_a_fault_is_reported_across_nodes(under_torchrun, scenario):
-    check_report(under_torchrun, scenario, 2, 2, [1] if scenario in ("returns", "killed", "late") else [2])
+    check_report(under_torchrun, scenario, 2, 2, {"returns": [1, 2], "killed": [1], "late": [1]}.get(scenario, [2]))
 
 
 def test_a_script_that_spans_nodes_by_its_own_flags(nodes, tmp_path):

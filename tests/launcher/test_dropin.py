@@ -84,13 +84,13 @@ def test_a_contradiction_gives_both_sets_of_numbers(two_ranks):
 
 
 def with_short_timeout(local_rank):
-    dist.init_process_group("gloo", timeout=timedelta(seconds=1))
+    dist.init_process_group("gloo", timeout=timedelta(seconds=3))
     time.sleep(600 * local_rank)
     total()
 
 
 def test_the_scripts_timeout_is_honoured():
-    with pytest.raises(safeddp.SafeDDPError, match="timeout of 1 s"):
+    with pytest.raises(safeddp.SafeDDPError, match="timeout of 3 s"):
         safeddp.launch(with_short_timeout, nprocs=2, timeout=60)
 
 

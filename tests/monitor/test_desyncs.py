@@ -135,7 +135,7 @@ def test_a_fault_is_reported(fault):
 
 
 def stock_outcomes(rank):
-    dist.init_process_group("gloo", timeout=timedelta(seconds=1))
+    dist.init_process_group("gloo", timeout=timedelta(seconds=3))
     return garbage(rank), failure(swapped, rank)
 
 
