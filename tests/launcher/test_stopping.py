@@ -6,6 +6,7 @@ import signal
 import psutil
 import pytest
 import torch
+from torch.utils.data._utils import signal_handling
 
 import safeddp
 from safeddp import patches
@@ -81,8 +82,13 @@ def test_in_a_plain_process_the_scripts_own_handler_still_runs_and_is_put_back()
 def test_stocks_loader_workers_die_of_the_signal(tmp_path_factory, monkeypatch):
     # The killed worker cannot remove multiprocessing's folder.
     monkeypatch.setitem(multiprocessing.current_process()._config, "tempdir", str(tmp_path_factory.mktemp("mp")))
+    # torch's handler for SIGCHLD raises wherever Python happens to be, which may be after this test.
+    monkeypatch.setattr(signal_handling, "_error_if_any_worker_fails", lambda: None)
     iterator = iter(torch.utils.data.DataLoader(range(10**6), num_workers=1))
     next(iterator)
+    (worker,) = iterator._workers
+    psutil.Process(worker.pid).send_signal(signal.SIGUSR1)
+    worker.join(30)
+    assert worker.exitcode == -signal.SIGUSR1
     with pytest.raises(RuntimeError, match="DataLoader worker"):
-        psutil.Process(iterator._workers[0].pid).send_signal(signal.SIGUSR1)
         list(iterator)
