@@ -1,5 +1,6 @@
 import compileall
 import os
+import tempfile
 
 import pytest
 import torch
@@ -19,6 +20,10 @@ def pytest_configure(config):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # for the tests of stock torch too
     os.environ["RES_OPTIONS"] = "attempts:0"  # or torch's store asks a name server about each loopback address
+    if not hasattr(config, "workerinput"):  # torchrun and torch's shared-memory manager leave folders behind
+        folder = tempfile.TemporaryDirectory(prefix="tests-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ["TMPDIR"] = folder.name
     torch.set_num_threads(1)
     compileall.compile_dir(ROOT / "safeddp", quiet=1)  # for hundreds of processes, even where Python caches nothing
 
