@@ -222,7 +222,7 @@ def _hosts(task: Task, env: Mapping[str, str]) -> list[str]:
 def venue_of(task: Task, env: Mapping[str, str]) -> Venue:
     """Decide where the tasks meet. All of them come to the same answer without a word."""
     if task.starter is TORCHRUN and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-        return named_venue(env, served=True)
+        return named_venue(env)
     hosts, ports, job = _hosts(task, env), _port(env), ""
     if any(name in env for name in task.starter.job):
         digest = hashlib.sha256(repr([env.get(name) for name in task.starter.job]).encode()).digest()
@@ -241,9 +241,9 @@ def venue_of(task: Task, env: Mapping[str, str]) -> Venue:
     return Venue(tuple(hosts), ports, job)
 
 
-def named_venue(env: Mapping[str, str], served: bool | None = None) -> Venue:
+def named_venue(env: Mapping[str, str]) -> Venue:
     """Return the venue that `env://` stands for."""
     if not env.get("MASTER_ADDR") or not _port(env):
         raise LaunchError("The ranks cannot find each other without MASTER_ADDR and MASTER_PORT. Export both.")
-    served = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True" if served is None else served
+    served = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     return Venue((env["MASTER_ADDR"].strip(),), _port(env), served=served)
