@@ -124,3 +124,15 @@ def environment(values: Mapping[str, str]) -> Iterator[None]:
                 os.environ.pop(name, None)
             else:
                 os.environ[name] = value
+
+
+@contextmanager
+def native_defaults(values: Mapping[str, str]) -> Iterator[None]:
+    """Give C libraries a value for each unset variable. `os.environ` does not show it, so `setdefault` still works."""
+    for name in values.keys() - os.environ.keys():
+        os.putenv(name, values[name])
+    try:
+        yield
+    finally:
+        for name in values.keys() - os.environ.keys():
+            os.unsetenv(name)

@@ -23,6 +23,13 @@ from safeddp.monitor.watch import Monitor, is_clean
 # torch's own timeout comes this much later than ours, since its error says nothing of the late rank.
 HEAD_START = timedelta(seconds=10)
 
+# torch reads these when it makes a group. NCCL's own are read later, at the first collective.
+_READ_AT_START = ("GLOO_", "TORCH_GLOO_", "TORCH_NCCL_", "TORCH_FR_", "NCCL_BLOCKING_WAIT", "NCCL_ASYNC_ERROR_HANDLING")
+
+
+def _start_variables() -> set[tuple[str, str]]:
+    return {(name, value) for name, value in os.environ.items() if name.startswith(_READ_AT_START)}
+
 
 class Supervisor(Protocol):
     def tell(self, kind: str, content: Any) -> None: ...
@@ -49,6 +56,7 @@ class Group:
         self._is_private = isinstance(meeting_point, dist.Store)
         self._generation = 0
         self._own_calls: int | None = None
+        self._variables = _start_variables()
 
     def _tell(self, kind: str, content: Any) -> None:
         if self._supervisor is not None:
@@ -74,7 +82,7 @@ class Group:
             own = socket.gethostname(), uuid, os.environ.get("CUDA_VISIBLE_DEVICES", "(unset)")[:700]
             require_distinct_gpus([tuple(each) for each in ranks.share(own)])
         self.watch()
-        self._own_calls = self._calls()
+        self._own_calls, self._variables = self._calls(), _start_variables()
 
     def _meet(self, point: Venue) -> dist.Store:
         place, patience = self.place, dataclasses.replace(self._patience, timeout=self.timeout)
@@ -95,15 +103,17 @@ class Group:
         elif "GLOO_SOCKET_IFNAME" not in os.environ:
             others = [each for node, each in zip(nodes, addresses, strict=True) if node != own and each]
             if interface := network.interface_for_gloo([*others, venue.hosts[0]]):
-                self._network.enter_context(patches.environment({"GLOO_SOCKET_IFNAME": interface}))
+                self._network.enter_context(patches.native_defaults({"GLOO_SOCKET_IFNAME": interface}))
         if spans_nodes and self.backend == "gloo" and "job_watch" in patches.applied():
             self._network.enter_context(crashes.abort_is_delayed())
         return store
 
     def _keep_to_loopback(self) -> None:
         """Left alone, gloo and NCCL listen on the node's public address."""
-        names = [name for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME") if name not in os.environ]
-        self._network.enter_context(patches.environment(dict.fromkeys(names, "lo") if sys.platform == "linux" else {}))
+        if sys.platform == "linux":
+            self._network.enter_context(
+                patches.native_defaults({"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"})
+            )
 
     def watch(self) -> None:
         """Collective."""
@@ -142,6 +152,18 @@ class Group:
 
     def has_been_used(self) -> bool:
         return self._own_calls is None or self._calls() != self._own_calls
+
+    def changed_variables(self) -> list[str]:
+        """Return the variables that the script has set too late for the group that is up."""
+        return sorted({name for name, _ in self._variables ^ _start_variables()})
+
+    def wait_for_ranks(self, wishes: list[str]) -> list[str]:
+        """Collective, but no use of the group. Return the `wishes` of all ranks together."""
+        used = self.has_been_used()
+        everyones = ranks.exchange(lambda: wishes, "init_process_group()")
+        if not used:
+            self._own_calls = self._calls()
+        return sorted({wish for each in everyones for wish in each})
 
     def renumber(self, rank: int, world_size: int, meeting_point: dist.Store | Venue) -> None:
         """Take the place that the script names, for the next `open`."""

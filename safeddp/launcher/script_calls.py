@@ -17,7 +17,7 @@ from safeddp.errors import LaunchError
 from safeddp.launcher import clusters, hooks
 from safeddp.launcher.devices import require_own
 from safeddp.launcher.group import Group
-from safeddp.messages import user_line
+from safeddp.messages import some, user_line, warn
 
 
 class Numbers(NamedTuple):
@@ -74,7 +74,14 @@ def _meeting_point(call: Mapping[str, Any], asked: Numbers, timeout: timedelta) 
     return next(dist.rendezvous(call["init_method"], asked.rank, asked.world_size, timeout=timeout))[0]
 
 
-def _init(group: Group, original: Any, *args: Any, **kwargs: Any) -> None:
+def _options(call: Mapping[str, Any], backend: str) -> dict[str, Any]:
+    """Return the call's arguments that only a new group can take. NCCL's mean nothing to CPU ranks."""
+    options = call.get("pg_options")
+    applies = options is not None and ("nccl" in backend or getattr(options, "backend", None) != "nccl")
+    return {"pg_options": options} if applies else {}
+
+
+def _init(group: Group, original: Any, /, *args: Any, **kwargs: Any) -> None:
     call = inspect.signature(original).bind(*args, **kwargs).arguments
     require_own(call.get("device_id"), "binds its process group to")
     timeout = call.get("timeout") or group.timeout
@@ -85,13 +92,22 @@ def _init(group: Group, original: Any, *args: Any, **kwargs: Any) -> None:
     if dist.is_initialized():
         running = Numbers(dist.get_backend(), dist.get_world_size(), dist.get_rank())
     asked = requested(call, os.environ, running, on_gpu)
+    options = _options(call, asked.backend)
     if dist.is_initialized():
         used = group.has_been_used()
         action = reconcile(asked, running, used)
-        if action == "absorb" and timeout != group.timeout and not used:
-            # Older torch cannot change the timeout of a gloo group that is up. Meet first, under the old one.
-            dist.barrier(group=ranks.control_group())
-            action = "reopen"
+        if action != "replace":
+            # Older torch cannot change the timeout of a gloo group that is up.
+            wishes = [*options, *group.changed_variables(), *["timeout"] * (timeout != group.timeout and not used)]
+            # torch's own call waits for all ranks, and scripts rely on that for files that rank 0 makes before it.
+            wishes = group.wait_for_ranks(wishes)
+            if wishes and not used:
+                action = "reopen"
+            elif wishes and running.rank == 0:
+                warn(
+                    f"The running group has been used, so it cannot take {some(wishes)} any more. Move "
+                    "init_process_group above the script's first collective."
+                )
     else:  # the script destroyed the group, so there is nothing to contradict
         action = "reopen" if asked[1:] == running[1:] else "replace"
     if action == "replace" and hooks.virtual_gpus and asked.world_size > running.world_size:
@@ -107,15 +123,15 @@ def _init(group: Group, original: Any, *args: Any, **kwargs: Any) -> None:
     group.stop()
     if action == "replace":
         group.renumber(asked.rank, asked.world_size, _meeting_point(call, asked, timeout))
-    group.open(**{"pg_options": call.get("pg_options")} if on_gpu else {})
+    group.open(**options)
 
 
-def _destroy(group: Group, original: Any, which: Any = None) -> None:
-    if which is not None and which is not dist.group.WORLD:
-        original(which)
+def _destroy(running: Group, original: Any, /, group: Any = None) -> None:
+    if group is not None and group is not dist.group.WORLD:
+        original(group)
         return
-    group.note_abandoning(sys.exc_info()[1])
-    group.stop()
+    running.note_abandoning(sys.exc_info()[1])
+    running.stop()
 
 
 @contextmanager

@@ -1,6 +1,8 @@
 """Workers written for mp.spawn, with their own calls to torch.distributed."""
 
 import argparse
+import ctypes
+import os
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -12,7 +14,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 import safeddp
-from tests.helpers import failure, save_as_if_from_gpu
+from tests.helpers import caught_warnings, failure, save_as_if_from_gpu
 
 pytestmark = pytest.mark.internals
 
@@ -81,6 +83,60 @@ def test_a_contradiction_gives_both_sets_of_numbers(two_ranks):
     assert "asks for   backend=gloo, world_size=1, rank=0" in message
     assert "has       backend=gloo, world_size=2, rank=1" in message
     assert still_working == 3
+
+
+def sees_rank_zeros_file(path):
+    if dist.get_rank() == 0:
+        time.sleep(0.5)
+        path.touch()
+    dist.init_process_group("nccl")
+    return path.exists()
+
+
+def test_an_absorbed_call_waits_for_all_ranks_as_torchs_does(three_ranks, tmp_path):
+    assert three_ranks(sees_rank_zeros_file, tmp_path / "data") == [True] * 3
+
+
+def seen_by_nccl():
+    getenv = ctypes.CDLL(None).getenv
+    getenv.restype = ctypes.c_char_p
+    return getenv(b"NCCL_SOCKET_IFNAME")
+
+
+@pytest.mark.parametrize("setter", [os.environ.__setitem__, os.environ.setdefault])
+def test_a_workers_own_interface_outlives_a_new_group(monkeypatch, setter):
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "")  # so that it is unset again afterwards
+    monkeypatch.delenv("NCCL_SOCKET_IFNAME")
+    with safeddp.init():
+        assert seen_by_nccl() == b"lo"
+    assert seen_by_nccl() is None
+    with safeddp.init():
+        setter("NCCL_SOCKET_IFNAME", "ib0")
+        dist.init_process_group("nccl", timeout=timedelta(minutes=5))
+        assert seen_by_nccl() == b"ib0"
+    assert os.environ["NCCL_SOCKET_IFNAME"] == "ib0"
+
+
+def test_options_and_variables_reach_torch_or_earn_a_warning(monkeypatch):
+    made, helper = [], dist.distributed_c10d._new_process_group_helper
+
+    def spy(*args, **kwargs):
+        if kwargs.get("group_desc") == "default_pg":
+            made.append((kwargs["backend_options"], os.environ.get("TORCH_NCCL_BLOCKING_WAIT")))
+        return helper(*args, **kwargs)
+
+    monkeypatch.setattr(dist.distributed_c10d, "_new_process_group_helper", spy)
+    options = dist.ProcessGroupGloo._Options()
+    with caught_warnings() as caught, safeddp.init():
+        dist.init_process_group("gloo")
+        dist.init_process_group("gloo", pg_options=options)
+        monkeypatch.setenv("TORCH_NCCL_BLOCKING_WAIT", "1")
+        dist.init_process_group("gloo")
+        total()
+        dist.init_process_group("gloo", pg_options=options)
+    assert made == [(None, None), (options, None), (None, "1")]
+    assert len(caught) == 1
+    assert "cannot take pg_options any more" in caught[0]
 
 
 def with_short_timeout(local_rank):
