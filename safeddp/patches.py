@@ -10,17 +10,23 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager
 from types import ModuleType
 from typing import Any
 
+from safeddp import ranks
 from safeddp.compiling import runs_eagerly
 from safeddp.imports import after_import
 from safeddp.messages import warn
 from safeddp.protections import TABLE, disabled
 
 _applied: dict[str, ExitStack] = {}
+_unavailable: dict[str, str] = {}  # the entries that cannot work here, and why
+
+
+class Unavailable(Exception):
+    """Raised by a change that cannot work on this system. Its text follows "because"."""
 
 
 def apply(name: str, change: Callable[[], AbstractContextManager[Any]]) -> None:
     """Enter `change()` as the table's entry `name`, unless that is on already or switched off."""
-    if name not in _applied and name not in disabled():
+    if name not in _applied and name not in _unavailable and name not in disabled():
         stack = ExitStack()
         if _enter(stack, name, change):
             _applied[name] = stack
@@ -31,9 +37,22 @@ def _enter(stack: ExitStack, name: str, change: Callable[[], AbstractContextMana
     try:
         stack.enter_context(change())
     except (AttributeError, ImportError) as moved:
-        warn(f"The protection {name!r} is off, because this version has moved a part of {target}: {moved}")
-        return False
-    return True
+        report_unavailable(name, f"this version has moved a part of {target}: {moved}")
+    except Unavailable as reason:
+        report_unavailable(name, str(reason))
+    return name not in _unavailable
+
+
+def report_unavailable(name: str, reason: str) -> None:
+    """Record that an entry does not work here. Each node's first rank says so, once."""
+    place = ranks.assigned()
+    if name not in _unavailable and (place is None or place.local_rank == 0):
+        warn(f"The protection {name!r} is off, because {reason}")
+    _unavailable.setdefault(name, reason)
+
+
+def unavailable() -> dict[str, str]:
+    return dict(_unavailable)
 
 
 def apply_on_import(name: str, module: str, change: Callable[[Any], AbstractContextManager[Any]]) -> None:
@@ -67,11 +86,13 @@ def _undo_all_but(kept: Iterable[str] = ()) -> None:
 @contextmanager
 def restoring() -> Iterator[None]:
     """On exit, undo the entries that were applied inside."""
-    before = applied()
+    before, known = applied(), unavailable()
     try:
         yield
     finally:
         _undo_all_but(before)
+        for name in _unavailable.keys() - known.keys():
+            del _unavailable[name]
 
 
 @contextmanager
@@ -100,7 +121,10 @@ def _rebind(owner: Any, name: str, old: Any, new: Any) -> None:
 
 
 def wrapped(owner: Any, name: str, wrapper: Callable[..., Any]) -> AbstractContextManager[None]:
-    """Send calls of a function or method to `wrapper(original, *args, **kwargs)`."""
+    """Send calls of a function or method to `wrapper(original, *args, **kwargs)`.
+
+    The wrapper's own parameters are positional-only, and it spells the others as the target does.
+    """
     original = getattr(owner, name)
 
     @functools.wraps(original)

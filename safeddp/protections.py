@@ -32,6 +32,10 @@ TABLE = {
         "the constructor of DDP",
         "Models that differ between ranks are reported by parameter.",
     ),
+    "unjoined_step_warning": Entry(
+        "every optimizer's `step`",
+        "A step on a prepared model's gradients that went around DDP earns a warning.",
+    ),
     "own_gpu": Entry(
         "`cuda.set_device`, `accelerator.set_device_index`, `Module.cuda`, `Module.to`, DDP's `device_ids`",
         "Choosing another rank's GPU is an error at that line.",
@@ -108,8 +112,12 @@ TABLE = {
         "MONAI's `ThreadBuffer`, and so `ThreadDataLoader`",
         "An error reaches the loop, where it used to end the epoch early.",
     ),
+    "thread_buffer_position": Entry(
+        "MONAI's `ThreadBuffer` around a `train_loader`",
+        "A batch counts as done when the loop gets it, not when it is prefetched.",
+    ),
     "worker_signals": Entry(
-        "SIGTERM and SIGUSR1 in a DataLoader's workers",
+        "SIGTERM, SIGUSR1 and SIGUSR2 in a DataLoader's workers and their fork server",
         "The workers live until their rank ends them, so that it can save first.",
     ),
     "stop_signals": Entry(

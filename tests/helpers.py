@@ -51,8 +51,7 @@ def python(*args, env=None, **options):
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,
-        start_new_session=True,
-        **options,
+        **{"start_new_session": True, **options},
     ) as process:
         try:
             yield process

@@ -116,6 +116,7 @@ def examine() -> dict[str, Any]:
         "settings": {name: os.environ[name] for name in SETTINGS if name in os.environ},
         "limits": _limits(),
         "protections": test.pop("protections", {}),
+        "reasons": test.pop("reasons", {}),
         "self_test": test,
     }
     return {**facts, "problems": [each._asdict() for each in remedies.problems(facts)]}

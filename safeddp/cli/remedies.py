@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 SUPPORTED = {"torch": ((2, 8), (2, 14)), "monai": ((1, 5), (1, 6))}
 GIB = 2**30
+_SHARED_MEMORY = "Run on Linux, with /proc mounted and memfd_create allowed, and with no low `ulimit -f`."
 
 
 class Problem(NamedTuple):
@@ -80,10 +81,12 @@ def problems(facts: dict[str, Any]) -> Iterator[Problem]:
     if "error" in facts["cluster"]:
         yield Problem("The cluster's variables cannot be used.", facts["cluster"]["error"])
     yield from _of_limits(facts["limits"], facts["gpus"]["visible"])
-    if broken := [name for name, state in facts["protections"].items() if state == "broken"]:
-        yield Problem(
-            f"These protections do not work here: {', '.join(broken)}.", "Install supported versions with pip."
-        )
+    for name in (name for name, state in facts["protections"].items() if state == "broken"):
+        reason = facts["reasons"].get(name, "it could not be applied").rstrip(".")
+        remedy = "Install supported versions with pip." if "has moved" in reason else _SHARED_MEMORY
+        yield Problem(f"The protection {name} does not work here, because {reason}.", remedy)
+    if facts["self_test"].get("shared_cache", "works") != "works":
+        yield Problem("SharedCacheDataset keeps one copy for each rank.", _SHARED_MEMORY)
     if not facts["self_test"]["passed"]:
         yield Problem(
             "The self-test failed.",

@@ -20,10 +20,11 @@ from safeddp.evaluation import of_ignite, of_torchmetrics
 from safeddp.launcher import devices, placement, script_calls
 from safeddp.launcher.group import Group
 from safeddp.launcher.placement import Settings
-from safeddp.launcher.stopping import workers_outlast_signals
 from safeddp.launcher.tasks import Part
+from safeddp.launcher.worker_signals import workers_outlast_signals
 from safeddp.model.batchnorm import torch_converts_safely
 from safeddp.model.losses import losses_see_plain_tensors
+from safeddp.model.steps import steps_are_checked
 from safeddp.monitor.models import models_are_compared
 from safeddp.monitor.watch import is_clean
 
@@ -33,6 +34,7 @@ def _protect(group: Group) -> None:
     patches.apply("desync_monitor", group.monitor.enabled)
     patches.apply("job_watch", group.monitor.job_watched)
     patches.apply("model_check", models_are_compared)
+    patches.apply("unjoined_step_warning", steps_are_checked)
     patches.apply("own_gpu", devices.only_own_gpu)
     patches.apply("collective_gpu", devices.collectives_on_own_gpu)
     patches.apply("thread_gpu", devices.threads_on_own_gpu)

@@ -9,7 +9,7 @@ import pytest
 from safeddp import protections
 from safeddp.cli import doctor
 from tests.clusters.test_environment import STEP
-from tests.helpers import command
+from tests.helpers import ROOT, command, write_script
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +31,7 @@ def test_the_self_test_runs_alone_inside_a_step_and_every_protection_works(outpu
     report = json.loads(output)
     assert report["self_test"]["passed"]
     assert report["protections"] == {**dict.fromkeys(protections.TABLE, "works"), "thread_gpu": "switched off"}
+    assert report["self_test"]["shared_cache"] == "works"
     assert report["cluster"]["ranks"] == "this task is rank 6 of 7, on cpu"
     assert report["cluster"]["meets_at"].startswith("gpu08:")
 
@@ -51,3 +52,18 @@ def test_a_failed_self_test_and_a_bad_variable_are_reported():
     assert status == 1
     for text in ("passed=False", "The self-test failed", "RANK is 'x'"):
         assert text in " ".join(screen.split())
+
+
+def test_what_is_switched_on_but_does_not_work_is_found_by_using_it(tmp_path):
+    source = """
+    import contextlib, safeddp.data.sharing, safeddp.memfiles
+    safeddp.data.sharing.batches_in_parcels = contextlib.nullcontext
+    safeddp.memfiles.reopen = lambda *args: None
+    """
+    write_script(tmp_path, source, "sitecustomize.py")
+    report = json.loads(command("doctor", "--json", env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})[1])
+    broken = {name for name, state in report["protections"].items() if state != "works"}
+    assert broken == {"batch_transport", "desync_monitor"}
+    problems = " ".join(each["problem"] for each in report["problems"])
+    for text in ("kept batches cost descriptors", "did not report a desync", "one copy for each rank"):
+        assert text in problems
