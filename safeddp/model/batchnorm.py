@@ -1,7 +1,8 @@
 """Converting batch-norm layers so that they use the statistics of all ranks."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cache
 from types import FunctionType
 from typing import Any, TypeVar
 
@@ -19,7 +20,7 @@ from safeddp.errors import SafeDDPError
 from safeddp.messages import name_ranks, some, warn
 from safeddp.model.mixins import Mixin, mix_into
 from safeddp.model.plain import require_module, strip, with_metadata
-from safeddp.model.statistics import synced_batch_norm
+from safeddp.model.statistics import overflow_skipped, synced_batch_norm
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -88,7 +89,23 @@ class SyncedStock(Synced):
         group = self._peers()
         if group is None:
             return layer._unsynced_forward(input)
-        return graph_break(_synced_forward)(layer, input, group)
+        return graph_break(_run_synced)(layer, torch.compiler.is_compiling(), _synced_forward, layer, input, group)
+
+
+@cache
+def _warn_of_graph_breaks() -> None:
+    warn(
+        "torch.compile cannot trace synchronized batch norm, and a break at each such layer leaves most of this "
+        "network uncompiled. The results are right. To compile all of it, use instance or group norm, or pass "
+        "sync_batchnorm=False."
+    )
+
+
+def _run_synced(layer: Any, is_compiled: bool, forward: Callable[..., Any], *args: Any) -> Any:
+    if is_compiled:
+        _warn_of_graph_breaks()
+    with overflow_skipped(layer):
+        return forward(*args)
 
 
 def _synced_forward(layer: Any, input: Tensor, group: Any) -> Tensor:
@@ -131,7 +148,9 @@ class SyncedCustom(Synced):
         group = self._peers()
         if group is None:
             return own_forward(*args, **kwargs)
-        return graph_break(_Redirect(group).run)(own_forward, args, kwargs)
+        return graph_break(_run_synced)(
+            self, torch.compiler.is_compiling(), _redirected, group, own_forward, args, kwargs
+        )
 
 
 class _Redirect(TorchFunctionMode):
@@ -145,15 +164,16 @@ class _Redirect(TorchFunctionMode):
             return _batch_norm(self.group, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 
-    def run(self, forward: Any, args: Any, kwargs: Any) -> Any:
-        with self:
-            output = forward(*args, **kwargs)
-        if not self.used:
-            warn(
-                f"{forward.__qualname__} calls neither super().forward nor F.batch_norm, so safeddp cannot "
-                "synchronize its statistics. Make it call one of them."
-            )
-        return output
+
+def _redirected(group: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+    with _Redirect(group) as redirect:
+        output = forward(*args, **kwargs)
+    if not redirect.used:
+        warn(
+            f"{forward.__qualname__} calls neither super().forward nor F.batch_norm, so safeddp cannot "
+            "synchronize its statistics. Make it call one of them."
+        )
+    return output
 
 
 class BatchNorm(_BatchNorm):
@@ -167,10 +187,11 @@ class BatchNorm(_BatchNorm):
 class SyncedByTorch(Synced):
     """For a subclass of torch's SyncBatchNorm, which synchronizes by itself on a GPU."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
         (args, kwargs), sources = strip((args, kwargs))
-        output = super().forward(*args, **kwargs)  # type: ignore[misc]
-        training = self.training and torch.is_grad_enabled()  # type: ignore[attr-defined]
+        with overflow_skipped(self) if self.training and ranks.world()[1] > 1 else nullcontext():
+            output = super().forward(*args, **kwargs)  # type: ignore[misc]
+        training = self.training and torch.is_grad_enabled()
         return with_metadata(output, sources) if sources and not training else output
 
 
@@ -214,7 +235,7 @@ def torch_converts_safely() -> Iterator[None]:
     def converter(cls: type, module: nn.Module, process_group: Any = None) -> nn.Module:
         return convert_sync_batchnorm(module, process_group)
 
-    def ddp_init(original: Any, self: Any, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def ddp_init(original: Any, self: Any, /, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         for layer in module.modules():
             if isinstance(layer, nn.SyncBatchNorm):
                 _convert(layer, None)

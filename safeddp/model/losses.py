@@ -10,7 +10,7 @@ from safeddp import patches
 from safeddp.model.plain import strip, with_metadata
 
 
-def _call(original: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
+def _call(original: Any, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
     # Only MONAI's own, which read no metadata. A script's subclass, part or hook may.
     if torch.compiler.is_compiling() or not all(map(_is_stock, loss.modules())):
         return original(loss, *args, **kwargs)

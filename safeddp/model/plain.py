@@ -63,7 +63,7 @@ class PlainInputs(Mixin):
     """Strips in `__call__`, which leaves `forward` as it was for TorchScript and for signature checks."""
 
     @runs_eagerly(callees_too=False)
-    def __call__(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         (args, kwargs), sources = strip((args, kwargs))
         output = self._call_plainly(args, kwargs)
         if sources and not (self.training and torch.is_grad_enabled()):

@@ -2,7 +2,7 @@
 
 import inspect
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
@@ -10,55 +10,76 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp import ranks
+from safeddp import patches, ranks
 from safeddp.compiling import runs_eagerly
 from safeddp.errors import SafeDDPError
-from safeddp.messages import some
+from safeddp.messages import some, user_line, warn
 from safeddp.model.batchnorm import Synced, convert_sync_batchnorm
+from safeddp.model.gradients import Gradients, after_backward, when_reached
 from safeddp.model.plain import require_module, with_plain_inputs
-from safeddp.nests import tensors_in, to_device
+from safeddp.model.steps import steps_are_checked
+from safeddp.model.wrapper import Wrapper
+from safeddp.nests import tensors_in
 
 _DDP_OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters
 _BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")  # torch 2.14's name for the option, and the older one
 
 
-class _Wrapper(nn.Module):
-    """What a prepared model does at every world size."""
-
-    def __getattr__(self, name: str) -> Any:
-        try:
-            return super().__getattr__(name)
-        except AttributeError:
-            module = vars(self).get("_modules", {}).get("module")
-            if module is None or name.startswith("__"):  # the model's __deepcopy__ would drop the wrapper
-                raise
-        return getattr(module, name)
-
-    @runs_eagerly(callees_too=True)
-    def _moved(self, args: Any, kwargs: Any) -> Any:
-        # The model's device now, so that a later model.cpu() or .to() is followed.
-        anchor = next(self.parameters(), None)
-        return to_device((args, kwargs), ranks.context().device if anchor is None else anchor.device)
-
-
-class Undistributed(_Wrapper):
+class Undistributed(Wrapper):
     """A prepared model that has no group, or no gradients to share."""
+
+    _is_alone = False  # in a group of its own, within a larger job
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.module = module
         self.training = module.training
+        self._finish_building()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._finish_building()
 
     @runs_eagerly(callees_too=False)
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._moved(args, kwargs)
+        if self.module.training and torch.is_grad_enabled() and ranks.has_group():
+            self._require_frozen()
         return self.module(*args, **kwargs)
 
     def no_sync(self) -> AbstractContextManager[None]:
         return nullcontext()
 
+    def _run_with_grad(self, call: Callable[[], Any]) -> Any:
+        output = call()
+        if self.module.training and _with_graph(output):
+            self._require_frozen()
+        return output
 
-class Distributed(_Wrapper, DistributedDataParallel):
+    def _check_step(self, stepped: Callable[[], set[int]]) -> None:
+        self._require_frozen(stepped)
+
+    @runs_eagerly(callees_too=True)
+    def _require_frozen(self, stepped: Callable[[], set[int]] | None = None) -> None:
+        if self._is_alone or ranks.world()[1] == 1:
+            return
+        trainable = {name: each for name, each in self.module.named_parameters() if each.requires_grad}
+        if trainable and stepped is not None:
+            ids = stepped()
+            trainable = {name: each for name, each in trainable.items() if id(each) in ids and each.grad is not None}
+        if trainable:
+            raise SafeDDPError(
+                f"On rank {ranks.world()[0]}, {some(list(trainable), 4)} can now be trained, but this model was wholly "
+                "frozen at prepare(), or prepared before the group was up. So it has no DDP, and its gradients are not "
+                f"joined.\n  {user_line()}\nAfter unfreezing, call model = safeddp.prepare(safeddp.unwrap(model))."
+            )
+
+
+def _with_graph(output: Any) -> list[torch.Tensor]:
+    return [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None]
+
+
+class Distributed(Wrapper, DistributedDataParallel):
     """DDP that never communicates in evaluation, where the ranks may have different numbers of batches."""
 
     def __init__(self, module: nn.Module, share_buffers: bool, **options: Any) -> None:
@@ -66,47 +87,81 @@ class Distributed(_Wrapper, DistributedDataParallel):
             options[next(name for name in _BUFFER_OPTIONS if name in _DDP_OPTIONS)] = False
         with _dead_parameters_frozen(module):
             super().__init__(module, **options)
-            self._reduced_names = [name for name, each in module.named_parameters() if self._is_reduced(name, each)]
+            self._follow_gradients()
         self._drifting = _drifting_buffers(module, self.parameters_to_ignore) if share_buffers else []
         self.training = module.training
-
-    def _is_reduced(self, name: str, parameter: nn.Parameter) -> bool:
-        return parameter.requires_grad and name not in self.parameters_to_ignore
+        self._finish_building()
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         with _dead_parameters_frozen(state["_modules"]["module"]):
             super().__setstate__(state)
+            self._follow_gradients()
+        self._finish_building()
+
+    def _follow_gradients(self) -> None:
+        named = self.module.named_parameters()
+        reduced = {name: each for name, each in named if each.requires_grad and name not in self.parameters_to_ignore}
+        self._reduced_names, self._gradients = list(reduced), Gradients(self, reduced)
 
     def will_sync_module_buffers(self) -> bool:
         # Under Join, a rank that has finished mirrors DDP's own sequence of collectives, so that must stay.
         return self._join_config.enable and super().will_sync_module_buffers()
 
     @runs_eagerly(callees_too=False)
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         args, kwargs = self._moved(args, kwargs)
         if not torch.is_grad_enabled():
             return self.module(*args, **kwargs)
+        return super().forward(*args, **kwargs)
+
+    @runs_eagerly(callees_too=False)
+    def _pre_forward(self, /, *args: Any, **kwargs: Any) -> Any:
         try:
-            output = super().forward(*args, **kwargs)
+            return super()._pre_forward(*args, **kwargs)
         except RuntimeError as error:
             self._name_unused_parameters(error)
             raise
-        if self._drifting and self.module.training and self.require_backward_grad_sync and not self._join_config.enable:
-            self._share_buffers_after_backward(output)
-        return output
 
     @runs_eagerly(callees_too=True)
-    def _share_buffers_after_backward(self, output: Any) -> None:
-        # Not before the next forward as in DDP, so that evaluation finds all ranks equal; and not now, since backward
-        # may read them.
-        def share() -> None:
+    def _post_forward(self, output: Any) -> Any:
+        output = super()._post_forward(output)
+        self._gradients.forward_ran()
+        if self._drifting and self.require_backward_grad_sync:
+            # Not before the next forward as in DDP, so that evaluation finds all ranks equal; and not now, since
+            # backward may read them.
+            when_reached([each for each in tensors_in(output) if each.requires_grad], self._share_after_backward)
+        return output
+
+    def _share_after_backward(self) -> None:
+        after_backward(self._share_buffers)
+
+    @runs_eagerly(callees_too=True)
+    def _share_buffers(self) -> None:
+        if self._drifting and self.module.training and not self._join_config.enable:
             buffers = [getattr(layer, name).data for layer, name in self._drifting]
             self._distributed_broadcast_coalesced(buffers, self.broadcast_bucket_size)
 
-        tensors = [tensor for tensor in tensors_in(output) if tensor.requires_grad]
-        torch.autograd.graph.register_multi_grad_hook(
-            tensors, lambda _: torch.autograd.Variable._execution_engine.queue_callback(share), mode="any"
-        )
+    @runs_eagerly(callees_too=False)
+    def _run_with_grad(self, call: Callable[[], Any]) -> Any:
+        with self._gradients.inside_method():
+            output = call()
+        if not (results := _with_graph(output)):
+            return output
+        if self._gradients.needs_forward:
+            self._pre_forward(None)
+            return self._post_forward(output)
+        self._gradients.join_backward_of(results)
+        return output
+
+    def _check_step(self, stepped: Callable[[], set[int]]) -> None:
+        if error := self._gradients.left_waiting(stepped):
+            self._name_unused_parameters(error)
+        if (names := self._gradients.take_unjoined(stepped)) and self.process_group.size() > 1:
+            warn(
+                f"This step uses gradients that went around DDP, for {some(names, 4)}. Unless the script joins them "
+                "itself, each rank now trains its own model. Call the prepared model or one of its methods, not "
+                "`.module` or a submodule, and do so again before each backward()."
+            )
 
     def _name_unused_parameters(self, error: RuntimeError) -> None:
         found = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", str(error))
@@ -172,11 +227,12 @@ def distribute(model: nn.Module, options: dict[str, Any]) -> Distributed:
 def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any) -> nn.Module:
     """Collective. Move `model` to this rank's device, synchronize its batch norm, strip its inputs and wrap it in DDP.
 
-    `model` is changed in place. At every world size the result's `.module` is `model`, unknown attributes are looked up
-    on it, and inputs are moved to its device. `ddp_kwargs` go to `DistributedDataParallel`.
+    `model` is changed in place. At every world size the result's `.module` is `model`, attributes are read and set on
+    it, its own methods train as `forward` does, and inputs are moved to its device. `ddp_kwargs` go to
+    `DistributedDataParallel`.
     """
     require_module(model, "prepare")
-    if any(isinstance(layer, (_Wrapper, DistributedDataParallel, nn.DataParallel)) for layer in model.modules()):
+    if any(isinstance(layer, (Wrapper, DistributedDataParallel, nn.DataParallel)) for layer in model.modules()):
         raise SafeDDPError("This model is wrapped for parallel training already, whole or in part. Use safeddp.unwrap.")
     unknown = [name for name in ddp_kwargs if name not in (*_DDP_OPTIONS, *_BUFFER_OPTIONS)]
     if unknown:  # without a group DDP never sees them, and the misspelling would only show on the cluster
@@ -190,15 +246,19 @@ def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any)
     if sync_batchnorm:
         convert_sync_batchnorm(model, ddp_kwargs.get("process_group"))
     with_plain_inputs(model)
+    if ranks.world()[1] > 1:  # for a script that made its own group
+        patches.apply("unjoined_step_warning", steps_are_checked)
     if ranks.has_group() and any(parameter.requires_grad for parameter in model.parameters()):
         return distribute(model, ddp_kwargs)
+    prepared = Undistributed(model)
     if ranks.world()[1] > 1:  # DDP refuses a frozen model, but its weights should be rank 0's all the same
         group = ddp_kwargs.get("process_group")
+        prepared._is_alone = torch.distributed.get_world_size(group) == 1
         for tensor in (*model.parameters(), *model.buffers()):
             received = tensor.data.contiguous()
             torch.distributed.broadcast(received, group=group, group_src=0)
             tensor.data.copy_(received)
-    return Undistributed(model)
+    return prepared
 
 
 def unwrap(model: nn.Module) -> nn.Module:

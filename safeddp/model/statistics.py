@@ -1,10 +1,12 @@
 """Batch normalization with the statistics of all ranks' batches together."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
 
@@ -30,6 +32,23 @@ def synced_batch_norm(
         # An empty rank sends zeros in its input's dtype, while under autocast its peers send float32.
         output = SyncBatchNorm.apply(input if input.numel() else input.to(accumulate), *rest, group.size())
     return output.to(input.dtype)
+
+
+@contextmanager
+def overflow_skipped(layer: nn.Module) -> Iterator[None]:
+    """Undo an update that makes the running statistics NaN or infinite, which they would stay for good.
+
+    GradScaler skips such a step too. All ranks compute the same statistics, so they decide alike, and on the device.
+    """
+    names = ("running_mean", "running_var", "num_batches_tracked")
+    # Through .data, as torch's kernel does: an earlier pass in eval mode may have saved these for backward.
+    buffers = [each.data for name in names if (each := getattr(layer, name, None)) is not None]
+    before = [each.clone() for each in buffers]
+    yield
+    if len(buffers) > 1:
+        is_finite = torch.stack(buffers[:2]).isfinite().all()
+        for buffer, old in zip(buffers, before, strict=True):
+            torch.where(is_finite, buffer, old, out=buffer)
 
 
 def _joined_moments(input: Tensor, group: Any) -> tuple[int, Tensor, Tensor]:

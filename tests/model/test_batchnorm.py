@@ -233,3 +233,54 @@ def test_half_precision_a_single_value_and_a_layer_that_cannot_be_synchronized(t
         assert "more than 1 value per channel" in single
         assert "ByHand.forward calls neither" in caught[0]
         assert name == "scan"
+
+
+class NormThenTanh(nn.BatchNorm1d):
+    def forward(self, x):
+        return super().forward(x).tanh()
+
+
+def statistics_after(steps, kind, momentum):
+    """Step 1 overflows on the last rank."""
+    layer, context = kind(2, momentum=momentum).double(), safeddp.context()
+    layer = safeddp.convert_sync_batchnorm(layer) if context.world_size > 1 else layer
+    for step in steps:
+        batch = torch.randn(4, 2, dtype=torch.float64, generator=torch.Generator().manual_seed(step))
+        batch[-1, 0] = torch.inf if step == 1 else 0
+        layer(batch.chunk(context.world_size)[context.rank])
+    return dict(layer.named_buffers())
+
+
+@pytest.mark.parametrize("kind", [nn.BatchNorm1d, NormThenTanh])
+@pytest.mark.parametrize("momentum", [0.1, None])
+def test_an_overflow_on_one_rank_leaves_the_running_statistics_as_without_that_step(two_ranks, kind, momentum):
+    assert statistics_after([0, 1, 2], kind, momentum)["running_var"].isnan().any()
+    expected = statistics_after([0, 2], kind, momentum)
+    assert_close(two_ranks(statistics_after, [0, 1, 2], kind, momentum), [expected] * 2, atol=1e-9, rtol=0)
+
+
+def compiled_operations(options):
+    from monai.networks.nets import UNet
+
+    from safeddp.model import batchnorm
+
+    def count(graph, inputs):
+        operations.extend(node for node in graph.graph.nodes if node.op.startswith("call"))
+        return graph
+
+    operations = []
+    torch.compiler.reset()
+    batchnorm._warn_of_graph_breaks.cache_clear()
+    model = torch.compile(safeddp.prepare(UNet(2, 1, 1, (2, 4), (2,), norm="batch"), **options), backend=count)
+    with caught_warnings() as caught:
+        for _ in range(2):
+            model(torch.randn(2, 1, 8, 8)).sum().backward()
+    return len(operations), caught
+
+
+def test_compiling_synchronized_layers_earns_one_warning_whose_advice_works(two_ranks):
+    few, (message,) = two_ranks(compiled_operations, {})[0]
+    assert "leaves most of this network uncompiled" in message
+    assert "sync_batchnorm=False" in message
+    many, caught = two_ranks(compiled_operations, {"sync_batchnorm": False})[0]
+    assert (many > 2 * few, caught) == (True, [])

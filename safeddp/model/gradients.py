@@ -1,0 +1,168 @@
+"""Which backward passes DDP joins: those through a prepared model's methods too, and a warning about the others.
+
+DDP's reducer joins one backward after each `forward`. A method may make no graph, or only a part of one, so the reducer
+is prepared later for it: when a backward that has reached the method's result produces its first gradient.
+"""
+
+import weakref
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, Literal
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from safeddp.compiling import runs_eagerly
+
+# What the next backward is: one that the reducer joins, one that has begun so, or one under no_sync.
+_Expected = Literal["joined", "joining", "local"] | None
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def when_reached(tensors: Sequence[Tensor], hook: Callable[[], None]) -> None:
+    """Call `hook` once in each backward that reaches any of `tensors`."""
+    torch.autograd.graph.register_multi_grad_hook(tensors, lambda _: hook(), mode="any")
+
+
+class Gradients:
+    """Follows the gradients of the parameters that one DDP holds."""
+
+    def __init__(self, ddp: DistributedDataParallel, parameters: dict[str, nn.Parameter]) -> None:
+        """`parameters` are in the reducer's order."""
+        self._ddp: Any = weakref.proxy(ddp)
+        self._parameters = parameters
+        self._expected: _Expected = None
+        self._task = -1  # autograd's number for the latest backward
+        self._arrived: list[int] = []  # the parameters that have their gradient from it
+        self._unjoined: set[int] = set()
+        self._methods_reached = 0  # whose results this backward has come to, or that are running it themselves
+        self._has_methods = self._joined_for_method = False
+        with torch.inference_mode(False), torch.enable_grad():
+            self._nodes = [torch.autograd.graph.get_gradient_edge(each).node for each in parameters.values()]
+        # These run just before the reducer's own hooks. They must not keep a discarded wrapper alive.
+        hooks, own = ExitStack(), weakref.proxy(self)
+        for index, node in enumerate(self._nodes):
+            hooks.enter_context(node.register_prehook(partial(_on_gradient, own, index)))
+        weakref.finalize(self, hooks.close).atexit = False
+
+    def forward_ran(self) -> None:
+        # Those modes count backward passes in their own way.
+        is_followed = self._ddp.require_backward_grad_sync and not self.needs_forward
+        self._expected = "joined" if is_followed else "local"
+
+    @property
+    def needs_forward(self) -> bool:
+        """Tell whether DDP is in a mode in which only its own steps around `forward` prepare it."""
+        ddp = self._ddp
+        return bool(ddp.static_graph or ddp._use_python_reducer or ddp._delay_all_reduce_params)
+
+    @contextmanager
+    def inside_method(self) -> Iterator[None]:
+        """A method may call `backward` itself."""
+        syncs = self._ddp.require_backward_grad_sync
+        self._has_methods = True
+        self._methods_reached += syncs
+        if not syncs and self._expected != "joined":
+            self._expected = "local"
+        try:
+            yield
+        finally:
+            if syncs:
+                self._leave_method()
+
+    def join_backward_of(self, results: Sequence[Tensor]) -> None:
+        if self._ddp.require_backward_grad_sync:
+            when_reached(results, partial(_on_result, weakref.ref(self)))
+
+    def _leave_method(self) -> None:
+        self._methods_reached -= 1
+        if self._joined_for_method:
+            self._joined_for_method = False
+            self._ddp._share_buffers()
+
+    def _reach_method(self) -> None:
+        self._methods_reached += 1
+        after_backward(self._leave_method)
+        if self._task == torch._C._current_graph_task_id() and self._expected != "joining":
+            # A layer that was applied to the method's result has its gradients already.
+            self._prepare_reducer()
+            for index in self._arrived:
+                self._ddp.reducer._autograd_hook(index)
+
+    def _begin_backward(self) -> None:
+        """With reentrant checkpointing, each segment is a backward of its own inside the script's."""
+        if self._expected == "joining":
+            if self._unfinished():
+                return
+            self._expected = None
+        if self._expected == "joined":
+            if self._has_methods and self._ddp.find_unused_parameters:  # forward's output is not all of the graph
+                self._ddp.reducer.prepare_for_backward(self._used())
+            self._expected = "joining"
+            self._unjoined.clear()
+        elif self._methods_reached and not self.needs_forward:
+            self._prepare_reducer()
+
+    def _unfinished(self) -> RuntimeError | None:
+        try:
+            self._ddp.reducer._check_reducer_finalized()
+        except RuntimeError as error:
+            return error.with_traceback(None)
+        return None
+
+    def _used(self) -> list[Tensor]:
+        """Return tensors from which the reducer can find the parameters that this backward reaches."""
+        pairs = zip(self._parameters.values(), self._nodes, strict=True)
+        with torch.enable_grad():
+            return [each.expand_as(each) for each, node in pairs if torch._C._will_engine_execute_node(node)]
+
+    def _prepare_reducer(self) -> None:
+        ddp = self._ddp
+        syncs, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True  # as it was at the method's call
+        try:
+            with torch.enable_grad():
+                ddp._pre_forward(None)
+        finally:
+            ddp.require_backward_grad_sync = syncs
+        ddp.reducer.prepare_for_backward(self._used() if ddp.find_unused_parameters else [])
+        self._expected, self._joined_for_method = "joining", True
+        self._unjoined.clear()
+
+    def take_unjoined(self, stepped: Callable[[], set[int]]) -> list[str]:
+        """Return, once, the names of those of the `stepped` parameters, by id, whose gradients went around DDP."""
+        if self._expected == "local":
+            self._expected = None
+        if not self._unjoined:
+            return []
+        ids, items = stepped(), list(self._parameters.items())
+        found = sorted(index for index in self._unjoined if id(items[index][1]) in ids)
+        self._unjoined.difference_update(found)
+        return [items[index][0] for index in found if items[index][1].grad is not None]
+
+    def left_waiting(self, stepped: Callable[[], set[int]]) -> RuntimeError | None:
+        """Return the reducer's complaint if a backward through a method has left out some parameters."""
+        error = self._unfinished() if self._has_methods and self._expected == "joining" else None
+        return error if error and not stepped().isdisjoint(map(id, self._parameters.values())) else None
+
+
+@runs_eagerly(callees_too=True)
+def _on_gradient(gradients: Gradients, index: int, _: object) -> None:
+    task = torch._C._current_graph_task_id()
+    if task != gradients._task:
+        gradients._task, gradients._arrived = task, []
+        gradients._begin_backward()
+    if gradients._expected != "joining":
+        gradients._arrived.append(index)
+        if gradients._expected is None:
+            gradients._unjoined.add(index)
+
+
+@runs_eagerly(callees_too=True)
+def _on_result(reference: "weakref.ref[Gradients]") -> None:
+    if (gradients := reference()) is not None:
+        gradients._reach_method()

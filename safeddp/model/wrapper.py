@@ -1,0 +1,104 @@
+"""What a prepared model does at every world size: it stands in for the model's attributes and methods."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from types import MethodType
+from typing import Any
+
+import torch
+from torch import nn
+
+from safeddp import ranks
+from safeddp.compiling import graph_break, runs_eagerly
+from safeddp.errors import SafeDDPError
+from safeddp.model import steps
+from safeddp.model.plain import to_tensor
+from safeddp.nests import to_device
+
+_OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module), "module"}
+
+
+class Wrapper(nn.Module):
+    module: nn.Module
+
+    def _finish_building(self) -> None:
+        """From here on, attributes are set on the model."""
+        vars(self)["_is_built"] = True
+        steps.models.add(self)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: each for name, each in super().__getstate__().items() if name not in ("_is_built", "_gradients")}
+
+    def __getattr__(self, name: str) -> Any:
+        try:
+            return super().__getattr__(name)
+        except AttributeError:
+            module = vars(self).get("_modules", {}).get("module")
+            if module is None or name.startswith("__"):  # the model's __deepcopy__ would drop the wrapper
+                raise
+        value = getattr(module, name)
+        if inspect.ismethod(value) and isinstance(value.__self__, nn.Module):
+            return MethodType(_through_wrapper(name, value.__func__), self)
+        return MethodType(_through_wrapper(name, None), self) if isinstance(value, torch.ScriptMethod) else value
+
+    def _is_the_models(self, name: str) -> bool:
+        if "_is_built" not in vars(self) or name in _OF_EVERY_MODULE:
+            return False
+        in_model = hasattr(self.module, name)
+        own = (vars(self), self._modules, self._parameters, self._buffers)
+        if not any(name in each for each in own) and not hasattr(type(self), name):
+            return in_model or not (name.startswith("_") or name == "buffer_hook")  # DDP adds such names later
+        if in_model and not name.startswith(("_", "require_")):
+            raise SafeDDPError(
+                f"Both DistributedDataParallel and the model have an attribute {name!r}. For the model's, write "
+                f"model.module.{name}."
+            )
+        return False
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._is_the_models(name):
+            setattr(self.module, name, value)
+        else:
+            super().__setattr__(name, value)
+
+    def __delattr__(self, name: str) -> None:
+        if self._is_the_models(name):
+            delattr(self.module, name)
+        else:
+            super().__delattr__(name)
+
+    @runs_eagerly(callees_too=True)
+    def _moved(self, args: Any, kwargs: Any) -> Any:
+        # The model's device now, so that a later model.cpu() or .to() is followed.
+        anchor = next(self.parameters(), None)
+        return to_device((args, kwargs), ranks.context().device if anchor is None else anchor.device)
+
+    def _run_with_grad(self, call: Callable[[], Any]) -> Any:
+        """Run one of the model's methods."""
+        raise NotImplementedError
+
+    def _check_step(self, stepped: Callable[[], set[int]]) -> None:
+        raise NotImplementedError
+
+
+@runs_eagerly(callees_too=False)
+def _call_method(wrapper: Wrapper, name: str, args: Any, kwargs: Any) -> Any:
+    method = getattr(wrapper.module, name)
+    if not torch.is_grad_enabled():
+        return method(*args, **kwargs)
+    if wrapper.module.training:  # for inference a method may need the metadata, to resample or to save
+        args, kwargs = to_tensor((args, kwargs))
+    return wrapper._run_with_grad(functools.partial(method, *args, **kwargs))
+
+
+@functools.cache
+def _through_wrapper(name: str, function: Callable[..., Any] | None) -> Callable[..., Any]:
+    @runs_eagerly(callees_too=False)
+    def call_method(wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+        return graph_break(_call_method)(wrapper, name, args, kwargs)
+
+    if function is not None:
+        functools.update_wrapper(call_method, function)
+    call_method.__name__ = name  # by which a bound method is pickled
+    return call_method
