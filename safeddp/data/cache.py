@@ -5,20 +5,21 @@ import contextlib
 import errno
 import itertools
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 from monai.data import CacheDataset
+from monai.transforms import RandomizableTrait, Transform
 from tqdm import tqdm
 
-from safeddp import limits, ranks
+from safeddp import limits, memfiles, network, ranks
+from safeddp.data.digests import digest
 from safeddp.data.likeness import fingerprint, listed, sketch, transforms_in
 from safeddp.data.shelves import Items, Shelf, Tally
 from safeddp.errors import SafeDDPError
-from safeddp.messages import by_rank, warn
+from safeddp.messages import by_rank, name_ranks, warn
 
 DOING = "SharedCacheDataset()"
 SAMPLE = 8  # items from which the cache's size is first foreseen
@@ -36,16 +37,25 @@ class SharedCacheDataset(CacheDataset):
         """Collective."""
         if self.runtime_cache not in (False, None):
             raise SafeDDPError(f"{DOING} is filled at once, by all ranks together. Leave runtime_cache out.")
-        if hasattr(os, "memfd_create"):
-            self.copy_cache, self._cache = False, []  # reading copies already; the old cache makes room for the new
-        super().set_data(data)
+        if isinstance(self._cache, Items) and self._cache.nbytes > limits.free_memory() / 2:
+            self._cache, self._hash_keys, self.cache_num = [], [], 0  # the old cache makes room for the new
+        before = dict(vars(self))
+        try:
+            super().set_data(data)
+        except BaseException:
+            vars(self).update(before)
+            raise
+        self.copy_cache = not isinstance(self._cache, Items)  # reading those copies already
 
     def _fill_cache(self, indices: Any = None) -> Any:
-        if not hasattr(os, "memfd_create"):
+        reasons = ranks.exchange(memfiles.why_unavailable, DOING)
+        if any(reasons):
+            if ranks.world()[0] == 0:
+                warn(f"{DOING} keeps a whole copy for each rank, because {next(filter(None, reasons))}")
             return super()._fill_cache(indices)
         indices = list(range(self.cache_num)) if indices is None else indices
         transforms = transforms_in(self.transform, {})
-        shelves = self._meet(transforms)
+        shelves = self._those_that_cache_alike(self._meet(transforms), indices)
         rank = ranks.world()[0]
         # Shuffled, so that the first few tell the size of all, and no rank gets just the large ones.
         order = np.random.default_rng(0).permutation(len(indices))
@@ -64,7 +74,7 @@ class SharedCacheDataset(CacheDataset):
     def _meet(self, transforms: Mapping[int, Any]) -> dict[int, Shelf]:
         """Return the shelves of this node's ranks, having checked that those mean the same cache."""
         own, rank = Shelf.create(), ranks.world()[0]
-        addresses = ranks.exchange(lambda: own.address, DOING)
+        addresses, hosts = zip(*ranks.exchange(lambda: (own.address, network.node_identity()), DOING), strict=True)
         found = {each: own if each == rank else Shelf.find(address) for each, address in enumerate(addresses)}
         shelves = {each: shelf for each, shelf in found.items() if shelf is not None}
 
@@ -83,7 +93,39 @@ class SharedCacheDataset(CacheDataset):
                 f"{DOING} needs the same list, in the same order, and the same transforms on every rank.\n"
                 f"{by_rank(enumerate(layouts))}\nSort it, and leave dividing and shuffling to train_loader."
             )
+        if rank == 0 and len(set(nodes)) > len(set(hosts)):
+            warn(
+                f"{DOING} keeps more than one copy on a node, because its ranks cannot open each other's memory "
+                "through /proc, as in separate containers."
+            )
         return {each: shelf for each, shelf in shelves.items() if nodes[each] == nodes[rank]}
+
+    def _recipe(self, indices: Sequence[int]) -> dict[str, str]:
+        """Return a digest of each thing that the cached items depend on."""
+        compose: Any = self.transform
+        end = compose.get_index_of_first(
+            lambda each: isinstance(each, RandomizableTrait) or not isinstance(each, Transform)
+        )
+        parts = {"the cases": listed(self.data), "as_contiguous or the cached cases": (self.as_contiguous, indices)}
+        parts["the Compose's options"] = {name: each for name, each in vars(compose).items() if name != "transforms"}
+        for number, each in enumerate(compose.transforms[:end], 1):
+            parts[f"the options of transform {number} ({type(each).__name__})"] = each
+        return {name: digest(each) for name, each in parts.items()}
+
+    def _those_that_cache_alike(self, shelves: dict[int, Shelf], indices: Sequence[int]) -> dict[int, Shelf]:
+        """Ranks that may compute other items keep their own. They are not refused, since the difference may be idle."""
+        rank = ranks.world()[0]
+        recipes = ranks.exchange(lambda: self._recipe(indices) if len(shelves) > 1 else {}, DOING)
+        alike = {each: shelf for each, shelf in shelves.items() if recipes[each] == recipes[rank]}
+        if len(alike) < len(shelves) and rank == min(shelves):
+            others = shelves.keys() - alike.keys()
+            what = next(name for name, own in recipes[rank].items() if recipes[min(others)].get(name) != own)
+            warn(
+                f"{DOING} found that {what} differ between rank {rank} and {name_ranks(others)}, so each keeps a cache "
+                "of its own. To share one, give every rank the same cases and the same transforms up to the first "
+                "random one."
+            )
+        return alike
 
     def _load(self, index: int) -> Any:
         with self._naming(index, "loaded"):

@@ -26,7 +26,7 @@ class LoaderError(SafeDDPError, RuntimeError):
 def quick_loader_shutdown() -> AbstractContextManager[None]:
     """Python deletes the loop's iterator while it unwinds, and torch then waits up to 5 s for each busy worker."""
 
-    def delete(original: Any, iterator: Any) -> None:
+    def delete(original: Any, iterator: Any, /) -> None:
         if not getattr(iterator, "_shutdown", True) and not sys.is_finalizing():
             thread = threading.Thread(target=original, args=(iterator,), name="safeddp-loader-shutdown", daemon=True)
             with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
@@ -46,7 +46,7 @@ def explained_worker_deaths() -> Iterator[None]:
         cause = f" It was killed {limits.blame_for_sigkill(limits.oom_kills() != oom_kills)}." if killed else ""
         return LoaderError(f"{what.strip().rstrip('.')}.{cause}")
 
-    def on_sigchld(original: Any) -> None:
+    def on_sigchld(original: Any, /) -> None:
         try:
             original()
         except RuntimeError as error:
@@ -54,7 +54,7 @@ def explained_worker_deaths() -> Iterator[None]:
                 raise died(str(error), killed=True) from None
             raise
 
-    def get_data(original: Any, iterator: Any, timeout: float = 5.0) -> Any:
+    def get_data(original: Any, iterator: Any, /, timeout: float = 5.0) -> Any:
         # torch checks its workers only when a wait runs out, and the SIGCHLD handler is absent in a thread.
         deadline = time.monotonic() + timeout
         try:
@@ -80,13 +80,13 @@ def explained_worker_deaths() -> Iterator[None]:
 def thread_buffer_raises(module: Any) -> Iterator[None]:
     """MONAI's ThreadBuffer lets an error end its thread, and the loop then takes the epoch for finished."""
 
-    def fill(original: Any, buffer: Any) -> None:
+    def fill(original: Any, buffer: Any, /) -> None:
         try:
             original(buffer)
         except Exception as error:
             buffer._safeddp_error = error
 
-    def iterate(original: Any, buffer: Any) -> Iterator[Any]:
+    def iterate(original: Any, buffer: Any, /) -> Iterator[Any]:
         yield from original(buffer)
         if "_safeddp_error" in vars(buffer):
             raise vars(buffer).pop("_safeddp_error")

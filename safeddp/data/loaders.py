@@ -4,16 +4,20 @@ import dis
 import math
 import operator
 import sys
-from collections.abc import Iterator, Mapping, Sized
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sized
 from typing import Any
 
 import torch
 from monai.data import DataLoader, list_data_collate
+from monai.utils import get_seed
 from torch.utils.data import IterableDataset
 
 from safeddp import ranks
 from safeddp.data.samples import SeededDataset, SeededIndices, show_real_dataset
+from safeddp.data.seeding import randomizables
 from safeddp.data.shares import EvalSampler, TrainSampler
+from safeddp.data.twins import doubtful_twin
 from safeddp.data.views import LoaderView, WorkerInit
 from safeddp.errors import CheckpointError, SafeDDPError
 from safeddp.messages import by_rank, warn
@@ -24,16 +28,34 @@ class TrainLoader(DataLoader):
 
     sampler: TrainSampler
     _single_batches = 0  # passes in a row that stopped after one
+    _is_read_ahead = False  # by a thread that the loop takes its batches from
+    _told_of_thread = False
+    _loop_thread: int | None = None
     seeds_samples = True  # so launch leaves its workers' seeds alone
 
     def __init__(self, dataset: Any, **options: Any) -> None:
         # Not MONAI's, which would reseed the dataset's transforms: here each sample has a seed of its own.
         torch.utils.data.DataLoader.__init__(self, dataset, **{"collate_fn": list_data_collate, **options})
+        self._loop_thread = threading.get_ident()
+
+    def _in_background(self) -> bool:
+        return threading.get_ident() not in (self._loop_thread, threading.main_thread().ident)
+
+    def _loads_in_background(self) -> bool:
+        found = self._in_background()
+        if found and not self._told_of_thread and self.sampler.rank == 0:
+            self._told_of_thread = True
+            warn(
+                "This train_loader loads its samples in a background thread, which shares the global generators of "
+                "torch, numpy and Python with the loop, so only MONAI's own are seeded for each sample. If a transform "
+                "draws from the global ones, pass num_workers=1 or more to make its draws repeatable."
+            )
+        return found
 
     def _get_iterator(self) -> Any:
         view: Any = LoaderView(
             self,
-            dataset=SeededDataset(self.dataset),
+            dataset=SeededDataset(self.dataset, get_seed(), None if self.num_workers else self._loads_in_background),
             worker_init_fn=WorkerInit(show_real_dataset, self),
             _index_sampler=SeededIndices(self._index_sampler, self.sampler),
         )
@@ -51,6 +73,10 @@ class TrainLoader(DataLoader):
         return min(cases // size if self.drop_last else math.ceil(cases / size), len(self))  # a rehearsal cuts that
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
+        return self.pass_through(iter)
+
+    def pass_through(self, prefetcher: Callable[[Iterator[Any]], Iterator[Any]]) -> Iterator[Any]:
+        """Start a pass that counts a batch as done only once it has come out of `prefetcher`."""
         sampler = self.sampler
         self._single_batches = self._single_batches + 1 if sampler.handed_out == 1 else 0
         if 1 < sampler.handed_out == self._batches_in_pass():  # a counted loop never asks for the batch after the last
@@ -61,11 +87,17 @@ class TrainLoader(DataLoader):
                 "To move on, call loader.sampler.set_epoch(epoch) before each pass."
             )
         sampler.handed_out = 0
-        return _Pass(self, super().__iter__())
+        return _Pass(self, prefetcher(super().__iter__()))
 
     def state_dict(self) -> dict[str, int]:
         """Return where training stands, counted in cases so that it holds for any number of ranks."""
         sampler, length = self.sampler, len(self.dataset)  # type: ignore[arg-type]
+        if self._is_read_ahead and sampler.handed_out and not self._in_background() and sampler.rank == 0:
+            warn(
+                "Another thread takes this loader's batches, so those that it has prefetched count as done, and a "
+                "resumed run will skip them. Prefetch with num_workers, or with MONAI's ThreadBuffer(loader) under "
+                "launch, init or setup_sharing()."
+            )
         done = sampler.start + sampler.handed_out * (self.batch_size or 1) * sampler.num_replicas
         return {"seed": sampler.seed, "epoch": sampler.epoch, "done": min(done, length), "length": length}
 
@@ -85,6 +117,7 @@ class _Pass:
 
     def __init__(self, loader: TrainLoader, batches: Iterator[Any]) -> None:
         self._sampler, self._batches, self._length = loader.sampler, batches, loader._batches_in_pass()
+        self._loader = loader
         self._epoch, self._count, self._looped = loader.epoch, 0, False
 
     def __del__(self) -> None:
@@ -100,6 +133,7 @@ class _Pass:
 
     def __next__(self) -> Any:
         current = self._sampler.epoch == self._epoch
+        self._loader._is_read_ahead = self._loader._in_background()
         try:
             batch = next(self._batches)
         except StopIteration:
@@ -135,6 +169,20 @@ def _generator(seed: int, rank: int) -> torch.Generator:
     return torch.Generator().manual_seed((seed + rank) % 2**64)
 
 
+def _warn_of_doubts(dataset: Any, options: Mapping[str, Any]) -> None:
+    if not options.get("in_order", True) and options.get("num_workers", 0) > 1:
+        warn(
+            "in_order=False is ignored: train_loader() counts the cases that are done from the start of the epoch, so "
+            "a resumed run would lose those that were overtaken. To hide slow cases, raise prefetch_factor."
+        )
+    if get_seed() is not None and (name := doubtful_twin(randomizables(dataset), get_seed())):
+        warn(
+            f"Two pipelines of this dataset have a {name}, and both have set_determinism's seed. train_loader() takes "
+            "them for independent. If they must stay in step, as for an image and its label, call set_random_state() "
+            "on both with one other seed. If not, give them different seeds, which ends this warning."
+        )
+
+
 def train_loader(
     dataset: Any, batch_size: int | None = 1, *, seed: int | None = None, **loader_kwargs: Any
 ) -> TrainLoader:
@@ -161,7 +209,9 @@ def train_loader(
             f"{by_rank(enumerate(layouts))}\nIt divides the cases itself, so do not partition them first."
         )
     sampler = TrainSampler(dataset, rank, world_size, loader_kwargs.pop("shuffle", True) is not False, seeds[0])
-    options = {"generator": _generator(seeds[0], rank), **loader_kwargs, "sampler": sampler}
+    options = {"generator": _generator(seeds[0], rank), **loader_kwargs, "sampler": sampler, "in_order": True}
+    if rank == 0:
+        _warn_of_doubts(dataset, loader_kwargs)
     loader = TrainLoader(dataset, batch_size=batch_size, **options)
     if len(loader) == 0:
         raise SafeDDPError(

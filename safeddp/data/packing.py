@@ -29,6 +29,13 @@ class Block(NamedTuple):
         return memoryview((ctypes.c_char * self.size).from_address(self.address))
 
 
+class StoragePart(NamedTuple):
+    """The owner of a block that lies in a tensor's own storage."""
+
+    tensor: torch.Tensor  # one of those that use it
+    start: int
+
+
 class Packed(NamedTuple):
     """`layouts` holds, for each tensor or array, its block, dtype and shape, then its strides and offset or order."""
 
@@ -45,6 +52,16 @@ def _dress(plain: torch.Tensor, kind: type, requires_grad: bool, attributes: dic
     tensor: torch.Tensor = torch.Tensor._make_subclass(kind, plain, requires_grad)
     if attributes is not None:
         tensor.__dict__ = attributes
+    return tensor
+
+
+def over(memory: np.ndarray) -> torch.Tensor:
+    """Return a tensor of bytes that uses `memory`, and keeps it for as long as its storage lives.
+
+    Sharing a tensor, as a queue does, moves its storage to other memory, while its numpy views still use the old one.
+    """
+    tensor = torch.from_numpy(memory)
+    tensor.untyped_storage()._safeddp_memory = memory  # type: ignore[attr-defined]
     return tensor
 
 
@@ -108,8 +125,10 @@ class _KeepingPickler(_Pickler):
             with torch._C.DisableTorchFunctionSubclass():
                 if not obj.is_cpu:
                     raise ValueError(f"a tensor is on {obj.device}. Move it there after the first random transform")
+                if type(obj) is torch.Tensor and vars(obj):
+                    return _dress, (obj.detach(), torch.Tensor, obj.requires_grad, vars(obj))
                 if isinstance(obj, torch.nn.Parameter):
-                    return torch.nn.Parameter, (obj.data, obj.requires_grad)
+                    return _dress, (obj.data, type(obj), obj.requires_grad, vars(obj))
         return super().reducer_override(obj)
 
 
@@ -122,8 +141,11 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
     )
 
 
-def pack(obj: Any, aliases: Mapping[int, int] | None = None) -> tuple[Packed, list[Block]]:
-    """With `aliases` the result can be kept, and each number among them is looked up anew by `unpack`."""
+def pack(obj: Any, aliases: Mapping[int, int] | None = None, *, in_place: bool = False) -> tuple[Packed, list[Block]]:
+    """With `aliases` the result can be kept, and each number among them is looked up anew by `unpack`.
+
+    With `in_place`, each tensor's block is its own memory, never a compact copy.
+    """
     file = io.BytesIO()
     pickler = _Pickler(file) if aliases is None else _KeepingPickler(file, aliases)
     pickler.dump(obj)
@@ -140,7 +162,7 @@ def pack(obj: Any, aliases: Mapping[int, int] | None = None) -> tuple[Packed, li
             storage = part.untyped_storage()
             storages.setdefault((storage.data_ptr(), storage.nbytes()), []).append((index, part))
     for (address, size), tensors in storages.items():
-        for block, members in _blocks_of(address, size, tensors):
+        for block, members in _blocks_of(address, size, tensors, in_place):
             for index, tensor in members:
                 skipped = (block.address - tensor.untyped_storage().data_ptr()) // tensor.element_size()
                 offset = max(tensor.storage_offset() - skipped, 0)
@@ -158,10 +180,10 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     return first * tensor.element_size(), (last + 1) * tensor.element_size()
 
 
-def _blocks_of(address: int, size: int, tensors: list[Any]) -> list[tuple[Block, list[Any]]]:
+def _blocks_of(address: int, size: int, tensors: list[Any], in_place: bool) -> list[tuple[Block, list[Any]]]:
     """Choose what to send of one storage: all of it, unless its tensors are small views, as of a whole dataset."""
     if size <= SMALL or size <= 2 * sum(tensor.nbytes for _, tensor in tensors):
-        return [(Block(address, size, tensors), tensors)]
+        return [(Block(address, size, StoragePart(tensors[0][1], 0)), tensors)]
     runs: list[list[Any]] = []  # start, stop, members; tensors that may overlap stay together, and so stay aliased
     for (start, stop), member in sorted(((_extent(each[1]), each) for each in tensors), key=lambda pair: pair[0]):
         if runs and start < runs[-1][1]:
@@ -172,11 +194,11 @@ def _blocks_of(address: int, size: int, tensors: list[Any]) -> list[tuple[Block,
     result = []
     for start, stop, members in runs:
         index, tensor = members[0]
-        if len(members) == 1 and stop - start > max(SMALL, 2 * tensor.nbytes):  # a crop, mostly gaps
+        if not in_place and len(members) == 1 and stop - start > max(SMALL, 2 * tensor.nbytes):  # a crop, mostly gaps
             dense = tensor.clone()
             result.append((Block(dense.data_ptr(), dense.nbytes, dense), [(index, dense)]))
         else:
-            result.append((Block(address + start, stop - start, members), members))
+            result.append((Block(address + start, stop - start, StoragePart(tensor, start)), members))
     return result
 
 
@@ -194,7 +216,7 @@ class _Unpickler(pickle.Unpickler):
 
 def unpack(packed: Packed, blocks: Sequence[np.ndarray], aliases: Sequence[int] = ()) -> Any:
     """Put the object together again with no copy. Each block stays alive for as long as anything uses it."""
-    bytes_of = [torch.from_numpy(block) for block in blocks]
+    bytes_of = [over(block) for block in blocks]
     parts: list[Any] = []
     for block, dtype, shape, *rest in packed.layouts:
         if isinstance(dtype, np.dtype):

@@ -11,7 +11,7 @@ import torch
 from torch._utils import ExceptionWrapper
 
 from safeddp.data.failures import LoaderError
-from safeddp.data.packing import Block, Packed, pack, unpack
+from safeddp.data.packing import Block, Packed, over, pack, unpack
 from safeddp.data.slabs import Dock, Pool, Slab, Ticket
 
 # A block from LARGE bytes up gets a slab of its own, and is not copied again. The others travel in one bundle and are
@@ -101,7 +101,7 @@ class Sender:
             return torch.UntypedStorage(size, device="cpu")
         slab, memory = self._take(size)
         self._filled[memory.ctypes.data] = slab
-        return torch.from_numpy(memory).untyped_storage()
+        return over(memory).untyped_storage()
 
     def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> Parcel:
         self._pool.next_batch()

@@ -28,7 +28,7 @@ def _on_each_pass(check: Callable[[Any], str | None], begin: Callable[[Any], Any
     watched: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
     warned: weakref.WeakSet[Any] = weakref.WeakSet()
 
-    def start(original: Any, loader: Any) -> Any:
+    def start(original: Any, loader: Any, /) -> Any:
         iterator = original(loader)
         sampler = _distributed_sampler(loader) if ranks.context().is_main else None
         if (
@@ -40,7 +40,7 @@ def _on_each_pass(check: Callable[[Any], str | None], begin: Callable[[Any], Any
             watched[iterator] = sampler, warner()
         return iterator
 
-    def step(original: Any, iterator: Any) -> Any:
+    def step(original: Any, iterator: Any, /) -> Any:
         if iterator._num_yielded == 1 and iterator in watched:
             sampler, warn = watched.pop(iterator)
             if sampler not in warned and (message := check(sampler)):
@@ -59,7 +59,7 @@ def _on_each_pass(check: Callable[[Any], str | None], begin: Callable[[Any], Any
 def set_epoch_reminder() -> Iterator[None]:
     used: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
-    def set_epoch(original: Any, sampler: Any, epoch: int) -> None:
+    def set_epoch(original: Any, sampler: Any, /, epoch: int) -> None:
         used.pop(sampler, None)
         original(sampler, epoch)
 
@@ -81,7 +81,7 @@ def set_epoch_reminder() -> Iterator[None]:
 def padding_reminder() -> Iterator[None]:
     untrained: weakref.WeakSet[Any] = weakref.WeakSet()  # samplers whose pass has seen no backward yet
 
-    def backward(original: Any, *args: Any, **kwargs: Any) -> Any:
+    def backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
         untrained.clear()
         return original(*args, **kwargs)
 
@@ -94,9 +94,10 @@ def padding_reminder() -> Iterator[None]:
         if sampler.total_size <= cases:
             return None
         return (
-            f"This loop evaluates through a sampler that pads {cases} cases to {sampler.total_size} for "
-            f"{sampler.num_replicas} ranks, so {sampler.total_size - cases} count twice in any metric. Use "
-            "safeddp.eval_loader, and safeddp.aggregate after the loop."
+            f"This loop seems to evaluate through a sampler that pads {cases} cases to {sampler.total_size} for "
+            f"{sampler.num_replicas} ranks, so {sampler.total_size - cases} count twice in a metric, unless the script "
+            "leaves the padding out itself. If it does not, use safeddp.eval_loader, and safeddp.aggregate after the "
+            "loop. If it does, pass disable=['padding_warning']."
         )
 
     with patches.wrapped(torch.autograd, "backward", backward), _on_each_pass(check, untrained.add):

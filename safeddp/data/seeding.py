@@ -4,9 +4,9 @@ import contextlib
 import functools
 import hashlib
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from types import FunctionType, MethodType, ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -29,10 +29,18 @@ def _seed_numpy(generator: Any, seed: int) -> None:
     generator.seed((seed & 0xFFFFFFFF, seed >> 32))  # it takes 32 bits at a time
 
 
-def randomizables(dataset: Any) -> list[tuple[Any, int]]:
-    """Return every MONAI object with a generator that `dataset` leads to, and a number for its position.
+class Found(NamedTuple):
+    """A MONAI object with a generator."""
 
-    As in MONAI's own seeding, the items of a list start from the same position, which keeps a ZipDataset's image and
+    owner: Any
+    position: int  # a number for its place in the dataset
+    holders: tuple[Any, ...]  # the objects with generators through which it was reached, outermost first
+
+
+def randomizables(dataset: Any) -> list[Found]:
+    """Return every MONAI object with a generator that `dataset` leads to.
+
+    As in MONAI's own seeding, the datasets in a list start from the same position, which keeps a ZipDataset's image and
     label pipelines in step. Unlike that, it looks inside a dataset that has a generator, such as DecathlonDataset.
     """
     module = sys.modules.get("monai.transforms.transform")
@@ -40,25 +48,37 @@ def randomizables(dataset: Any) -> list[tuple[Any, int]]:
         return []
     found, seen = [], set()
 
-    def visit(item: Any, parent: int, ordinal: int, in_transform: bool, depth: int) -> int:
+    def visit(item: Any, parent: int, ordinal: int, holders: tuple[Any, ...], depth: int) -> int:
         if isinstance(item, _LEAVES) or id(item) in seen or depth > _DEEP:
             return ordinal
         seen.add(id(item))
         children = _references(item, module.Randomizable)
         if isinstance(item, module.Randomizable):
             position, inner = mix(parent, ordinal), 0
-            found.append((item, position))
+            found.append(Found(item, position, holders))
             for child in children:
-                inner = visit(child, position, inner, not isinstance(item, Dataset), depth + 1)
+                inner = visit(child, position, inner, (*holders, item), depth + 1)
             return ordinal + 1
-        if isinstance(item, (list, tuple)) and not in_transform:
-            return max([ordinal, *(visit(child, parent, ordinal, False, depth + 1) for child in children)])
+        in_transform = bool(holders) and not isinstance(holders[-1], Dataset)
+        side_by_side, start = isinstance(item, (list, tuple)) and not in_transform, ordinal
         for child in children:
-            ordinal = visit(child, parent, ordinal, in_transform, depth + 1)
+            own_start = start if side_by_side and _is_dataset(child) else ordinal
+            ordinal = max(ordinal, visit(child, parent, own_start, holders, depth + 1))
         return ordinal
 
-    visit(dataset, 0, 0, False, 0)
+    visit(dataset, 0, 0, (), 0)
     return found
+
+
+def _is_dataset(item: Any) -> bool:
+    is_indexed = hasattr(type(item), "__getitem__") and not isinstance(item, (list, tuple, dict))
+    return isinstance(item, Dataset) or (is_indexed and not callable(item))
+
+
+def state_of(generator: np.random.RandomState) -> Hashable:
+    """Return a value that is equal for generators that will draw alike."""
+    state: Any = generator.get_state(legacy=False)["state"]
+    return (*state["key"][:4].tolist(), state["pos"]) if "key" in state else repr(state)
 
 
 def _references(item: Any, randomizable: type) -> list[Any]:
@@ -84,10 +104,9 @@ def _references(item: Any, randomizable: type) -> list[Any]:
 def _generators(dataset: Any) -> Iterator[tuple[Any, Any]]:
     """Yield each generator to reseed, with a fingerprint of its state."""
     # An iterable dataset may shuffle alike on all ranks and then take its share, so its own generator stays.
-    owners = [each for each, _ in randomizables(dataset) if not isinstance(each, IterableDataset)]
+    owners = [each.owner for each in randomizables(dataset) if not isinstance(each.owner, IterableDataset)]
     for generator in {id(each.R): each.R for each in owners if isinstance(each.R, np.random.RandomState)}.values():
-        state = generator.get_state(legacy=False)["state"]
-        yield generator, (*state["key"][:4].tolist(), state["pos"]) if "key" in state else repr(state)
+        yield generator, state_of(generator)
 
 
 class _SeedWorker:
@@ -115,7 +134,7 @@ def _set_apart(dataset: Any, rank: int) -> None:
 
 @contextlib.contextmanager
 def seeds_differ_between_ranks() -> Iterator[None]:
-    def start_pass(original: Any, iterator: Any, loader: Any) -> None:
+    def start_pass(original: Any, iterator: Any, /, loader: Any) -> None:
         original(iterator, loader)
         rank = ranks.world()[0]
         if rank == 0 or getattr(loader, "seeds_samples", False):
@@ -125,7 +144,7 @@ def seeds_differ_between_ranks() -> Iterator[None]:
         elif loader._dataset_kind == dataloader._DatasetKind.Map:  # an iterable one may divide its data by this seed
             iterator._base_seed = mix(iterator._base_seed, rank)
 
-    def start_workers(original: Any, iterator: Any, loader: Any) -> None:
+    def start_workers(original: Any, iterator: Any, /, loader: Any) -> None:
         if not getattr(loader, "seeds_samples", False):
             loader = LoaderView(loader, worker_init_fn=_SeedWorker(loader.worker_init_fn, ranks.world()[0]))
         original(iterator, loader)

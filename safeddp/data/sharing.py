@@ -10,6 +10,7 @@ import torch.multiprocessing
 from safeddp import limits, patches
 from safeddp.data import failures
 from safeddp.data.collation import small_arrays_in_one_step
+from safeddp.data.prefetching import thread_buffer_keeps_position
 from safeddp.data.transport import batches_in_parcels
 from safeddp.errors import SafeDDPError
 
@@ -33,8 +34,10 @@ def _open_files() -> list[int | None]:
 @contextlib.contextmanager
 def _all_descriptors_allowed() -> Iterator[None]:
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    with contextlib.suppress(ValueError, OSError):  # macOS reports an unlimited hard limit, and then refuses it
+    try:
         resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
+    except (ValueError, OSError) as error:  # macOS reports an unlimited hard limit, and then refuses it
+        raise patches.Unavailable(f"the system refuses to raise the limit of {soft} open files: {error}") from error
     try:
         yield
     finally:
@@ -57,6 +60,7 @@ def setup_sharing(strategy: str = "auto") -> SharingReport:
     patches.apply("array_collation", small_arrays_in_one_step)
     patches.apply("worker_deaths", failures.explained_worker_deaths)
     patches.apply_on_import("thread_loader_errors", "monai.data.thread_buffer", failures.thread_buffer_raises)
+    patches.apply_on_import("thread_buffer_position", "monai.data.thread_buffer", thread_buffer_keeps_position)
     if strategy != "auto":
         torch.multiprocessing.set_sharing_strategy(strategy)
     soft, hard = _open_files()

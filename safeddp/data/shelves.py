@@ -87,6 +87,9 @@ class Shelf:
             _mapped.add(number)
             weakref.finalize(block.base, _mapped.discard, number).atexit = False
             return block
+        return self._read(start, size)
+
+    def _read(self, start: int, size: int) -> np.ndarray:
         block, done = np.empty(size, np.uint8), 0
         while done < size:
             done += os.preadv(self._fd, [block[done:].data], start + done)
@@ -94,7 +97,7 @@ class Shelf:
 
     def get(self, start: int, length: int, aliases: Sequence[int]) -> Any:
         """Return the item as the caller's own: nothing done to it reaches the shelf."""
-        data, layouts, ranges = pickle.loads(self._block(start, length).data)
+        data, layouts, ranges = pickle.loads(self._read(start, length).data)
         return unpack(Packed(data, layouts), [self._block(*each) for each in ranges], aliases)
 
 
@@ -117,6 +120,13 @@ class Items:
 
     def __len__(self) -> int:
         return len(self._places)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(shelf.tally().size for shelf in self._shelves)
+
+    def __setitem__(self, index: int, item: Any) -> None:
+        """CacheDataset takes an item that is None for missing, so it computes that again and stores it here."""
 
     def __getitem__(self, index: int) -> Any:
         shelf, start, length = self._places[index].tolist()

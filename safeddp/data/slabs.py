@@ -14,6 +14,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeddp import memfiles
+
 HEADER = 64  # its first byte is 1 while the receiver has the slab; the rest keeps the data aligned
 MAX_LENT = 1024  # mappings that kept batches may hold in one process, of the 65,530 that Linux allows by default
 
@@ -46,9 +48,10 @@ class _Mapping:
         weakref.finalize(self, _libc.munmap, address, size).atexit = False  # tensors may outlive the exit handlers
 
 
-def map_bytes(fd: int, size: int, *, private: bool = False, offset: int = 0) -> np.ndarray:
+def map_bytes(fd: int, size: int, *, private: bool = False, populate: bool = True, offset: int = 0) -> np.ndarray:
     """Return a file's bytes as an array, which stays mapped for as long as it or a view of it lives."""
-    return np.asarray(_Mapping(fd, size, mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | mmap.MAP_POPULATE, offset))
+    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
+    return np.asarray(_Mapping(fd, size, flags, offset))
 
 
 class Ticket(NamedTuple):
@@ -65,7 +68,7 @@ class Slab:
 
     def __init__(self, number: int, capacity: int) -> None:
         self.number, self.capacity, self.last_used = number, capacity, 0
-        self._fd = os.memfd_create("safeddp-batch")
+        self._fd = memfiles.memfd_create("safeddp-batch")
         self._close = weakref.finalize(self, os.close, self._fd)
         os.ftruncate(self._fd, HEADER + capacity)
         os.posix_fallocate(self._fd, 0, HEADER + capacity)  # an error now, not SIGBUS at the first write

@@ -1,16 +1,15 @@
 """Making every DataLoader's workers send parcels in place of one shared segment per tensor."""
 
 import inspect
-import os
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, get_worker_info
 
-from safeddp import patches
+from safeddp import memfiles, patches
 from safeddp.data.luggage import Item, Luggage
 from safeddp.data.parcels import Receiver, Sender
 from safeddp.data.views import LoaderView, WorkerInit, has_thread_workers
@@ -44,7 +43,7 @@ def _collate_into(sender: Sender) -> None:
     torch.TypedStorage._new_shared = new_shared  # type: ignore[method-assign]
 
 
-def _start_workers(original: Any, iterator: Any, loader: Any) -> None:
+def _start_workers(original: Any, iterator: Any, /, loader: Any) -> None:
     context = loader.multiprocessing_context or torch.multiprocessing
     if has_thread_workers(loader):  # they pickle nothing
         original(iterator, loader)
@@ -63,13 +62,32 @@ def _start_workers(original: Any, iterator: Any, loader: Any) -> None:
     items = {name: Item(luggage, index) for index, name in enumerate(("dataset", "collate_fn", "worker_init_fn"))}
     try:
         original(iterator, LoaderView(view, **items))
+        iterator._safeddp_updates = luggage.updates()
     finally:
         iterator._dataset = loader.dataset
         luggage.close()
 
 
-def batches_in_parcels() -> AbstractContextManager[None]:
-    if not hasattr(os, "memfd_create"):
-        return nullcontext()
+def _next_pass(original: Any, iterator: Any, /, *args: Any, **kwargs: Any) -> None:
+    if updates := getattr(iterator, "_safeddp_updates", None):
+        updates.before_pass()
+    original(iterator, *args, **kwargs)
+
+
+def _next_batch(original: Any, iterator: Any, /) -> Any:
+    if updates := getattr(iterator, "_safeddp_updates", None):
+        updates.before_batch()
+    return original(iterator)
+
+
+@contextmanager
+def batches_in_parcels() -> Iterator[None]:
+    if reason := memfiles.why_unavailable():
+        raise patches.Unavailable(reason)
     inspect.getattr_static(torch.TypedStorage, "_new_shared")  # switch off now if it has moved
-    return patches.wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", _start_workers)
+    with (
+        patches.wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", _start_workers),
+        patches.wrapped(dataloader._MultiProcessingDataLoaderIter, "_reset", _next_pass),
+        patches.wrapped(dataloader._MultiProcessingDataLoaderIter, "_next_data", _next_batch),
+    ):
+        yield

@@ -75,3 +75,18 @@ class Faulty(Filled):
             if self.fault == "raises":
                 raise ValueError("bad scan")
         return super().__getitem__(index)
+
+
+class Curriculum(Dataset):
+    """Each sample shows the dataset's tensors as its worker sees them, and writes to a neighbouring one."""
+
+    def __init__(self):
+        self.tensors = [torch.zeros(1), torch.zeros(400_000), torch.zeros(300, 300)[:, 7], torch.zeros(1)]
+        self.scratch = torch.zeros(1)
+
+    def __len__(self):
+        return 8
+
+    def __getitem__(self, index):
+        self.scratch += 1
+        return [int(each[-1]) for each in self.tensors]

@@ -1,7 +1,9 @@
 """SharedCacheDataset, against MONAI's CacheDataset."""
 
+import argparse
 import contextlib
 import copy
+import functools
 import io
 import os
 import pickle
@@ -19,7 +21,7 @@ from monai.data import CacheDataset, DataLoader, MetaTensor
 import safeddp
 from safeddp import limits, memfiles
 from safeddp.data import cache
-from tests.helpers import failure
+from tests.helpers import caught_warnings, failure
 
 pytestmark = pytest.mark.internals
 KEYS = ["image", "label"]
@@ -202,3 +204,128 @@ def test_what_cannot_be_cached_is_refused():
     assert "a tensor is on meta" in failure(
         safeddp.SharedCacheDataset, [0], T.Lambda(lambda _: torch.ones(1, device="meta"))
     )
+
+
+class Apply(T.Transform):
+    def __init__(self, function):
+        self.function = function
+
+    def __call__(self, case):
+        return self.function(case)
+
+
+def tagged(tensor):
+    tensor.spacing = (1, 2)
+    return tensor
+
+
+ODD_ITEMS = {
+    "None": lambda: None,
+    "large bytes": lambda: {"x": bytes(2**20)},
+    "large big-endian array": lambda: np.ones((64, 64, 64), ">f4"),
+    "long list": lambda: list(map(float, range(150_000))),
+    "tensor with attributes": lambda: tagged(torch.ones(2)),
+    "parameter with attributes": lambda: tagged(torch.nn.Parameter(torch.ones(2))),
+}
+
+
+@pytest.mark.parametrize("name", ODD_ITEMS)
+def test_odd_items_equal_stocks(name):
+    kinds = (safeddp.SharedCacheDataset, CacheDataset)
+    ours, stock = (kind([0, 1], Apply(lambda _: ODD_ITEMS[name]()), progress=False)[1] for kind in kinds)
+    assert (type(ours), getattr(ours, "spacing", None)) == (type(stock), getattr(stock, "spacing", None))
+    assert np.array_equal(*(each.detach() if torch.is_tensor(each) else each for each in (ours, stock)))
+
+
+@pytest.mark.parametrize("free", [2**40, 1000])
+def test_the_old_items_outlive_a_set_data_that_fails(monkeypatch, free):
+    dataset = safeddp.SharedCacheDataset([1, 2, 3], Apply(lambda case: np.full(1000, 6 // case)), progress=False)
+    monkeypatch.setattr(limits, "free_memory", lambda: free)  # with little, the old cache must go first
+    assert failure(dataset.set_data, [0]) != "no error"
+    assert [item[0] for item in dataset] == [6, 3, 2]
+
+
+class Case:
+    def __init__(self, number):
+        self.number = number
+
+
+class ByOptions(T.Transform):
+    def __init__(self, args):
+        self.args = args
+
+    def __call__(self, case):
+        return case + self.args.offset
+
+
+OFFSET = 0
+
+
+def add_global(case):
+    return case + OFFSET
+
+
+def by_global(rank):
+    global OFFSET
+    OFFSET = rank
+    return T.Lambda(add_global)
+
+
+def arguments(rank, offset):
+    return argparse.Namespace(rank=rank, offset=offset)
+
+
+def used_by_rank_zero(rank):
+    transform = T.Compose([T.Flip(), T.RandShiftIntensity(rank, prob=0)]).set_random_state(rank)
+    if rank == 0:
+        transform(np.zeros((1, 1)))
+    return transform
+
+
+ZEROS = [np.zeros((1, 1))] * 4
+DIFFERENT = {
+    "plain class": lambda rank: ([Case(10 * rank + each) for each in range(4)], Apply(lambda case: case.number)),
+    "option": lambda rank: (ZEROS, T.ShiftIntensity(rank)),
+    "nested option": lambda rank: (ZEROS, T.Compose([T.Identity(), T.ScaleIntensityRange(0, 1, rank, 2)])),
+    "closure": lambda rank: (ZEROS, T.Lambda(lambda case: case + rank)),
+    "partial": lambda rank: (ZEROS, T.Lambda(functools.partial(np.add, rank))),
+    "global": lambda rank: (ZEROS, by_global(rank)),
+    "tensor": lambda rank: (ZEROS, T.NormalizeIntensity(torch.full((1, 1), rank), 1)),
+    "args": lambda rank: (ZEROS, ByOptions(arguments(rank, rank))),
+}
+ALIKE = {
+    "plain class": lambda rank: ([Case(each) for each in range(4)], Apply(lambda case: case.number)),
+    "args that hold the rank": lambda rank: (ZEROS, ByOptions(arguments(rank, 1))),
+    "closure over args": lambda rank: (ZEROS, T.Lambda((lambda args: lambda x: x + args.offset)(arguments(rank, 1)))),
+    "augmentation and earlier use": lambda rank: (ZEROS, used_by_rank_zero(rank)),
+}
+
+
+def own_items(make):
+    with caught_warnings() as caught:
+        ours = safeddp.SharedCacheDataset(*make(safeddp.context().rank), progress=False)
+    stock = CacheDataset(ours.data, ours.transform, progress=False)
+    assert [float(np.sum(np.asarray(each))) for each in ours] == [float(np.sum(np.asarray(each))) for each in stock]
+    return len(ours._cache._shelves), caught
+
+
+@pytest.mark.parametrize("name", DIFFERENT)
+def test_ranks_whose_items_may_differ_keep_their_own_and_are_told(two_ranks, name):
+    (first, (message,)), second = two_ranks(own_items, DIFFERENT[name])
+    assert (first, second) == (1, (1, []))
+    what = "the cases" if name == "plain class" else r"the options of transform \d \(\w+\)"
+    assert re.search(f"{what} differ between rank 0 and rank 1", message)
+
+
+@pytest.mark.parametrize("name", ALIKE)
+def test_differences_that_cannot_matter_leave_the_cache_shared(two_ranks, name):
+    assert two_ranks(own_items, ALIKE[name]) == [(2, [])] * 2
+
+
+def shelves_for_scans(cases):
+    transform = pipeline()
+    return [len(safeddp.SharedCacheDataset(each, transform, progress=False)._cache._shelves) for each in (cases, cases)]
+
+
+def test_a_real_pipeline_is_shared_also_at_its_second_use(two_ranks, cases):
+    assert two_ranks(shelves_for_scans, cases[:1] + cases[3:]) == [[2, 2]] * 2

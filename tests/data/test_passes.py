@@ -59,6 +59,8 @@ def padding_warnings(length, loop):
 def test_evaluating_through_a_sampler_that_pads_earns_one_warning(three_ranks):
     (message,), *others = three_ranks(padding_warnings, 4, "evaluate")
     assert "pads 4 cases to 6 for 3 ranks, so 2 count twice" in message
+    assert "seems to evaluate" in message
+    assert "unless the script leaves the padding out itself" in message
     assert others == [[], []]
     for length, loop in ((4, "train"), (4, "exact"), (6, "evaluate")):
         assert three_ranks(padding_warnings, length, loop) == [[], [], []]

@@ -1,3 +1,4 @@
+import copy
 import random
 
 import numpy as np
@@ -9,6 +10,7 @@ from monai.utils import set_determinism
 from torch.utils.data import ConcatDataset, Subset, get_worker_info
 
 import safeddp
+from tests.helpers import caught_warnings
 
 pytestmark = [pytest.mark.internals, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 LOADERS = {"torch": torch.utils.data.DataLoader, "monai": DataLoader, "thread": ThreadDataLoader}
@@ -106,12 +108,86 @@ def test_a_samples_augmentation_depends_only_on_seed_epoch_and_index(on_ranks):
 
 
 @pytest.mark.parametrize("make", [DataLoader, safeddp.train_loader])
-def test_zipped_pipelines_stay_in_step_and_two_views_differ_as_in_monais_loader(make):
+def test_zipped_pipelines_stay_in_step_as_in_monais_loader(make):
     def dataset():
         return Dataset([np.empty(0)] * 4, T.Compose([Draw(), Draw()]))
 
     assert all(torch.equal(image, label) for image, label in make(ZipDataset([dataset(), dataset()])))
-    assert all(first != second for first, second in make(Paired()))
+
+
+class Views(torch.utils.data.Dataset):
+    """Each sample is what each of the transforms makes of one image."""
+
+    def __init__(self, transforms):
+        self.transforms = transforms
+
+    def __len__(self):
+        return 6
+
+    def __getitem__(self, index):
+        transforms = self.transforms.values() if isinstance(self.transforms, dict) else self.transforms
+        return [torch.as_tensor(each(torch.arange(16.0).reshape(1, 4, 4))).flatten() for each in transforms]
+
+
+def warp(*more):
+    choice = T.OneOf([T.RandRotate90(1), T.RandFlip(1)])
+    return T.Compose([T.RandAffine(1, translate_range=2, mode="nearest"), choice, T.RandRotate(3, prob=1), *more])
+
+
+def copied():
+    original = warp()
+    return [original, copy.deepcopy(original)]
+
+
+def seed_alike(worker_id):
+    for each in get_worker_info().dataset.transforms:
+        each.set_random_state(3)
+
+
+VIEWS = {
+    "seeded alike": (lambda: {name: warp().set_random_state(7) for name in "ab"}, True),
+    "alike, in a list": (lambda: [warp().set_random_state(7), warp(T.RandFlip(0)).set_random_state(7)], True),
+    "alike, bare": (lambda: [Draw().set_random_state(7), Draw().set_random_state(7)], True),
+    "copied": (copied, True),
+    "seeded apart": (lambda: [warp().set_random_state(seed) for seed in (7, 8)], False),
+    "unseeded": (lambda: {name: warp() for name in "ab"}, False),
+    "a plain list": (lambda: [Draw(), Draw()], False),
+    "one generator": (lambda: [Draw().set_random_state(state=each) for each in [np.random.RandomState(0)] * 2], False),
+}
+
+
+def in_step(loader):
+    pairs = list(loader)
+    assert len({tuple(first.flatten().tolist()) for first, _ in pairs}) > 3
+    return all(torch.equal(*pair) for pair in pairs)
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+@pytest.mark.parametrize("name", VIEWS)
+def test_transforms_are_in_step_exactly_where_they_are_in_torchs_loader(name, workers):
+    make, expected = VIEWS[name]
+    assert in_step(torch.utils.data.DataLoader(Views(make()))) == expected
+    with caught_warnings() as caught:
+        assert in_step(safeddp.train_loader(Views(make()), num_workers=workers)) == expected
+    assert caught == []
+
+
+def test_a_worker_init_fn_may_seed_them_alike():
+    assert in_step(safeddp.train_loader(Views([warp(), warp()]), num_workers=1, worker_init_fn=seed_alike))
+
+
+def test_pipelines_that_only_set_determinism_seeded_alike_stay_apart_with_a_warning_whose_advice_works():
+    set_determinism(0)
+    try:
+        with caught_warnings() as caught:
+            assert not in_step(safeddp.train_loader(Views([warp(), warp()])))
+            assert in_step(safeddp.train_loader(Views([warp().set_random_state(1) for _ in range(2)])))
+            assert not in_step(safeddp.train_loader(Views([warp().set_random_state(seed) for seed in (1, 2)])))
+            safeddp.train_loader(ConcatDataset([Dataset([0], warp()), Dataset([1], warp())]))
+    finally:
+        set_determinism(None)
+    (message,) = caught
+    assert "both have set_determinism's seed" in message
 
 
 def test_the_loops_own_generators_are_not_disturbed():

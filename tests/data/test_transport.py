@@ -5,6 +5,7 @@ import os
 import pickle
 import resource
 import threading
+import time
 
 import numpy as np
 import pytest
@@ -21,7 +22,7 @@ from safeddp import patches
 from safeddp.data import slabs
 from safeddp.data.packing import pack
 from safeddp.data.parcels import Receiver, Sender
-from tests.data.datasets import Cached, Faulty, Filled, Stream, usage
+from tests.data.datasets import Cached, Curriculum, Faulty, Filled, Stream, usage
 from tests.helpers import wait_until
 
 pytestmark = [pytest.mark.internals, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
@@ -200,6 +201,31 @@ def test_every_start_method_with_few_descriptors(method, monkeypatch):
     assert (dataset.shared.sum(), dataset.items[199]["image"][0]) == (200, 199)
 
 
+def levels_seen():
+    dataset, seen = Curriculum(), []
+    loader = DataLoader(dataset, None, num_workers=1, multiprocessing_context="spawn", persistent_workers=True)
+    for epoch in range(3):
+        for tensor in dataset.tensors[:3]:
+            tensor.fill_(epoch)
+        dataset.tensors[3].numpy()[:] = epoch  # which torch's version counter misses
+        if epoch == 1:
+            dataset.tensors[1].share_memory_()  # which moves its memory
+        for step, levels in enumerate(loader):
+            seen += [levels] * (step in (0, 7))
+            if step == 2:
+                dataset.tensors[0] += 10
+                time.sleep(0.01)
+    return seen
+
+
+def test_updates_of_a_datasets_tensors_reach_spawned_persistent_workers_as_in_stock():
+    stock = levels_seen()
+    assert stock[-2:] == [[2, 2, 2, 2], [12, 2, 2, 2]]
+    with patches.restoring():
+        safeddp.setup_sharing()
+        assert levels_seen() == stock
+
+
 def test_a_named_strategy_reaches_spawned_workers(protected):
     dataset = Cached()
     dataset.shared = np.zeros(200)  # so that nothing starts torch's shared-memory manager
@@ -235,6 +261,22 @@ def test_kept_batches_are_never_overwritten_and_stop_costing_mappings(protected,
     kept.clear()
     del batch
     assert usage()[1] == before[1]
+
+
+def through_a_queue(batch):
+    queue = torch.multiprocessing.SimpleQueue()
+    queue.put(batch)
+    queue.get()
+
+
+@pytest.mark.parametrize("size", [10_000, 40_000])
+@pytest.mark.parametrize("share", [torch.Tensor.share_memory_, through_a_queue])
+def test_a_numpy_view_outlives_the_sharing_of_its_batch(protected, size, share):
+    views = []
+    for batch in DataLoader(Filled(20, size), num_workers=1):
+        views.append(batch.numpy())
+        share(batch)
+    assert [(view.min(), view.max()) for view in views] == [(index, index) for index in range(20)]
 
 
 def test_slabs_are_reused(protected):
