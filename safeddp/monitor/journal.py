@@ -8,6 +8,7 @@ import os
 import struct
 import time
 import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from safeddp import memfiles
@@ -59,21 +60,26 @@ def encode(site: Site, size: int, root: int, shape: tuple[int, ...]) -> bytes:
     return signature + _DETAILS.pack(site.number, len(shape), *shape, *[0] * (MAX_DIMS - len(shape)))
 
 
-def _place(key: int, index: int) -> int:
-    return _RINGS + (key % SLOTS * DEPTH + index % DEPTH) * RECORD
+def _search_order(key: int) -> Iterator[int]:
+    return ((key + step) % SLOTS for step in range(SLOTS))
 
 
 class Journal:
     def __init__(self, fd: int) -> None:
         self._memory = mmap.mmap(fd, _SIZE)
         self._sites = 0
+        self._live: dict[int, int] = {}  # by key, the slots of the writer's groups
 
     @classmethod
     def create(cls) -> tuple["Journal", memfiles.Address]:
         """Make this rank's journal. Close the address's descriptor once the others have found it."""
         address = memfiles.create("journal")
-        os.ftruncate(address.fd, _SIZE)
-        return cls(address.fd), address
+        try:
+            os.ftruncate(address.fd, _SIZE)
+            return cls(address.fd), address
+        except OSError:
+            os.close(address.fd)
+            raise
 
     @classmethod
     def find(cls, pid: int, fd: int, name: str) -> "Journal | None":
@@ -98,44 +104,77 @@ class Journal:
         self._sites += 1
         return Site(kind, self._sites - 1)
 
-    def ring(self, key: int) -> tuple[mmap.mmap, int]:
+    def open_slot(self, key: int) -> bool:
+        """Make room for a group's records. Return False if all slots are taken."""
+        free = (slot for slot in _search_order(key) if slot not in self._live.values())
+        if (slot := next(free, None)) is None:
+            return False
+        self._live[key] = slot
+        self._memory[self._count_field(slot)] = _COUNT.pack(key, 0)
+        return True
+
+    def close_slot(self, key: int) -> None:
+        """The records stay readable until another group takes the slot."""
+        del self._live[key]
+
+    def _slot(self, key: int) -> int | None:
+        # Each rank chooses its own, since it knows only the groups that it belongs to.
+        slots = (slot for slot in _search_order(key) if _COUNT.unpack(self._memory[self._count_field(slot)])[0] == key)
+        return next(slots, None)
+
+    def ring(self, key: int) -> tuple[mmap.mmap, int] | None:
         """Return the memory, and where a group's records begin in it, for the code that runs at every collective."""
-        return self._memory, _place(key, 0)
+        slot = self._slot(key)
+        return None if slot is None else (self._memory, _RINGS + slot * DEPTH * RECORD)
+
+    def _record(self, key: int, index: int) -> bytes:
+        """Return the bytes where that collective's record would be."""
+        ring = self.ring(key)
+        if ring is None:
+            return bytes(RECORD)
+        start = ring[1] + index % DEPTH * RECORD
+        return self._memory[start : start + RECORD]
 
     def contradicts(self, key: int, index: int, signature: bytes) -> bool:
         """Tell whether this rank has recorded that collective as another, or has left without it."""
-        offset = _place(key, index)
-        own = self._memory[offset : offset + SIGNATURE.size]
+        own = self._record(key, index)[: SIGNATURE.size]
         if own == signature:
             return False
         return own[: IDENTITY.size] == signature[: IDENTITY.size] or self.left_before(key, index)
 
     def read(self, key: int, index: int) -> Call | None:
-        offset = _place(key, index)
-        *identity, _, size, root = SIGNATURE.unpack_from(self._memory, offset)
+        record = self._record(key, index)
+        *identity, _, size, root = SIGNATURE.unpack_from(record)
         if identity != [key, index]:
             return None
-        site, dims, *shape = _DETAILS.unpack_from(self._memory, offset + SIGNATURE.size)
+        site, dims, *shape = _DETAILS.unpack_from(record, SIGNATURE.size)
         text = self._read_text(_TEXTS + site * _SITE_BYTES, _SITE_BYTES) if site >= 0 else "a collective\n\n\n"
         operation, dtype, through, line = text.split("\n", 3)
         return Call(operation, dtype, line, through, tuple(shape[:dims]), root, size)
 
     def digests(self, key: int, start: int, stop: int) -> bytes:
         """Return four bytes for each collective, which are equal on ranks that agree, and zero where it is unknown."""
-        signatures = (self._memory[(at := _place(key, index)) : at + SIGNATURE.size] for index in range(start, stop))
+        memory, ring = self.ring(key) or (bytes(DEPTH * RECORD), 0)
+        signatures = (
+            memory[(at := ring + index % DEPTH * RECORD) : at + SIGNATURE.size] for index in range(start, stop)
+        )
         return b"".join(
             (zlib.crc32(each) | 1 if each.startswith(IDENTITY.pack(key, index)) else 0).to_bytes(4, "big")
             for index, each in enumerate(signatures, start)
         )
 
+    def _count_field(self, slot: int) -> slice:
+        return slice(_COUNTS + slot * _COUNT.size, _COUNTS + (slot + 1) * _COUNT.size)
+
     def count_field(self, key: int) -> slice:
-        """Return where a group's key and count go. Assign to it: a reader could see pack_into clear it first."""
-        offset = _COUNTS + key % SLOTS * _COUNT.size
-        return slice(offset, offset + _COUNT.size)
+        """Return where an own group's key and count go. Assign to it: a reader could see pack_into clear it first."""
+        return self._count_field(self._live[key])
 
     def count(self, key: int) -> int | None:
         """Return how many collectives this rank has begun in a group, or None if it does not record that group."""
-        found, count = _COUNT.unpack_from(self._memory, _COUNTS + key % SLOTS * _COUNT.size)
+        if (slot := self._slot(key)) is None:
+            return None
+        found, count = _COUNT.unpack(self._memory[self._count_field(slot)])
         return int(count) if found == key else None
 
     def left_before(self, key: int, index: int) -> bool:

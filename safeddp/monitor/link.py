@@ -13,9 +13,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from safeddp import network, ranks
+from safeddp import network, patches, ranks
 from safeddp.errors import DesyncError, SafeDDPError
-from safeddp.messages import name_ranks, warn
+from safeddp.messages import name_ranks
 from safeddp.monitor import board, reports
 from safeddp.monitor.board import NOTHING, VERDICT, Board
 from safeddp.monitor.hub import Hub
@@ -58,8 +58,7 @@ def _connect(host: str | None) -> tuple[Board, Any, socket.socket, dict[int, Pee
     cut_off = [each for each, connected in enumerate(ranks.share(store is not None)) if not connected]
     if cut_off:
         doorbell.close()
-        if rank == 0:
-            warn(f"The protection 'job_watch' is off, because {name_ranks(cut_off)} cannot reach {host}:{ports[0]}.")
+        patches.report_unavailable("job_watch", f"{name_ranks(cut_off)} cannot reach {host}:{ports[0]}.")
         return None
     store.set_timeout(PATIENT)
     reached_at = [place.host if node == nodes[0] else each or "" for node, each in zip(nodes, addresses, strict=True)]
@@ -96,6 +95,7 @@ class Link:
         if connected is None:
             return False
         self.board, self._store, self._doorbell, peers = connected
+        self._first_store = self._store  # rank 0's is the server, which must outlive a broken connection
         if self._recorder.rank == 0:
             self._hub = Hub(self.board.tick, warn_after, timeout, give_notice)
         self._pulses = Pulses(peers, peers if self._hub else [0], self.board.tick, lost_after)
@@ -126,11 +126,10 @@ class Link:
             try:
                 error = self._after_rank_zero() if self._store is None else self._exchange(beat)
             except RuntimeError:
-                if not self._reconnect():  # the board is gone, and the pulses will say with whom
-                    return
                 error = None
+                self._reconnect()
             except (ValueError, TypeError) as garbled:
-                warn(f"The protection 'job_watch' is off, because its store holds what it cannot read: {garbled}")
+                patches.report_unavailable("job_watch", f"its store holds what it cannot read: {garbled}")
                 self._done.set()
                 return
             if error is not None:
@@ -139,13 +138,17 @@ class Link:
             self._wake.wait(self.board.tick / (1 if self._left_at is None else 10))
             self._wake.clear()
 
-    def _reconnect(self) -> bool:
-        with contextlib.suppress(RuntimeError):
-            if self._hub is None and (store := self.board.connect(timedelta(seconds=5))) is not None:
-                store.set_timeout(PATIENT)
-                self._store = store
-                return True
-        return False
+    def _reconnect(self) -> None:
+        """Try until it works or the job is over. If the board is gone for good, the pulses say with whom."""
+        while not self._done.is_set():
+            with contextlib.suppress(RuntimeError):
+                if (store := self.board.connect(timedelta(seconds=5))) is not None:
+                    store.set_timeout(PATIENT)
+                    self._store = store
+                    return
+            if self._left_at is not None and time.monotonic() > self._left_at + self._pulses.lost_after:
+                self._done.set()  # this rank has done its work, and cannot say so
+            self._done.wait(self.board.tick)
 
     def _own_status(self, beat: int) -> Status:
         flags, journal = self._status, self._recorder.journal  # read first, so that a leaver's counts are final
@@ -247,4 +250,4 @@ class Link:
         for thread in self._threads:  # one that came back from torch during Python's exit would abort it
             thread.join(2)
         self._doorbell.close()
-        self._store = None
+        self._store = self._first_store = None

@@ -36,7 +36,7 @@ def _compare(module: nn.Module) -> None:
 
 
 def models_are_compared() -> AbstractContextManager[None]:
-    def ddp_init(original: Any, *args: Any, **kwargs: Any) -> None:
+    def ddp_init(original: Any, /, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs).arguments
         on_all_ranks = call.get("process_group") in (None, dist.group.WORLD) and call.get("device_mesh") is None
         if on_all_ranks and call.get("init_sync", True):

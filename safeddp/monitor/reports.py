@@ -9,6 +9,15 @@ RETURNED = Call("returned")
 UNRECORDED = Call("a collective inside torch, such as DDP's")
 SAME_ORDER = "Every rank must make the same collective calls in the same order."
 _METRIC_CALLS = {"aggregate", "compute", "get_buffer", "get_current", "__len__", "wrapped_func", "gather"}
+_MODEL_CALLS = {"_wrapped_call_impl", "__call__", "call_method"}
+
+UNEVEN = "Every rank needs the same number of batches, which safeddp.train_loader gives."
+BREAK = "No rank may leave the loop early alone. Decide together: `if any(safeddp.gather([stop])): break`."
+SKIPPED = (
+    "No rank may skip backward() alone. Drop a bad batch on all ranks, before backward(): "
+    "`if any(safeddp.gather([not loss.isfinite()])): continue`."
+)
+ALONE = "To run the model on one rank alone, use eval mode under torch.no_grad(), on safeddp.unwrap(model)."
 
 
 def _table(calls: Mapping[int, Call]) -> str:
@@ -42,12 +51,12 @@ def likely_fix(calls: Collection[Call], looping: Collection[Call] = ()) -> str:
             f"{SAME_ORDER} {name}() is one: call it on all ranks, and keep only the printing under `if rank == 0`. "
             f"{move} A MONAI metric skips it on a rank that had no cases; safeddp.aggregate(metric) does not."
         )
-    if any(call.through in ("backward", "_wrapped_call_impl", "__call__") or call == UNRECORDED for call in made):
-        return (
-            f"{SAME_ORDER} A training step makes some, so every rank needs the same number of batches, which "
-            "safeddp.train_loader gives, and none may skip backward(): to drop a batch, multiply its loss by 0. To run "
-            "the model on one rank alone, use eval mode under torch.no_grad(), on safeddp.unwrap(model)."
-        )
+    in_backward = any(call.through == "backward" or call == UNRECORDED for call in made)
+    in_forward = any(call.through in _MODEL_CALLS for call in made)
+    if in_backward or in_forward:
+        # A rank that is at the model's next call has not left the loop.
+        causes = [SKIPPED] if in_backward and in_forward else [UNEVEN, BREAK, SKIPPED]
+        return "\n- ".join([f"{SAME_ORDER} A training step makes some.", *causes, *[ALONE] * in_forward])
     return f"{SAME_ORDER} Look for an `if`, an early return or a loop whose length depends on the rank."
 
 

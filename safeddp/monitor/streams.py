@@ -5,6 +5,7 @@ neither abort the process nor give garbage.
 """
 
 import itertools
+import mmap
 import sys
 import threading
 import time
@@ -76,9 +77,12 @@ class Stream:
         self.recorder, self.key, self.members, self.is_default = recorder, key, members, is_default
         self.journals = {rank: recorder.journals[rank] for rank in members if rank in recorder.journals}
         self.count = 0
-        self._memory, self._ring = recorder.journal.ring(key)
+        ring = recorder.journal.ring(key)
+        assert ring is not None
+        self._memory, self._ring = ring
         self._count_field = recorder.journal.count_field(key)
-        self._others = [(peer, peer.ring(key)[0]) for rank, peer in self.journals.items() if rank != recorder.rank]
+        self._peers = [peer for rank, peer in self.journals.items() if rank != recorder.rank]
+        self._peers_rings: list[tuple[Journal, mmap.mmap, int]] = []  # of those that have opened the group so far
         self.advance(0)
 
     @property
@@ -103,12 +107,15 @@ class Stream:
         self._record(index, self.recorder.describe(what, self.recorder.stopped_at or sys._getframe()))
 
     def _record(self, index: int, description: bytes) -> None:
-        start = self._ring + index % DEPTH * RECORD
+        offset = index % DEPTH * RECORD
+        start = self._ring + offset
         identity = _pack(self.key, index)
         record = self._memory[start : start + RECORD] = identity + description
         signature = record[:_COMPARED]
-        for peer, memory in self._others:
-            theirs = memory[start : start + _COMPARED]
+        if len(self._peers_rings) < len(self._peers):
+            self._peers_rings = [(peer, *found) for peer in self._peers if (found := peer.ring(self.key))]
+        for peer, memory, ring in self._peers_rings:
+            theirs = memory[ring + offset : ring + offset + _COMPARED]
             if theirs == signature or not (memory[FINISHED] or theirs.startswith(identity)):
                 continue  # the peer agrees, or has not come this far
             if peer.contradicts(self.key, index, signature):
@@ -118,7 +125,7 @@ class Stream:
 
     def expect(self, index: int, operation: str) -> None:
         """Check a collective of which only the operation is known."""
-        others = (journal.read(self.key, index) for journal, _ in self._others)
+        others = (journal.read(self.key, index) for journal in self._peers)
         if any(call is not None and call.operation != operation for call in others):
             self.fill_in(index, bare(operation))
 

@@ -179,7 +179,7 @@ def ready_to_tap() -> Iterator[type[HookTap | MethodTap]]:
         return
 
     @runs_eagerly(callees_too=True)
-    def route(operation: str | None, method: Any, group: Any, *args: Any, **kwargs: Any) -> Any:
+    def route(operation: str | None, method: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
         tap = MethodTap.open.get(group)
         return method(group, *args, **kwargs) if tap is None else tap.call(operation, method, args, kwargs)
 

@@ -1,5 +1,6 @@
 """What shows only over time: ranks that wait for each other, and a rank that is late. A thread on each rank looks."""
 
+import itertools
 import sys
 import time
 import traceback
@@ -14,6 +15,19 @@ DEADLOCK_TICKS = 3  # in a row, so that no rank's word is out of date
 
 # Where a thread stands while it waits for a collective that it began.
 _WAITING_IN = ("torch.distributed.distributed_c10d", "safeddp.ranks")
+# Threads that run these modules serve a loader, a progress bar or a logger, and start no collective.
+_SERVICES = (
+    "safeddp.",
+    "torch.utils.data.",
+    "multiprocessing.queues",
+    "multiprocessing.resource_sharer",
+    "tqdm.",
+    "monai.data.",
+    "tensorboard",
+    "wandb.",
+    "mlflow.",
+)
+SUSPENDED_SECONDS = 5  # a longer gap between two looks means that the job was stopped, as by Ctrl-Z
 
 
 class Waits:
@@ -24,8 +38,12 @@ class Waits:
         self._stuck_ticks = 0
         self._cpu_time = 0.0
         self._stack_shown = False
+        self._last_look = time.monotonic()
 
     def look(self, streams: Mapping[int, Stream]) -> None:
+        gap, self._last_look = time.monotonic() - self._last_look, time.monotonic()
+        if gap > SUSPENDED_SECONDS:
+            self._since = {key: (index, since + gap) for key, (index, since) in self._since.items()}
         frame = sys._current_frames().get(self._recorder.main_thread)
         for stream in streams.values():
             stream.check_leavers()
@@ -49,7 +67,7 @@ class Waits:
 
     def _look_for_deadlock(self, streams: Mapping[int, Stream], frame: FrameType | None) -> None:
         recorder, latest = self._recorder, self._recorder.latest
-        if latest is not None and self._is_blocked(frame):
+        if latest is not None and self._is_blocked(frame) and not _may_have_help(recorder.main_thread):
             recorder.journal.set_blocked(latest.key, latest.count - 1)
         else:
             recorder.journal.set_blocked(0, 0)
@@ -99,6 +117,19 @@ class Waits:
             self._recorder.on_desync(reports.timed_out(report, self._timeout()))
         else:
             give_notice(report)
+
+
+def _may_have_help(main_thread: int) -> bool:
+    """Tell whether another thread could yet start the collective that a peer waits for."""
+    for thread, frame in sys._current_frames().items():
+        # Our own patches stand around threading's start-up, so only what that calls tells the thread's job.
+        frames = itertools.takewhile(
+            lambda pair: pair[0].f_code.co_name != "_bootstrap_inner", traceback.walk_stack(frame)
+        )
+        modules = [name for each, _ in frames if (name := each.f_globals.get("__name__", "")) != "threading"]
+        if thread != main_thread and not (modules and modules[-1].startswith(_SERVICES)):
+            return True
+    return False
 
 
 def give_notice(report: str) -> None:

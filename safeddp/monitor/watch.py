@@ -13,8 +13,9 @@ from typing import Any
 
 import torch.distributed as dist
 
-from safeddp import patches, ranks
+from safeddp import memfiles, network, patches, ranks
 from safeddp.errors import DesyncError, SafeDDPError
+from safeddp.messages import name_ranks, warn
 from safeddp.monitor import taps
 from safeddp.monitor.board import Board
 from safeddp.monitor.journal import SLOTS, Journal
@@ -41,7 +42,7 @@ class Monitor:
         self._link: Link | None = None
         self._lock = threading.RLock()  # keeps the thread off a group that is being destroyed
         self._ending = threading.Lock()
-        self._is_raising = False
+        self._is_raising = self._is_full = False
         self.describe: Callable[[Any], SafeDDPError | None] = lambda error: None  # an exception, for the other ranks
 
     @contextlib.contextmanager
@@ -58,7 +59,7 @@ class Monitor:
                 self._tap = None
 
     def job_watched(self) -> contextlib.AbstractContextManager[None]:
-        def exit_now(original: Any, status: int) -> None:
+        def exit_now(original: Any, /, status: int) -> None:
             if status == 0 and threading.current_thread() is threading.main_thread():
                 self.stop(finished=True)  # or the others would take this rank for lost
             original(status)
@@ -67,21 +68,46 @@ class Monitor:
 
     @property
     def is_enabled(self) -> bool:
-        return self._tap is not None and hasattr(os, "memfd_create")
+        return self._tap is not None and "desync_monitor" not in patches.unavailable()
+
+    def _open_journals(self) -> dict[int, Journal]:
+        """Collective. Return the journals of this node's ranks, or none on all ranks if one cannot make its own."""
+        rank, own, address, reason = ranks.world()[0], None, None, memfiles.why_unavailable()
+        if reason is None:
+            try:
+                own, address = Journal.create()
+            except OSError as error:
+                reason = f"it cannot have a few MiB of shared memory, as under a low `ulimit -f`: {error}"
+        addresses, reasons, nodes = zip(*ranks.share([address, reason, network.node_identity()]), strict=True)
+        found = {peer: own if peer == rank else Journal.find(*at) for peer, at in enumerate(addresses) if at}
+        hidden = any(each is None and nodes[peer] == nodes[rank] for peer, each in found.items())
+        apart = [peer for peer, each in enumerate(ranks.share(hidden)) if each]  # and all have looked by now
+        if address is not None:
+            os.close(address.fd)
+        if any(reasons):
+            failing = [peer for peer, each in enumerate(reasons) if each]
+            for name in sorted({"desync_monitor", "job_watch"}.intersection(patches.applied())):
+                patches.report_unavailable(name, f"on {name_ranks(failing)} {reasons[failing[0]]}")
+            return {}
+        if apart and rank == 0 and self._tap is not None:
+            warn(
+                f"The desync monitor of {name_ranks(apart)} cannot read the node's other ranks through /proc, as in "
+                "separate containers. A desync between them is found late, or shows as a crash."
+            )
+        return {peer: each for peer, each in found.items() if each}
 
     def start(self) -> None:
         """Collective."""
         rank, size = ranks.world()
-        if not self.is_enabled or size == 1:
+        if size == 1 or (self._tap is None and "job_watch" not in patches.applied()):
             return
-        own, address = Journal.create()
-        found = {peer: own if peer == rank else Journal.find(*at) for peer, at in enumerate(ranks.share(address))}
-        dist.barrier(group=ranks.control_group())
-        os.close(address.fd)
-        journals = {peer: each for peer, each in found.items() if each}
+        if not (journals := self._open_journals()):
+            return
         self._recorder = Recorder(rank, journals, lambda report: self._end_job(DesyncError(report)))
         self._first_journal = journals[min(journals)]
         self._pid, self._stopping = os.getpid(), threading.Event()
+        if self._tap is None:  # job_watch alone, which needs no record of the collectives
+            return
         # safeddp's own collectives join the default group's sequence, so that a rank which waits in one of them for a
         # rank that waits in that group shows at once.
         ranks.on_exchange = self._watch(dist.group.WORLD).begin_own
@@ -102,27 +128,37 @@ class Monitor:
         self._uses[name] += 1  # older torch gives a hashed name again, and the last group's records are still there
         counted = name.isdecimal() and len(name) < 9
         key = int(name) + 1 if counted else 2**32 * self._uses[name] + zlib.crc32(name.encode())
-        if self._recorder is None or any((key - other) % SLOTS == 0 for other in self._taps):
+        if self._recorder is None:
+            return None
+        if not self._recorder.journal.open_slot(key):
+            if not self._is_full and group.rank() == 0:
+                warn(
+                    f"The desync monitor watches {SLOTS} groups at once, so it will not see a desync in this one. Use "
+                    "a group again, or destroy those that are no longer needed."
+                )
+            self._is_full = True
             return None
         stream = Stream(self._recorder, key, dist.get_process_group_ranks(group), group is dist.group.WORLD)
         with self._lock:
             self._taps[key] = self._tap(group, stream)
         return self._taps[key]
 
-    def _new_group(self, original: Any, *args: Any, **kwargs: Any) -> Any:
+    def _new_group(self, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         group = original(*args, **kwargs)
         if isinstance(group, dist.ProcessGroup):
             self._watch(group)
         return group
 
-    def _destroy(self, original: Any, group: Any = None) -> None:
+    def _destroy(self, original: Any, /, group: Any = None) -> None:
         if group is None or group is dist.group.WORLD:
             error = sys.exc_info()[1]
             self.stop(finished=is_clean(error), failure=None if is_clean(error) else self.describe(error))
         with self._lock:
             for key in [key for key, tap in self._taps.items() if tap.group is group]:
-                self._taps[key].catch_up()
-                self._taps.pop(key).close()
+                tap = self._taps.pop(key)
+                tap.catch_up()
+                tap.close()
+                tap.stream.recorder.journal.close_slot(key)
         original(group)
 
     def _run(self, waits: Waits, stopping: threading.Event) -> None:

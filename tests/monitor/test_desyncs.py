@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
+from tqdm import tqdm
 
 import safeddp
 from tests.helpers import failure, run_python, write_script
@@ -64,7 +65,26 @@ def in_a_subgroup(rank):
 
 def in_different_groups(rank):
     group = dist.new_group()
-    dist.all_reduce(torch.ones(1), group=group if rank else None)
+    for _ in tqdm(torch.utils.data.DataLoader(range(9), num_workers=1)):  # whose threads start no collective
+        dist.all_reduce(torch.ones(1), group=group if rank else None)
+
+
+def in_groups_whose_keys_collide(rank):
+    dist.new_group([0])  # so that the ranks have different slots left
+    for _ in range(61):  # with the default group, the private one and that, the next is the 65th
+        dist.destroy_process_group(dist.new_group())
+    for _ in range(3):
+        group = dist.new_group()
+    dist.all_reduce(torch.ones(1, dtype=torch.int32 if rank else torch.float32), group=group)
+
+
+def early_break(rank):
+    model = safeddp.prepare(nn.Linear(3, 2))
+    for step in range(4):
+        model(torch.randn(2, 3)).sum().backward()
+        if (rank, step) == (1, 2):
+            break
+    dist.barrier()
 
 
 def different_models(rank):
@@ -105,7 +125,11 @@ FAULTS = {
         rf"rank 1 +all_reduce +float32\[8\] +{LINE}uneven_batches .*backward\(\)",
         "same number of batches",
     ],
-    skipped_backward: [r"rank 0 +all_reduce .*loss.backward", r"rank 1 +all_gather .*loss = model", "skip backward"],
+    skipped_backward: [
+        r"rank 0 +all_reduce .*loss.backward",
+        r"rank 1 +all_gather .*loss = model",
+        r"makes some\.\n- No rank may skip backward",
+    ],
     swapped: [r"disagree about collective 1\.", r"rank 0 +broadcast", r"rank 1 +all_reduce", "same order"],
     garbage: [r"rank 0 +all_reduce +float32\[3, 2\]", r"ranks 1-2 +all_reduce +int32\[3, 2\]", "same dtype and size"],
     sizes: [r"rank 0 +all_gather +float32\[2\]", r"rank 1 +all_gather +float32\[3\]", "safeddp.gather"],
@@ -113,6 +137,8 @@ FAULTS = {
     returns_last: [r"rank 0 +returned", rf"rank 1 +barrier +{LINE}returns_last"],
     in_a_subgroup: ["of the group of ranks 1-2", r"rank 2 +broadcast \(root 1\)", "same src"],
     in_different_groups: ["wait for each other in different groups", rf"ranks 0-1 +all_reduce .*{LINE}"],
+    in_groups_whose_keys_collide: ["collective 1 of the group of ranks 0-1", r"rank 1 +all_reduce +int32"],
+    early_break: [r"rank 0 +all_reduce .*backward", r"rank 1 +barrier", "leave the loop early"],
     different_models: ["models differ", r"rank 0 +1.weight float32\[3, 2\]", r"rank 1 +1.weight float32\[4, 2\]"],
     metric_on_one_rank: [r"rank 0 +all_gather .*dice.aggregate\(\)", r"aggregate\(\) is one: call it on all ranks"],
     empty_rank: [r"rank 0 +all_gather .*get_buffer", r"rank 1 +gather\(\)", "had no cases"],

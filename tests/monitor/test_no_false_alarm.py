@@ -1,6 +1,7 @@
 """Right programs with unusual habits. An alarm would end the pool's job, and fail the test with its report."""
 
 import contextlib
+import threading
 import time
 
 import pytest
@@ -15,6 +16,7 @@ import safeddp
 from safeddp import patches, ranks
 from safeddp.monitor import journal
 from safeddp.monitor.reports import deadlocked
+from tests.helpers import caught_warnings
 
 pytestmark = pytest.mark.internals
 PAUSE = 1.8  # longer than the monitor takes to call a deadlock, or to read the flight recorder
@@ -115,6 +117,15 @@ def two_groups_in_another_order(rank):
     first.wait()
 
 
+def side_group_served_by_a_thread(rank):
+    side = dist.new_group()
+    server = threading.Timer(PAUSE if rank == 0 else 0, dist.all_reduce, [torch.ones(1)], {"group": side})
+    server.start() if rank == 0 else server.run()
+    dist.barrier()
+    server.finished.wait()
+    dist.destroy_process_group(side)
+
+
 def far_ahead(rank):
     time.sleep(0.5 if rank else 0)
     works = [dist.broadcast(torch.ones(1 + index % 7), 0, async_op=True) for index in range(journal.DEPTH + 50)]
@@ -149,6 +160,7 @@ def run(habit):
         different_lines,
         many_groups,
         two_groups_in_another_order,
+        side_group_served_by_a_thread,
         far_ahead,
         compiled,
     ],
@@ -171,3 +183,18 @@ def test_no_alarm_and_the_ranks_counts_still_agree(three_ranks, habit):
 )
 def test_only_a_closed_circle_is_a_deadlock(waits, expected):
     assert deadlocked(waits) == expected
+
+
+def too_many_groups():
+    with caught_warnings() as caught:
+        groups = [dist.new_group() for _ in range(journal.SLOTS + 1)]
+    for group in groups:
+        dist.barrier(group)
+        dist.destroy_process_group(group)
+    return caught
+
+
+def test_groups_beyond_the_limit_work_and_earn_one_warning(three_ranks):
+    (message,), *others = three_ranks(too_many_groups)
+    assert "watches 64 groups at once" in message
+    assert others == [[], []]
