@@ -86,22 +86,22 @@ def require_own(device: Any, doing: str = "selects") -> None:
 
 @contextmanager
 def only_own_gpu() -> Iterator[None]:
-    def set_device(original: Any, device: Any) -> None:
+    def set_device(original: Any, /, device: Any) -> None:
         require_own(device)
         own = ranks.context().device
         if own.type == "cuda":
             original(own.index)
 
-    def module_cuda(original: Any, self: nn.Module, device: Any = None) -> Any:
+    def module_cuda(original: Any, self: nn.Module, /, device: Any = None) -> Any:
         require_own(device, "moves a model to")
         return original(self, device)
 
-    def module_to(original: Any, self: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    def module_to(original: Any, self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         require_own(args[0] if args else kwargs.get("device"), "moves a model to")
         return original(self, *args, **kwargs)
 
     def ddp_init(
-        original: Any, self: Any, module: nn.Module, device_ids: Any = None, *args: Any, **kwargs: Any
+        original: Any, self: Any, /, module: nn.Module, device_ids: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         for device in (*(device_ids or ()), *{parameter.device for parameter in module.parameters()}):
             require_own(device, "builds DistributedDataParallel on")
@@ -118,10 +118,10 @@ def only_own_gpu() -> Iterator[None]:
 
 
 def collectives_on_own_gpu() -> AbstractContextManager[None]:
-    def check(original: Any, tensor: Any, name: str) -> None:
-        original(tensor, name)
-        if tensor.is_cuda:
-            require_own(tensor.device, "starts a collective on")
+    def check(original: Any, /, param: Any, param_name: str) -> None:
+        original(param, param_name)
+        if param.is_cuda:
+            require_own(param.device, "starts a collective on")
 
     return patches.wrapped(distributed_c10d, "_check_single_tensor", check)
 
@@ -129,7 +129,7 @@ def collectives_on_own_gpu() -> AbstractContextManager[None]:
 def threads_on_own_gpu() -> AbstractContextManager[None]:
     device, pid = ranks.context().device, os.getpid()
 
-    def bootstrap(original: Any, thread: threading.Thread) -> None:
+    def bootstrap(original: Any, thread: threading.Thread, /) -> None:
         try:
             if device.type == "cuda" and os.getpid() == pid:  # a forked loader worker must not touch CUDA
                 torch.cuda.set_device(device)
@@ -147,7 +147,7 @@ def _bind_worker(index: int) -> None:
 def workers_on_own_gpu() -> AbstractContextManager[None]:
     device = ranks.context().device
 
-    def start_workers(original: Any, iterator: Any, loader: Any) -> None:
+    def start_workers(original: Any, iterator: Any, /, loader: Any) -> None:
         method = (loader.multiprocessing_context or torch.multiprocessing).get_start_method()
         if device.type == "cuda" and method in ("spawn", "forkserver"):  # a forked worker cannot use CUDA at all
             loader = LoaderView(loader, worker_init_fn=WorkerInit(partial(_bind_worker, device.index), loader))
@@ -159,7 +159,7 @@ def workers_on_own_gpu() -> AbstractContextManager[None]:
 
 def loads_on_own_device() -> AbstractContextManager[None]:
     # Below torch.load itself, so that it also holds for `from torch import load` and for pickled CUDA tensors.
-    def restorer(original: Any, map_location: Any) -> Any:
+    def restorer(original: Any, /, map_location: Any) -> Any:
         restore = original(map_location)
         if map_location is not None:
             return restore

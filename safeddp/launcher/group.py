@@ -6,7 +6,7 @@ import socket
 import sys
 from contextlib import ExitStack
 from datetime import timedelta
-from typing import Any, NoReturn, Protocol
+from typing import Any, ClassVar, NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
@@ -16,7 +16,7 @@ from safeddp.errors import DesyncError, LaunchError, SafeDDPError
 from safeddp.launcher import crashes, meeting
 from safeddp.launcher.blame import failure_of
 from safeddp.launcher.clusters import Venue, named_venue
-from safeddp.launcher.placement import Placement, Settings, rank_environment, require_distinct_gpus
+from safeddp.launcher.placement import Patience, Placement, Settings, rank_environment, require_distinct_gpus
 from safeddp.messages import by_rank
 from safeddp.monitor.watch import Monitor, is_clean
 
@@ -38,6 +38,8 @@ class Supervisor(Protocol):
 
 
 class Group:
+    running: "ClassVar[Group | None]" = None  # this process's, from its set-up to its end
+
     def __init__(
         self,
         place: Placement,
@@ -57,6 +59,10 @@ class Group:
         self._generation = 0
         self._own_calls: int | None = None
         self._variables = _start_variables()
+
+    @property
+    def patience(self) -> Patience:
+        return dataclasses.replace(self._patience, timeout=self.timeout)
 
     def _tell(self, kind: str, content: Any) -> None:
         if self._supervisor is not None:
@@ -85,7 +91,7 @@ class Group:
         self._own_calls, self._variables = self._calls(), _start_variables()
 
     def _meet(self, point: Venue) -> dist.Store:
-        place, patience = self.place, dataclasses.replace(self._patience, timeout=self.timeout)
+        place, patience = self.place, self.patience
         own = network.node_identity()
         member = meeting.Member(
             "ranks", place.rank, place.world_size, lambda at: [own, network.address_towards(at.hosts[0]), self.backend]
@@ -117,6 +123,7 @@ class Group:
 
     def watch(self) -> None:
         """Collective."""
+        Group.running = self
         self.monitor.start()
         if self._supervisor is None or self.place.world_size > self.place.local_size:
             board = self.monitor.link_up(self._host_of_rank_zero(), self._patience.lost_after.total_seconds())
@@ -199,3 +206,4 @@ class Group:
         if not (failed and "nccl" in self.backend):  # which would wait for collectives that the peers never join
             self.stop()
         self._network.close()
+        Group.running = None

@@ -23,7 +23,7 @@ def kill_ranks_left(orders_fd: int) -> None:
 
 
 def main(folder: str, orders_fd: int, tracker_fd: int) -> None:
-    for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1"):  # a scheduler signals the whole tree
+    for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):  # a scheduler signals the whole tree
         signal.signal(getattr(signal, name), signal.SIG_IGN)
     killer = threading.Thread(target=kill_ranks_left, args=(orders_fd,))
     killer.start()

@@ -74,6 +74,19 @@ class Job:
         for rank in self._ranks:
             rank.process.send_signal(number)
 
+    def _suspend(self, number: int, frame: object) -> None:
+        """Ctrl-Z. The terminal does not reach the ranks, which have sessions of their own."""
+        groups = [rank.process.pid for rank in self._ranks if not rank.over]
+        for pid in groups:
+            _kill_group(pid, signal.SIGSTOP)
+        try:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)  # returns after fg or bg
+        finally:
+            signal.signal(number, self._suspend)
+            for pid in groups:
+                _kill_group(pid, signal.SIGCONT)
+
     def _die_as_the_ranks_did(self) -> None:
         """A script that does not call should_stop() ends by the scheduler's signal, as it would without safeddp."""
         number = self._signal
@@ -173,6 +186,8 @@ class Job:
         """Return the ranks' results, or raise for the first that failed."""
         if threading.current_thread() is threading.main_thread():
             self._cleanup.enter_context(stopping.handling(self._pass_on))
+            if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
+                self._cleanup.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, self._suspend))
         while True:
             self._read(POLL_SECONDS)
             for rank in self._ranks:

@@ -1,7 +1,9 @@
 """A scheduler's signals, sent to real jobs."""
 
 import multiprocessing
+import os
 import signal
+import time
 
 import psutil
 import pytest
@@ -15,10 +17,11 @@ from tests.helpers import alive, python, wait_until, write_script
 pytestmark = pytest.mark.internals
 
 SCRIPT = """
-import pathlib, sys, time, torch, safeddp
+import os, pathlib, sys, time, torch, safeddp
 
 def main_worker(rank, asks):
-    loader = torch.utils.data.DataLoader(range(10**6), num_workers=1, persistent_workers=True)
+    options = {"num_workers": 1, "persistent_workers": True, "multiprocessing_context": os.environ.get("METHOD")}
+    loader = torch.utils.data.DataLoader(range(10**6), **options)
     main_worker.kept = loader  # so that its workers are still there at exit
     for step, _ in enumerate(loader):
         time.sleep(0.01)
@@ -34,8 +37,8 @@ if __name__ == "__main__":
 """
 
 
-def signalled_job(folder, habit, whom, number):
-    with python(write_script(folder, SCRIPT), habit, cwd=folder) as caller:
+def signalled_job(folder, habit, whom, number, env=None):
+    with python(write_script(folder, SCRIPT), habit, cwd=folder, env=env) as caller:
         wait_until(lambda: len(list(folder.glob("ready*"))) == 2)
         launcher = psutil.Process(caller.pid)
         family = launcher.children(recursive=True)
@@ -48,11 +51,17 @@ def signalled_job(folder, habit, whom, number):
 
 
 @pytest.mark.parametrize(
-    ("whom", "number"),
-    [("tree", signal.SIGTERM), ("tree", signal.SIGUSR1), ("launcher", signal.SIGTERM), ("one rank", signal.SIGUSR1)],
+    ("whom", "number", "method"),
+    [
+        ("tree", signal.SIGTERM, "fork"),
+        ("tree", signal.SIGTERM, "forkserver"),
+        ("tree", signal.SIGUSR1, None),
+        ("launcher", signal.SIGTERM, None),
+        ("one rank", signal.SIGUSR1, None),
+    ],
 )
-def test_all_ranks_stop_at_the_same_step_and_save(tmp_path, whom, number):
-    status, output = signalled_job(tmp_path, "asks", whom, number)
+def test_all_ranks_stop_at_the_same_step_and_save(tmp_path, whom, number, method):
+    status, output = signalled_job(tmp_path, "asks", whom, number, method and {"METHOD": method})
     assert status == 0, output
     first, second = torch.load(tmp_path / "last.pt")["steps"]
     assert first == second >= 3
@@ -92,3 +101,58 @@ def test_stocks_loader_workers_die_of_the_signal(tmp_path_factory, monkeypatch):
     assert worker.exitcode == -signal.SIGUSR1
     with pytest.raises(RuntimeError, match="DataLoader worker"):
         list(iterator)
+
+
+@pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
+def test_workers_outlast_each_signal_and_other_children_can_still_be_terminated(method):
+    context, process = multiprocessing.get_context(method), psutil.Process()
+    before = set(process.children(recursive=True))
+    with patches.restoring():
+        safeddp.should_stop()
+        batches = iter(torch.utils.data.DataLoader(range(20), num_workers=1, multiprocessing_context=context))
+        for _ in range(2):  # while it starts, and while it works
+            for child in set(process.children(recursive=True)) - before:
+                for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+                    child.send_signal(number)
+            next(batches)
+        assert len(list(batches)) == 18
+        other = context.Process(target=time.sleep, args=(60,))
+        other.start()
+        time.sleep(0.2)  # Python drops a signal that comes before a forked child has run
+        other.terminate()
+        other.join(20)
+    assert other.exitcode == -signal.SIGTERM
+
+
+def test_a_forked_worker_keeps_the_scripts_handler_for_sigusr2(tmp_path):
+    before = signal.signal(signal.SIGUSR2, lambda *_: (tmp_path / "heard").touch())
+    try:
+        with safeddp.init():
+            batches = iter(torch.utils.data.DataLoader(range(20), num_workers=1, multiprocessing_context="fork"))
+            next(batches)
+            os.kill(batches._workers[0].pid, signal.SIGUSR2)
+            wait_until((tmp_path / "heard").exists, limit=20)
+            assert len(list(batches)) == 19
+    finally:
+        signal.signal(signal.SIGUSR2, before)
+
+
+def test_ctrl_z_stops_the_ranks_and_their_workers_until_fg(tmp_path):
+    def states():
+        return {each.status() == psutil.STATUS_STOPPED for each in job}
+
+    # In the test's own session, since the kernel drops SIGTSTP for a group that no shell could resume.
+    options = {"cwd": tmp_path, "start_new_session": False, "preexec_fn": os.setpgrp}
+    with python(write_script(tmp_path, SCRIPT), "asks", **options) as caller:
+        wait_until(lambda: len(list(tmp_path.glob("ready*"))) == 2)
+        launcher = psutil.Process(caller.pid)
+        ranks = [each for each in launcher.children() if each.children()]
+        job = [launcher, *ranks, *(worker for rank in ranks for worker in rank.children(recursive=True))]
+        for _ in range(2):
+            os.killpg(caller.pid, signal.SIGTSTP)
+            wait_until(lambda: states() == {True}, limit=10)
+            os.killpg(caller.pid, signal.SIGCONT)
+            wait_until(lambda: states() == {False}, limit=10)
+        launcher.terminate()
+        output = caller.communicate(timeout=30)[0]
+    assert (caller.returncode, len(ranks)) == (0, 2), output
