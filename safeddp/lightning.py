@@ -19,7 +19,9 @@ from safeddp import protections, ranks
 from safeddp.data.shares import Share
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import clusters, placement, tasks
+from safeddp.launcher.group import Group
 from safeddp.launcher.session import start_in_this_process
+from safeddp.messages import warn
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.model.plain import with_plain_inputs
 from safeddp.model.prepared import distribute
@@ -71,6 +73,9 @@ class SafeDDPStrategy(DDPStrategy):
             lost_after=lost_after,
         )
         self._sync_batchnorm, self._disable = sync_batchnorm, protections.disabled(disable)
+        self._backend_given = kwargs.get("process_group_backend")
+        defaults = placement.Patience(join_timeout=self._patience.timeout if join_timeout is None else timedelta())
+        self._given = [name for name, value in vars(self._patience).items() if value != getattr(defaults, name)]
         super().__init__(timeout=self._patience.timeout, **kwargs)
 
     def setup_distributed(self) -> None:
@@ -83,6 +88,20 @@ class SafeDDPStrategy(DDPStrategy):
             settings = placement.Settings(self._process_group_backend, self._patience)
             part = tasks.Part([place], place.local_size, None if dist.is_initialized() else self._venue())
             start_in_this_process(part, settings, self._disable, device=self.root_device)
+        elif (ignored := self._ignored_options()) and self.global_rank == 0:
+            warn(
+                f"SafeDDPStrategy's {', '.join(ignored)} cannot take effect, because launch, init or an earlier "
+                "Trainer has set this rank up already. Pass the same there."
+            )
+
+    def _ignored_options(self) -> list[str]:
+        running = Group.running.patience if Group.running else None
+        ignored = [name for name in self._given if getattr(self._patience, name) != getattr(running, name, None)]
+        if self._disable - protections.disabled():
+            ignored.append("disable")
+        if self._backend_given and dist.is_initialized() and self._backend_given not in dist.get_backend():
+            ignored.append("process_group_backend")
+        return ignored
 
     def _venue(self) -> clusters.Venue:
         cluster: Any = self.cluster_environment

@@ -14,7 +14,7 @@ from torch.testing import assert_close
 import safeddp
 from safeddp.lightning import SafeDDPStrategy
 from tests.evaluation.test_other_libraries import ListAUROC
-from tests.helpers import failure, run_python, write_script
+from tests.helpers import caught_warnings, failure, run_python, write_script
 
 pytestmark = pytest.mark.internals
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -107,3 +107,17 @@ def test_by_name_under_lightnings_launcher_with_a_desync_at_the_end(tmp_path, al
     assert re.search(r"DesyncError.*\n +rank 0 +ListAUROC.compute\(\) +train.py:10 .*\n +rank 1 +barrier", output), (
         output
     )
+
+
+def warnings_for(options):
+    with caught_warnings() as caught:
+        fit(SafeDDPStrategy(**options), 2)
+    return caught
+
+
+def test_options_that_launch_has_settled_already_are_named(two_ranks):
+    options = {"timeout": 7, "warn_after": 5, "disable": ["own_gpu"], "join_timeout": 9, "lost_after": 3}
+    messages, others = two_ranks(warnings_for, options)
+    assert "timeout, warn_after, join_timeout, lost_after, disable cannot take effect" in messages[0]
+    assert others == []
+    assert two_ranks(warnings_for, {"timeout": 100, "process_group_backend": "gloo"}) == [[], []]  # the pool's own

@@ -1,3 +1,4 @@
+import inspect
 import sys
 import types
 
@@ -9,6 +10,7 @@ import torchmetrics  # noqa: F401
 
 import safeddp
 from safeddp import patches, protections
+from safeddp.cli import run
 from safeddp.messages import by_rank, name_ranks
 from tests.helpers import caught_warnings
 
@@ -87,3 +89,42 @@ def test_an_entry_waits_for_its_module_to_be_imported(tmp_path, monkeypatch):
         assert module.value == 2
     del sys.modules["late_module"]
     assert (module.value, sys.meta_path) == (1, finders)
+
+
+def stolen_keywords(wrapper, target):
+    """Return the keywords that `target` takes and `wrapper` refuses, and those that it takes for something else."""
+    ours = list(inspect.signature(wrapper).parameters.values())
+    by_name = [each.name for each in ours if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    try:
+        theirs = [each for each in inspect.signature(target).parameters.values() if each.name != "self"]
+    except ValueError:  # a C++ method
+        return by_name
+    names = [each.name for each in theirs]
+    keywords = [each.name for each in theirs if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)]
+    refused = [] if any(each.kind is each.VAR_KEYWORD for each in ours) else [*set(keywords) - set(by_name)]
+    return refused + [name for position, name in enumerate(by_name) if names[position : position + 1] != [name]]
+
+
+def test_every_wrapper_takes_its_targets_keywords_and_no_others(monkeypatch):
+    found, wrapped = {}, patches.wrapped
+
+    def checked(owner, name, wrapper):
+        found[owner.__name__, name, len(found)] = stolen_keywords(wrapper, getattr(owner, name))
+        return wrapped(owner, name, wrapper)
+
+    monkeypatch.setattr(patches, "wrapped", checked)
+    with safeddp.init():
+        run.take_over_spawn()
+    assert len(found) > 30
+    assert {target: names for target, names in found.items() if names} == {}
+    assert stolen_keywords(lambda original, which=None: 0, torch.distributed.destroy_process_group) != []
+
+
+class Reconstruction(torch.nn.MSELoss):
+    def forward(self, loss, original):
+        return super().forward(loss, original)
+
+
+def test_a_loss_keeps_its_own_keywords():
+    with safeddp.init():
+        assert Reconstruction()(loss=torch.ones(1), original=torch.zeros(1)) == 1

@@ -70,7 +70,7 @@ def _attributes(metric: Any, **values: Any) -> Iterator[None]:
 
 def states_are_joined_at_once(module: Any) -> contextlib.AbstractContextManager[None]:
     def sync(
-        original: Any, metric: Any, dist_sync_fn: Any = None, process_group: Any = None, *args: Any, **kwargs: Any
+        original: Any, metric: Any, /, dist_sync_fn: Any = None, process_group: Any = None, *args: Any, **kwargs: Any
     ) -> None:
         usual = ranks.world()[1] > 1 and _syncs_as_usual(metric, dist_sync_fn, process_group)
         with _attributes(metric, **{"_sync_dist": functools.partial(_join_states, metric)} if usual else {}):
