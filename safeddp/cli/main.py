@@ -54,7 +54,7 @@ def _add_script_options(parser: argparse.ArgumentParser) -> None:
     for name, text in _SECONDS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=_seconds, metavar="S", help=f"seconds {text}")
     parser.add_argument("-m", dest="is_module", action="store_true", help="the script is a module, as with python -m")
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script, and then its own arguments")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script or a command on PATH, and its arguments")
 
 
 def _parsers() -> tuple[argparse.ArgumentParser, dict[str, Any]]:
@@ -98,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     names = ("backend", "log_dir", *_SECONDS)
     options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     try:
-        script.require()
+        script = script.resolved()
         from safeddp.cli import rehearse, run
 
         run.switch_off(args.disable or [])

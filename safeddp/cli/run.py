@@ -3,7 +3,7 @@
 import contextlib
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent import futures
 from functools import partial
 from typing import Any
@@ -21,6 +21,11 @@ NO_RANKS = (
     "The script started no ranks through mp.spawn or safeddp.launch. If it is written for torchrun, pass --nprocs; "
     "if it has a flag such as --distributed, pass that."
 )
+SPAWN_IS_OFF = "mp_spawn is switched off, so any ranks that the script spawned ran with no protection."
+
+
+def why_no_ranks() -> str:
+    return SPAWN_IS_OFF if "mp_spawn" in protections.disabled() else NO_RANKS
 
 
 def switch_off(names: list[str]) -> None:
@@ -40,7 +45,7 @@ def _gpus_stay_as_bound() -> contextlib.AbstractContextManager[None]:
     """The rank has its GPU before the script's first line, which often chooses others."""
     from safeddp import patches
 
-    def putenv(original: Any, name: Any, value: Any) -> None:
+    def putenv(original: Callable[..., None], name: str | bytes, value: str | bytes, /) -> None:
         changes = os.fsdecode(name) == VISIBLE and os.fsdecode(value) != os.environ.get(VISIBLE)
         if changes and safeddp.context().device.type == "cuda":
             raise LaunchError(
@@ -71,8 +76,15 @@ def take_over_spawn() -> None:
     from safeddp import patches
 
     def start_processes(
-        original: Any, fn: Any, args: Any = (), nprocs: int = 1, join: bool = True, *_: Any, **__: Any
-    ) -> Any:
+        original: Callable[..., Any],
+        /,
+        fn: Callable[..., Any],
+        args: Iterable[Any] = (),
+        nprocs: int = 1,
+        join: bool = True,
+        *_: Any,
+        **__: Any,
+    ) -> _Running | None:
         if hooks.inside_rank:
             raise LaunchError("This script spawns its own ranks. Leave --nprocs out.")
         if nprocs == 0:
@@ -147,5 +159,5 @@ def main(script: Script, nprocs: int | str | None, options: dict[str, Any]) -> i
     else:
         status = 0
     if not hooks.job_sizes:
-        print(f"safeddp: {NO_RANKS}", file=sys.stderr)
+        print(f"safeddp: {why_no_ranks()}", file=sys.stderr)
     return status

@@ -13,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from safeddp.cli import executables
 from safeddp.errors import LaunchError
 
 _replaced_mains: list[ModuleType] = []  # kept, since their code is still running
@@ -23,17 +24,28 @@ class Script(NamedTuple):
     is_module: bool
     arguments: list[str]
 
-    def require(self) -> None:
+    def resolved(self) -> "Script":
+        """Return the script with a command's name replaced by its path, having checked that it can run."""
         if self.is_module:
             top = self.name.partition(".")[0]  # looking further would run the package
             finders = (finder.find_spec(top, None) for finder in sys.meta_path)
             if not top or not (importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or any(finders)):
                 raise LaunchError(f"there is no module named {self.name!r}.")
-        elif not os.path.exists(self.name):
+            return self
+        exists = os.path.exists(self.name)
+        # A folder with no __main__.py cannot be meant, and often has the name of its project's command.
+        is_local = any(Path(self.name).glob("__main__.py*")) if os.path.isdir(self.name) else exists
+        if not is_local and (command := executables.find_command(self.name)):
+            return self._replace(name=command)
+        if not exists:
+            nor = "" if os.sep in self.name else ", and PATH has no such command"
             hint = " Name the script alone, without python." if self.name.startswith("python") else ""
-            raise LaunchError(f"the script {self.name!r} does not exist.{hint}")
-        elif not os.access(self.name, os.R_OK):
+            raise LaunchError(f"the script {self.name!r} does not exist{nor}.{hint}")
+        if not os.access(self.name, os.R_OK):
             raise LaunchError(f"the script {self.name!r} cannot be read.")
+        if os.path.isfile(self.name):
+            executables.refuse_other_languages(self.name)
+        return self
 
     def execute(self) -> None:
         main = ModuleType("__main__")
@@ -76,7 +88,7 @@ def supply_flags(values: Mapping[tuple[str, ...], int], on_supplied: Callable[[s
     """Give the script's argument parser each value, under whichever of its spellings that parser has."""
     original = argparse.ArgumentParser.parse_known_args
 
-    def parse_known_args(parser: argparse.ArgumentParser, args: Any = None, namespace: Any = None) -> Any:
+    def parse_known_args(parser: argparse.ArgumentParser, /, args: Any = None, namespace: Any = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
         if set(words) <= set(sys.argv):  # all of the command line, or what an earlier parser has left of it
             for spellings, value in values.items():

@@ -1,11 +1,15 @@
 """`safeddp run`, against `python` itself."""
 
 import json
+import os
 import sys
 import zipfile
 
 import pytest
 
+from safeddp.cli import executables
+from safeddp.cli.scripts import Script
+from safeddp.errors import LaunchError
 from tests.clusters import machines
 from tests.helpers import ROOT, command, run_python, write_script
 
@@ -66,6 +70,103 @@ def test_a_mistake_gets_one_line(tmp_path, args, message):
     status, output = command(*args, cwd=tmp_path)
     assert (status, output.count("\n")) == (2, 1)
     assert message in output
+
+
+def trampoline(interpreter):
+    return f"""#!/bin/sh\n'''exec' {interpreter} "$0" "$@"\n' '''\n"""
+
+
+@pytest.fixture
+def install(tmp_path, monkeypatch):
+    """`install(source)` puts the command `train` on PATH."""
+    (tmp_path / "bin").mkdir()
+    monkeypatch.setenv("PATH", f"{tmp_path / 'bin'}{os.pathsep}{os.environ['PATH']}")
+    monkeypatch.chdir(tmp_path)
+
+    def write(source, name="train"):
+        path = write_script(tmp_path / "bin", source, name)
+        path.chmod(0o755)
+        return path
+
+    return write
+
+
+def resolved(name):
+    return Script(name, False, []).resolved().name
+
+
+@pytest.mark.parametrize(
+    ("head", "interpreter"),
+    [
+        ("#!/env/bin/python3.12 -E\n", "/env/bin/python3.12"),
+        ("#! /usr/bin/env -S A=1 python3 -u\n", "python3"),
+        (trampoline("/long/bin/python"), "/long/bin/python"),
+        (trampoline('"/my env/bin/python"'), "/my env/bin/python"),
+        (trampoline("""\"$(dirname -- "$(realpath -- "$0")")"/'python3'"""), "./python3"),
+        ("#!/bin/sh\nexec python train.py\n", "/bin/sh"),
+        ("#!\n", None),
+        ("\x7fELF", None),
+    ],
+)
+def test_the_interpreter_of_a_command(head, interpreter):
+    assert executables.interpreter_of(head) == interpreter
+
+
+@pytest.mark.parametrize("head", [f"#!{sys.executable}", "#!/usr/bin/env python3", trampoline(f'"{sys.executable}"')])
+def test_a_command_is_found_unless_something_here_can_run(tmp_path, install, head):
+    path = install(head)
+    assert resolved("train") == str(path)
+    (tmp_path / "train").mkdir()
+    assert resolved("train") == str(path)
+    write_script(tmp_path / "train", "", "__main__.py")
+    assert resolved("train") == "train"
+    install(head, "other")
+    write_script(tmp_path, "", "other")
+    assert resolved("other") == "other"
+
+
+@pytest.mark.parametrize("source", ['#!/bin/bash\npython train.py "$@"', "\x7fELF\0"])
+@pytest.mark.parametrize("name", ["train", "bin/train"])
+def test_a_program_that_is_not_python_is_refused(install, source, name):
+    install(source)
+    with pytest.raises(LaunchError, match="bin/train is not a Python program"):
+        resolved(name)
+
+
+def test_a_command_of_another_environment_is_refused_unless_its_packages_are_seen(tmp_path, install, monkeypatch):
+    (tmp_path / "bin/python").symlink_to(sys.executable)
+    path = str(install(f"#!{tmp_path}/bin/python"))
+    with pytest.raises(LaunchError, match=f"another Python environment: it runs with {tmp_path}/bin/python"):
+        resolved("train")
+    assert resolved(path) == path
+    monkeypatch.syspath_prepend(tmp_path / f"lib/python3.{sys.version_info.minor}/site-packages")
+    assert resolved("train") == path
+
+
+def test_torchrun_is_refused(install):
+    install(f"#!{sys.executable}", "torchrun")
+    with pytest.raises(LaunchError, match="pass --nprocs"):
+        resolved("torchrun")
+
+
+COMMAND = """
+import sys, torch
+
+def collate(cases):
+    return f"{sys.argv[1]} from {__name__}"
+
+def main_worker(rank):
+    loader = torch.utils.data.DataLoader([0], num_workers=1, collate_fn=collate, multiprocessing_context="spawn")
+    print(list(loader), torch.distributed.is_initialized())
+
+if __name__ == "__main__":
+    torch.multiprocessing.spawn(main_worker)
+"""
+
+
+def test_a_commands_ranks_and_loader_workers_import_it_again(install):
+    install(trampoline(sys.executable) + COMMAND)
+    assert command("run", "train", "batch") == (0, "['batch from __mp_main__'] True\n")
 
 
 @pytest.mark.parametrize("name", ["run", "rehearse", "doctor"])
