@@ -49,9 +49,9 @@ def node(orders_path: str) -> None:
         for finding in findings.about_size(hooks.job_sizes, plan.gpus * plan.nodes):
             findings.record(plan.folder, *finding)
         if hooks.job_sizes:
-            Path(plan.folder, "begun").touch()
+            findings.mark(plan.folder, findings.BEGUN)
         else:
-            findings.record(plan.folder, "note", "", run.NO_RANKS)
+            findings.record(plan.folder, "note", "", run.why_no_ranks())
 
 
 def _wait(nodes: list["subprocess.Popen[bytes]"]) -> int:
@@ -101,8 +101,8 @@ def main(
                 process.kill()
                 process.wait()
         found = findings.read(folder)
-        if steps is not None and any("StopIteration" in each.text for each in found):
-            found.append(findings.Finding("note", "", "That StopIteration may come from --steps. Try without it."))
-        has_begun = Path(folder, "begun").exists()
+        if steps is not None:
+            found += findings.about_steps(steps, findings.is_marked(folder, findings.CUT), found)
+        has_begun = findings.is_marked(folder, findings.BEGUN)
     print(findings.summary(found, status), file=sys.stderr)
     return status or int(not has_begun or any(each.kind == "fault" for each in found))

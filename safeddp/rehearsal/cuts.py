@@ -9,13 +9,13 @@ import sys
 import time
 import traceback
 import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from safeddp import patches, ranks
-from safeddp.messages import is_library, user_line
+from safeddp.messages import is_framework, user_line
 from safeddp.rehearsal import findings
 
 PEER_SECONDS = 2  # for the other ranks to make the same loader, so that the longer pass stays the longer
@@ -48,9 +48,10 @@ class _Ledger:
 
     def __init__(self, folder: str, steps: int, length: int) -> None:
         frames = traceback.walk_stack(sys._getframe())
-        place = [(frame.f_code.co_filename, line) for frame, line in frames if not is_library(frame)]
+        place = [(frame.f_code.co_filename, line) for frame, line in frames if not is_framework(frame)]
         self._path, self._steps = os.path.join(folder, f"loader-{zlib.crc32(repr(place).encode())}"), steps
         self._known: dict[int, int] = {}
+        self.folder = folder
         with _opened(self._path) as content:
             content["lengths"][str(ranks.context().rank)] = length
 
@@ -81,6 +82,8 @@ class _Cut:
         return self._ledger.steps(len(self._batches))
 
     def __iter__(self) -> Iterator[Any]:
+        if len(self) < len(self._batches):
+            findings.mark(self._ledger.folder, findings.CUT)
         if len(self._batches) > LONGEST_WALK:
             yield from itertools.islice(self._batches, len(self))
             return
@@ -101,7 +104,7 @@ def passes_cut(folder: str, steps: int) -> Iterator[None]:
         findings.record(folder, "note", user_line(), text)
         return None
 
-    def init(original: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+    def init(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
         if (length := length_of(loader)) is not None:
             loader._safeddp_ledger = _Ledger(folder, steps, length)

@@ -9,12 +9,14 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safeddp.errors import DesyncError, LaunchError, WorkerError
-from safeddp.messages import describe_line, is_library_file
+from safeddp.messages import describe_stack
+from safeddp.rehearsal import tracebacks
 
 INTERRUPTED = 130
+BEGUN, CUT = "begun", "cut"  # events that any process may mark: ranks have started; --steps has shortened a pass
 UNCHECKED = (
-    "A rehearsal cannot check GPU memory, mixed precision, NCCL itself, speed, or a tensor that the script leaves on "
-    "the CPU by mistake."
+    "A rehearsal cannot check GPU memory, mixed precision, NCCL itself, compiled kernels, speed, or a tensor that the "
+    "script leaves on the CPU by mistake."
 )
 
 
@@ -37,12 +39,30 @@ def record_error(folder: str, error: Exception) -> None:
         record(folder, "fault", "", f"{type(error).__name__}: {error}")
         return
     text = str(error) if isinstance(error, WorkerError) else "".join(traceback.format_exception(error))
-    frames = re.findall(r'^  File "(.+)", line (\d+),? in (\S+)$', text, re.MULTILINE)
-    frames = frames[::-1] if "most recent call first" in text else frames  # as a crash lists them
-    own = [describe_line(path, int(line), name) for path, line, name in frames if not is_library_file(path)]
-    last = re.split(r"^  File .*\n(?:    .*\n)*", f"{text}\n", flags=re.MULTILINE)[-1].strip()
-    first = text.partition("\n")[0] if isinstance(error, WorkerError) else ""
-    record(folder, "fault", own[-1] if own else "", last if last.startswith(first) else f"{first} {last}")
+    heading, _, details = text.partition("\n") if isinstance(error, WorkerError) else ("", "", text)
+    cause = tracebacks.root_cause(details)
+    record(folder, "fault", describe_stack(cause.stack), f"{heading} {cause.text}".strip())
+
+
+def mark(folder: str, event: str) -> None:
+    Path(folder, event).touch()
+
+
+def is_marked(folder: str, event: str) -> bool:
+    return Path(folder, event).exists()
+
+
+def about_steps(steps: int, has_cut: bool, found: list[Finding]) -> list[Finding]:
+    faults = [each.text for each in found if each.kind == "fault"]
+    if has_cut and any("StopIteration" in each for each in faults):
+        return [Finding("note", "", "That StopIteration may come from --steps. Try without it.")]
+    if has_cut or faults:  # a fault may have come before the first loader
+        return []
+    text = (
+        f"--steps {steps} cut nothing: the script made no pass over a torch DataLoader of a known, greater length. To "
+        "shorten any other loop, use the script's own settings."
+    )
+    return [Finding("note", "", text)]
 
 
 def about_size(job_sizes: list[int], gpus: int) -> list[Finding]:

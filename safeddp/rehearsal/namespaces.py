@@ -12,15 +12,18 @@ from typing import Any
 
 import torch
 
+from safeddp import patches
 from safeddp.launcher import hooks
-from safeddp.launcher.devices import own_gpu, require_own, require_present
-from safeddp.messages import is_library
+from safeddp.launcher.devices import gpu_named, own_gpu, require_present
+from safeddp.messages import is_framework
 
 NAME, MEMORY = "Virtual GPU", 80 * 2**30
 _DTYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 _NO_EFFECT = ["init", "synchronize", "empty_cache", "ipc_collect", "set_stream", "set_rng_state", "set_rng_state_all"]
 _NO_EFFECT += ["reset_peak_memory_stats", "reset_max_memory_allocated", "set_per_process_memory_fraction"]
 _AMOUNTS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "utilization")
+
+_selected: int | None = None
 
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
@@ -68,6 +71,18 @@ def _select(device: Any) -> contextlib.AbstractContextManager[None]:
     return contextlib.nullcontext()
 
 
+def _set_device(original: Callable[..., None], /, device: Any) -> None:
+    """The protection `own_gpu` lies above this. Without it, a rank may select any GPU of its node."""
+    global _selected
+    require_present(device, "selects")
+    if gpu_named(device) is not None:
+        _selected = gpu_named(device)
+
+
+def _current_device() -> int:
+    return own_gpu() if _selected is None else _selected
+
+
 def _common() -> dict[str, Any]:
     return {
         **dict.fromkeys(_NO_EFFECT, _nothing),
@@ -86,8 +101,7 @@ def _cuda() -> dict[str, Any]:
         **dict.fromkeys(("Stream", "stream", "default_stream"), Stream),
         "Event": Event,
         "nvtx": SimpleNamespace(range_push=_nothing, range_pop=_nothing, mark=_nothing, range=Stream),
-        "current_device": own_gpu,
-        "set_device": require_own,
+        "current_device": _current_device,
         "device": _select,
         "get_device_name": _about_a_gpu(NAME),
         "get_device_properties": _about_a_gpu(properties),
@@ -103,8 +117,7 @@ def _accelerator() -> dict[str, Any]:
     return {
         **_common(),
         "current_accelerator": lambda check_available=False: torch.device("cuda"),
-        "current_device_index": own_gpu,
-        "set_device_index": require_own,
+        "current_device_index": _current_device,
         "device_index": _select,
     }
 
@@ -115,7 +128,9 @@ def _showing(module: ModuleType, virtual: Mapping[str, Any]) -> Iterator[None]:
 
     def find(self: ModuleType, name: str) -> Any:
         return (
-            virtual[name] if name in virtual and not is_library(sys._getframe(1)) else real.__getattribute__(self, name)
+            virtual[name]
+            if name in virtual and not is_framework(sys._getframe(1))
+            else real.__getattribute__(self, name)
         )
 
     module.__class__ = type(real.__name__, (real,), {"__getattribute__": find})
@@ -125,11 +140,20 @@ def _showing(module: ModuleType, virtual: Mapping[str, Any]) -> Iterator[None]:
         module.__class__ = real
 
 
+def virtual_attributes() -> dict[ModuleType, dict[str, Any]]:
+    return {
+        torch.cuda: _cuda(),
+        torch.accelerator: _accelerator(),
+        torch.distributed: {"is_nccl_available": lambda: True},
+    }
+
+
 @contextlib.contextmanager
-def virtual_for_scripts() -> Iterator[None]:
-    with (
-        _showing(torch.cuda, _cuda()),
-        _showing(torch.accelerator, _accelerator()),
-        _showing(torch.distributed, {"is_nccl_available": lambda: True}),
-    ):
+def virtual_for_scripts(virtual: Mapping[ModuleType, Mapping[str, Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        # For every caller, since MONAI and Ignite also select a GPU on the script's behalf.
+        stack.enter_context(patches.wrapped(torch.cuda, "set_device", _set_device))
+        stack.enter_context(patches.wrapped(torch.accelerator, "set_device_index", _set_device))
+        for module, attributes in virtual.items():
+            stack.enter_context(_showing(module, attributes))
         yield

@@ -3,6 +3,7 @@
 import atexit
 import os
 import warnings
+from collections.abc import Callable
 from contextlib import ExitStack
 from functools import partial
 from multiprocessing import spawn
@@ -13,6 +14,7 @@ from safeddp.launcher import hooks
 from safeddp.rehearsal import findings
 
 _ABOUT_MISSING_CUDA = r".*(CUDA is not available|no accelerator is found|Disabling autocast)"
+_FORK_SERVER = "ignore"  # the process name under which multiprocessing asks on its behalf
 
 _changes = ExitStack()
 
@@ -39,10 +41,13 @@ def hidden_gpus(count: int) -> str:
 
 def set_up(plan: Plan) -> None:
     from safeddp import patches
-    from safeddp.rehearsal import cuts, namespaces, tensors
+    from safeddp.rehearsal import compilation, cuts, groups, namespaces, tensors
 
-    def preparation(original: Any, name: str) -> Any:  # a spawned process unpickles it before it imports the script
-        return {**original(name), "safeddp": _SetsUpWhenUnpickled(plan)}
+    def preparation(original: Callable[[str], dict[str, Any]], /, name: str) -> dict[str, Any]:
+        data = original(name)
+        if name == _FORK_SERVER:  # it would import the script with no virtual GPUs, so leave that to its children
+            data.pop("init_main_from_path", None)
+        return {**data, "safeddp": _SetsUpWhenUnpickled(plan)}  # a process unpickles it before it imports the script
 
     atexit.register(_changes.close)  # Python's own teardown would do it after the modules that it needs are gone
     os.environ["CUDA_VISIBLE_DEVICES"] = hidden_gpus(plan.gpus)
@@ -50,7 +55,10 @@ def set_up(plan: Plan) -> None:
     messages.listeners.append(partial(findings.record, plan.folder, "warning"))
     warnings.filterwarnings("ignore", _ABOUT_MISSING_CUDA)
     _changes.enter_context(patches.wrapped(spawn, "get_preparation_data", preparation))
-    _changes.enter_context(namespaces.virtual_for_scripts())
+    virtual = namespaces.virtual_attributes()
+    _changes.enter_context(namespaces.virtual_for_scripts(virtual))
+    _changes.enter_context(compilation.traced_without_kernels(virtual))
+    _changes.enter_context(groups.on_gloo(plan.folder, plan.gpus * plan.nodes))
     _changes.enter_context(tensors.kept_on_cpu())
     if plan.steps is not None:
         _changes.enter_context(cuts.passes_cut(plan.folder, plan.steps))

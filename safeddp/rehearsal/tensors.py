@@ -1,21 +1,18 @@
 """Keeping on the CPU whatever a script sends to a GPU, having checked which GPU that is."""
 
 import contextlib
-import inspect
 import sys
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
 from safeddp import patches, ranks
 from safeddp.launcher.devices import gpu_named, own_gpu, require_own, require_present
-from safeddp.messages import is_library, warn
+from safeddp.messages import is_framework, warn
 
 CPU = torch.device("cpu")
 
@@ -45,7 +42,7 @@ class _OnCPU(TorchFunctionMode):
         if name == "cuda":
             _placed(args[1] if len(args) > 1 else kwargs.get("device"))
             return args[0]
-        if name == "__get__" and func.__self__ is torch.Tensor.is_cuda and not is_library(sys._getframe(1)):
+        if name == "__get__" and func.__self__ is torch.Tensor.is_cuda and not is_framework(sys._getframe(1)):
             return True  # scripts assert it
         if name == "pin_memory":
             return args[0]
@@ -63,7 +60,7 @@ class _OnCPU(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _with_mode(original: Any, *args: Any, **kwargs: Any) -> Any:
+def _with_mode(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     with _OnCPU():
         return original(*args, **kwargs)
 
@@ -77,35 +74,28 @@ def _load_onto(device: Any) -> None:
         )
 
 
-def _restore(original: Any, storage: Any, location: Any) -> Any:
+def _restore(original: Callable[..., Any], /, storage: Any, location: Any) -> Any:
     if not _is_gpu(location):
         return original(storage, location)
     _load_onto(location)
     return storage
 
 
-def _storage_to_gpu(original: Any, storage: Any, device: Any = None, *args: Any, **kwargs: Any) -> Any:
+def _storage_to_gpu(
+    original: Callable[..., Any], storage: Any, /, device: Any = None, *args: Any, **kwargs: Any
+) -> Any:
     _load_onto(device)
     return storage
 
 
-def _default_device(original: Any, context: Any, device: Any) -> None:
+def _default_device(original: Callable[..., None], context: DeviceContext, /, device: Any) -> None:
     original(context, _placed(device))
 
 
-def _scaler_init(original: Any, scaler: Any, device: str = "cuda", *args: Any, **kwargs: Any) -> None:
+def _scaler_init(
+    original: Callable[..., None], scaler: torch.amp.GradScaler, /, device: str = "cuda", *args: Any, **kwargs: Any
+) -> None:
     original(scaler, "cpu", *args, **kwargs)  # switched off, it would have no "scale" in its state for scripts to log
-
-
-def _ddp_init(original: Any, *args: Any, **kwargs: Any) -> None:
-    call = inspect.signature(original).bind(*args, **kwargs)
-    call.arguments.update(device_ids=None, output_device=None)
-    original(**call.arguments)
-
-
-def _new_group(original: Any, *args: Any, **kwargs: Any) -> Any:
-    call = inspect.signature(original).bind(*args, **kwargs).arguments
-    return original(**{**call, "backend": "gloo", "pg_options": None, "device_id": None})
 
 
 @contextlib.contextmanager
@@ -119,7 +109,5 @@ def kept_on_cpu() -> Iterator[None]:
         patches.wrapped(torch.UntypedStorage, "cuda", _storage_to_gpu),
         patches.wrapped(DeviceContext, "__init__", _default_device),
         patches.wrapped(torch.amp.GradScaler, "__init__", _scaler_init),
-        patches.wrapped(DistributedDataParallel, "__init__", _ddp_init),
-        patches.wrapped(dist, "new_group", _new_group),
     ):
         yield

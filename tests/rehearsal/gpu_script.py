@@ -49,8 +49,10 @@ def touch_the_cuda_api(gpu):
 
 def main_worker(gpu, args):
     rank = args.rank * torch.cuda.device_count() + gpu
-    dist.init_process_group("nccl", "tcp://127.0.0.1:23456", world_size=args.world_size, rank=rank)
+    if not (args.check_group and dist.is_initialized()):
+        dist.init_process_group("nccl", args.url, world_size=args.world_size, rank=rank)
     torch.cuda.set_device(gpu)
+    eval("torch.cuda.set_device(gpu)", {"__name__": "monai", "torch": torch, "gpu": gpu})  # as MONAI does for a script
     touch_the_cuda_api(gpu)
     model = nn.SyncBatchNorm.convert_sync_batchnorm(network()).cuda(gpu)
     if args.weights:
@@ -82,6 +84,8 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser()
     parser.add_argument("--fault")
     parser.add_argument("--weights")
+    parser.add_argument("--url", default="tcp://127.0.0.1:23456")
+    parser.add_argument("--check_group", action="store_true")
     parser.add_argument("--rank", type=int, default=0)
     parser.add_argument("--world_size", type=int, default=1)
     args = parser.parse_args()

@@ -1,7 +1,10 @@
 """`safeddp rehearse` on scripts that cannot run without a GPU."""
 
 import itertools
+import os
 import re
+import socket
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,14 +12,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safeddp.rehearsal import cuts
-from tests.helpers import command, run_python, save_as_if_from_gpu, write_script
+from safeddp import protections
+from safeddp.rehearsal import cuts, findings
+from tests.helpers import ROOT, command, run_python, save_as_if_from_gpu, write_script
 
 SCRIPT = Path(__file__).with_name("gpu_script.py")
 
 
-def rehearse(folder, *args):
-    status, output = command("rehearse", "--gpus", 2, *args, cwd=folder)
+def rehearse(folder, *args, env=None):
+    status, output = command("rehearse", "--gpus", 2, *args, cwd=folder, env=env)
     assert "WILL WRITE its own output files" in output.splitlines()[0]
     assert "cannot check GPU memory, mixed precision, NCCL itself" in output.splitlines()[-1]
     assert "Exception ignored" not in output
@@ -37,12 +41,101 @@ def test_a_gpu_script_runs_through_and_its_bad_habits_are_listed(tmp_path):
         ("for batch in DataLoader", "pads 41 cases to 42"),
     ]:
         assert re.search(rf"WARNING  gpu_script.py:\d+ in main_worker +{line}.*\n.*{text}", summary)
-    saved = [torch.load(tmp_path / f"rank{rank}.pt") for rank in range(2)]
+    assert "--steps" not in summary
+    assert_trained_as_one_process(tmp_path)
+
+
+def assert_trained_as_one_process(folder):
+    saved = [torch.load(folder / f"rank{rank}.pt") for rank in range(2)]
     assert [(each["steps"], len(each["seen"])) for each in saved] == [(3, 6)] * 2
     alone = torch.nn.BatchNorm1d(4, momentum=None)
     for batch in torch.cat([each["seen"] for each in saved], dim=1):
         alone(batch)
     torch.testing.assert_close(saved[0]["model"]["0.running_var"], alone.running_var)
+
+
+@pytest.mark.internals
+@pytest.mark.parametrize("kept", ["mp_spawn", None])
+def test_it_works_with_the_protections_off(tmp_path, kept):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+    off = ",".join(set(protections.TABLE) - {kept})
+    status, summary = rehearse(tmp_path, "--steps", 3, "--disable", off, SCRIPT, "--check_group", "--url", url)
+    assert (status, summary[:27]) == (0, "0 fault(s) and 0 warning(s)"), summary
+    assert "safeddp's layers stand in" in summary
+    assert ("ran with no protection" in summary) == (kept is None)
+    assert_trained_as_one_process(tmp_path)
+
+
+COMPILES = """
+import torch
+from torch import nn
+
+def traced(x):
+    assert x.is_cuda and torch.cuda.is_available()
+    return x.to(torch.cuda.current_device()).sin() + torch.compiler.is_dynamo_compiling()
+
+@torch.compile(options={"triton.cudagraphs": True}, fullgraph=True)
+def decorated(x):
+    return traced(x)
+
+class Network(nn.Linear):
+    def forward(self, x):
+        return traced(0 * super().forward(x))
+
+def train():
+    in_place, wrapped = Network(2, 2).cuda(), torch.compile(Network(2, 2).cuda(), mode="max-autotune")
+    in_place.compile(mode="reduce-overhead")
+    for function in (decorated, in_place, nn.parallel.DistributedDataParallel(wrapped, device_ids=[0])):
+        result = function(torch.zeros(2, device="cuda", requires_grad=True))
+        result.sum().backward()
+        assert result.tolist() == [1, 1]
+    assert wrapped._orig_mod.weight.grad is not None
+    assert list(torch.utils.data.DataLoader([0], num_workers=1, multiprocessing_context="forkserver"))
+    try:
+        torch.compile(traced, mode="fastest")
+    except RuntimeError:
+        return
+    raise AssertionError("the real job would refuse that mode")
+
+assert torch.cuda.is_available()  # also in the fork server
+if __name__ == "__main__":
+    train()
+"""
+
+
+@pytest.mark.internals
+def test_compiled_code_is_traced_with_no_compiler_and_uncut_steps_earn_a_note(tmp_path):
+    env = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    status, summary = rehearse(tmp_path, "--nprocs", 1, "--steps", 2, write_script(tmp_path, COMPILES), env=env)
+    assert (status, summary[:10]) == (0, "0 fault(s)"), summary
+    assert "--steps 2 cut nothing" in summary
+
+
+def test_an_installed_command_is_rehearsed_and_its_line_is_not_called_the_users(tmp_path):
+    package = tmp_path / "site-packages/trainer"
+    package.mkdir(parents=True)
+    source = """
+    import torch
+
+    def main_worker(gpu):
+        try:
+            eval("torch.ones(1).cuda(gpu + 2)")
+        except Exception as error:
+            raise RuntimeError("bad expression") from error
+
+    def main():
+        torch.multiprocessing.spawn(main_worker)
+    """
+    write_script(package, source, "__init__.py")
+    stub = f"#!{sys.executable}\nimport sys\nfrom trainer import main\nif __name__ == '__main__':\n    sys.exit(main())"
+    (tmp_path / "bin").mkdir()
+    write_script(tmp_path / "bin", stub, "train").chmod(0o755)
+    env = {"PATH": f"{tmp_path}/bin:{os.environ['PATH']}", "PYTHONPATH": f"{ROOT}:{package.parent}"}
+    status, summary = rehearse(tmp_path, "train", env=env)
+    assert (status, summary[:10]) == (1, "1 fault(s)"), summary
+    assert "FAULT  __init__.py:6 in main_worker (installed package trainer)    eval(" in summary
+    assert "puts a tensor on GPU 2" in summary
 
 
 @pytest.mark.parametrize(
@@ -105,8 +198,11 @@ def test_a_cut_pass_ends_with_the_real_last_batch_and_a_stream_stays_whole(tmp_p
             return iter(range(5))
 
     with cuts.passes_cut(str(tmp_path), 2):
+        assert len(list(torch.utils.data.DataLoader(range(1)))) == 1
+        assert not findings.is_marked(tmp_path, findings.CUT)
         loader = torch.utils.data.DataLoader(range(9), 2)
         assert (len(loader), [batch.tolist() for batch in loader]) == (2, [[0, 1], [8]])
+        assert findings.is_marked(tmp_path, findings.CUT)
         assert len(list(torch.utils.data.DataLoader(Stream()))) == 5
         assert list(torch.utils.data.DataLoader([])) == []
         endless = torch.utils.data.DataLoader(range(9), 2)

@@ -1,0 +1,83 @@
+"""Process groups and DDP on the CPU, whichever protections are switched off."""
+
+import contextlib
+import inspect
+import os
+from collections.abc import Callable, Iterator
+from typing import Any
+from urllib.parse import urlparse
+
+import torch.distributed as dist
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+
+from safeddp import patches, protections
+from safeddp.errors import LaunchError
+from safeddp.launcher.devices import require_present
+from safeddp.messages import user_line
+from safeddp.model.batchnorm import convert_sync_batchnorm
+from safeddp.rehearsal import findings
+
+_ON_GLOO = {"backend": "gloo", "pg_options": None, "device_id": None}
+_LOOPBACK = "127.0.0.1"
+_STAND_IN = (
+    "torch's SyncBatchNorm needs a GPU, so safeddp's layers stand in for it, though that protection is off. A fault of "
+    "torch's own layer, as with MetaTensors, does not show."
+)
+
+
+def on_loopback(init_method: str | None) -> str | None:
+    """Return a script's meeting point with its host, which may be the real cluster's, replaced by this machine."""
+    url = urlparse(init_method or "")
+    return url._replace(netloc=f"{_LOOPBACK}:{url.port}").geturl() if url.scheme == "tcp" and url.port else init_method
+
+
+def _new_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    call = inspect.signature(original).bind(*args, **kwargs).arguments
+    require_present(call.get("device_id"), "binds a process group to")
+    return original(**{**call, **_ON_GLOO})
+
+
+@contextlib.contextmanager
+def on_gloo(folder: str, gpus_in_job: int) -> Iterator[None]:
+    """These lie beneath the protections, so they get what those pass on, or the script's own calls with those off."""
+    spawn_is_off = "mp_spawn" in protections.disabled()
+
+    def init_process_group(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs).arguments
+        require_present(call.get("device_id"), "binds its process group to")
+        if call.get("store") is not None or dist.is_initialized():  # safeddp's own call, or one that torch refuses
+            original(**{**call, **_ON_GLOO})
+            return
+        size = call.get("world_size", -1)
+        size = size if size > 0 else int(os.environ.get("WORLD_SIZE", 0))
+        if size > gpus_in_job and call.get("backend") != "gloo":  # the others would never come
+            raise LaunchError(
+                f"The script asks for {size} ranks, but the rehearsal has {gpus_in_job}.\n  {user_line()}\n"
+                "Make --gpus and --nodes agree with the script's own flags."
+            )
+        if "MASTER_ADDR" in os.environ:
+            os.environ["MASTER_ADDR"] = _LOOPBACK
+        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+        if spawn_is_off:  # no launch has counted these ranks
+            findings.mark(folder, findings.BEGUN)
+        original(**{**call, **_ON_GLOO, "init_method": on_loopback(call.get("init_method"))})
+
+    def ddp_init(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        call = inspect.signature(original).bind(*args, **kwargs)
+        for device in call.arguments.get("device_ids") or ():
+            require_present(device, "builds DistributedDataParallel on")
+        stock = [each for each in call.arguments["module"].modules() if type(each) is nn.SyncBatchNorm]
+        for layer in stock:
+            convert_sync_batchnorm(layer)
+        if stock:
+            findings.record(folder, "note", user_line(), _STAND_IN)
+        call.arguments.update(device_ids=None, output_device=None)
+        original(*call.args, **call.kwargs)
+
+    with (
+        patches.wrapped(dist, "init_process_group", init_process_group),
+        patches.wrapped(dist, "new_group", _new_group),
+        patches.wrapped(DistributedDataParallel, "__init__", ddp_init),
+    ):
+        yield

@@ -1,0 +1,132 @@
+"""The cause and the place that a rehearsal's summary gives for an error."""
+
+import runpy
+import traceback
+
+import pytest
+import torch
+
+from safeddp import WorkerError, messages
+from safeddp.rehearsal import findings, groups, tracebacks
+from tests.helpers import write_script
+
+
+def fault(folder, error):
+    findings.record_error(str(folder), error)
+    return findings.read(str(folder))[-1]
+
+
+def from_rank(function):
+    """Return the error that `launch` raises when a rank's `function` fails."""
+    try:
+        function()
+    except Exception as error:
+        return WorkerError(f"Rank 1 raised {type(error).__name__}.\n\n{traceback.format_exc()}".rstrip(), 1)
+
+
+def wrapping(function, text):
+    try:
+        function()
+    except Exception as error:
+        raise RuntimeError(text) from error
+
+
+def look_up():
+    return {}["imgae"]
+
+
+def test_the_root_cause_comes_first_with_its_own_line(tmp_path):
+    found = fault(tmp_path, from_rank(lambda: wrapping(lambda: wrapping(look_up, "inner"), "outer\nmore")))
+    assert found.text == (
+        "Rank 1 raised RuntimeError. KeyError: 'imgae'\nThat is the root cause of RuntimeError: outer\nmore"
+    )
+    assert found.place.endswith('in look_up    return {}["imgae"]')
+
+
+def test_an_exception_that_was_only_being_handled_is_not_blamed(tmp_path):
+    def fall_back():
+        try:
+            look_up()
+        except KeyError:
+            int("one")
+
+    found = fault(tmp_path, from_rank(fall_back))
+    assert found.text.startswith("Rank 1 raised ValueError. ValueError: invalid literal")
+    assert found.text.endswith("It was raised while handling KeyError: 'imgae'")
+    assert found.place.endswith('int("one")')
+
+
+class Cases:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        wrapping(torch.ones(2).item, "a transform failed")
+
+
+@pytest.mark.internals
+def test_the_root_cause_in_a_loader_worker(tmp_path):
+    loader = torch.utils.data.DataLoader(Cases(), num_workers=1, multiprocessing_context="fork")
+    error = from_rank(lambda: wrapping(lambda: list(loader), "outer"))
+    found = fault(tmp_path, error)
+    assert found.text.endswith(
+        "2 elements cannot be converted to Scalar\nThat is the root cause of RuntimeError: outer"
+    )
+    functions = [line.function for line in tracebacks.root_cause(str(error)).stack]
+    assert functions.index("from_rank") < functions.index("_worker_loop") < functions.index("__getitem__")
+
+
+def test_a_syntax_error_has_its_line(tmp_path):
+    script = write_script(tmp_path, "def train(:\n")
+    found = fault(tmp_path, from_rank(lambda: runpy.run_path(str(script))))
+    assert found.place == "train.py:1 in <module>    def train(:"
+    assert "SyntaxError" in found.text
+
+
+def test_a_crash_lists_its_frames_the_other_way_round(tmp_path):
+    text = (
+        'Rank 0 crashed.\n\nThread (most recent call first):\n  File "b.py", line 2 in step\n  File "a.py", line 1 in f'
+    )
+    assert fault(tmp_path, WorkerError(text, 0)) == ("fault", "b.py:2 in step", "Rank 0 crashed.")
+
+
+@pytest.mark.parametrize(
+    ("files", "expected"),
+    [
+        ("train.py @accelerate/a.py @torch/b.py", "train.py:1 in f"),
+        ("@tool/a.py train.py <string> @monai/b.py", "train.py:1 in f"),
+        ("<string> stub @nnunet/run.py @nnunet/a.py @numpy/b.py", "a.py:1 in f (installed package nnunet)"),
+        ("stub @hydra/main.py @trainer/a.py @torch/b.py", "a.py:1 in f (installed package trainer)"),
+        ("@monai/__main__.py @fire/core.py @monai/a.py <string>", "a.py:1 in f (installed package monai)"),
+        ("@monai/__main__.py @fire/core.py <string> net.py @torch/b.py", "net.py:1 in f"),
+        ("<string> stub @fire/core.py @torch/b.py", ""),
+    ],
+)
+def test_which_line_is_shown(tmp_path, files, expected):
+    stub = write_script(tmp_path, "from a import main\nif __name__ == '__main__':\n    sys.exit(main())\n", "stub")
+    paths = files.replace("@", "/env/lib/python3/site-packages/").replace("stub", str(stub)).split()
+    assert messages.describe_stack([messages.Line(path, 1, "f") for path in paths]) == expected
+
+
+def test_a_warning_skips_installed_tools_and_evaluated_text():
+    tool = compile("eval('user_line()')", "/env/site-packages/tool/a.py", "eval")
+    assert "test_summary.py" in eval(tool, {"user_line": messages.user_line})
+
+
+@pytest.mark.parametrize(
+    ("has_cut", "faults", "expected"),
+    [
+        (False, [], "--steps 2 cut nothing"),
+        (True, [], ""),
+        (True, ["StopIteration"], "That StopIteration may come from --steps"),
+        (False, ["StopIteration"], ""),
+    ],
+)
+def test_what_is_said_of_steps(has_cut, faults, expected):
+    notes = findings.about_steps(2, has_cut, [findings.Finding("fault", "", text) for text in faults])
+    assert [each.text[: len(expected)] for each in notes] == [expected] * bool(expected)
+
+
+def test_a_scripts_own_address_is_never_used():
+    assert groups.on_loopback("tcp://node7:2345?rank=1") == "tcp://127.0.0.1:2345?rank=1"
+    assert [groups.on_loopback(each) for each in (None, "env://", "file:///a")] == [None, "env://", "file:///a"]
