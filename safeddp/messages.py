@@ -69,10 +69,15 @@ def is_library(frame: FrameType) -> bool:
     return _is_library(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
 
 
-def _index_to_show(stack: Sequence[tuple[str, str]]) -> int | None:
-    """Choose among modules and their files, innermost first.
+def is_library_file(filename: str) -> bool:
+    """The same from a path alone."""
+    return _is_library("", filename)
 
-    That is the user's innermost line. With none, it is the innermost of the installed package that is being run.
+
+def _index_to_show(stack: Sequence[tuple[str, str]]) -> int | None:
+    """Choose the frame to show from each one's module and file, innermost first.
+
+    It is the user's innermost, or else the innermost of the program being run, which is the outermost package.
     """
     for index, (module, filename) in enumerate(stack):
         if not _is_library(module, filename) and _installed_package(filename) is None:
@@ -102,11 +107,6 @@ def _calling_frame() -> tuple[FrameType, bool]:
         frames.append(frames[-1].f_back)
     index = _index_to_show([(each.f_globals.get("__name__", ""), each.f_code.co_filename) for each in frames])
     return frames[-1 if index is None else index], index is not None
-
-
-def user_frame() -> FrameType:
-    """Return the innermost frame of the user's code, or else of the installed program, or else the outermost frame."""
-    return _calling_frame()[0]
 
 
 def user_line() -> str:

@@ -51,7 +51,7 @@ def root_cause(text: str) -> Cause:
         root -= 1
     lines = [chain[root].message]
     if root < len(chain) - 1:
-        lines.append(f"That is the root cause of {chain[-1].message}")
+        lines = [f"Root cause: {chain[root].message}", f"Raised from it: {chain[-1].message}"]
     if root > 0:
-        lines.append(f"It was raised while handling {chain[0].message}")
+        lines.append(f"It came while handling {chain[0].message}")
     return Cause([line for each in reversed(chain[root:]) for line in each.stack], "\n".join(lines))

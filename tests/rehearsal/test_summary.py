@@ -38,7 +38,7 @@ def look_up():
 def test_the_root_cause_comes_first_with_its_own_line(tmp_path):
     found = fault(tmp_path, from_rank(lambda: wrapping(lambda: wrapping(look_up, "inner"), "outer\nmore")))
     assert found.text == (
-        "Rank 1 raised RuntimeError. KeyError: 'imgae'\nThat is the root cause of RuntimeError: outer\nmore"
+        "Rank 1 raised RuntimeError. Root cause: KeyError: 'imgae'\nRaised from it: RuntimeError: outer\nmore"
     )
     assert found.place.endswith('in look_up    return {}["imgae"]')
 
@@ -52,7 +52,7 @@ def test_an_exception_that_was_only_being_handled_is_not_blamed(tmp_path):
 
     found = fault(tmp_path, from_rank(fall_back))
     assert found.text.startswith("Rank 1 raised ValueError. ValueError: invalid literal")
-    assert found.text.endswith("It was raised while handling KeyError: 'imgae'")
+    assert found.text.endswith("It came while handling KeyError: 'imgae'")
     assert found.place.endswith('int("one")')
 
 
@@ -69,9 +69,7 @@ def test_the_root_cause_in_a_loader_worker(tmp_path):
     loader = torch.utils.data.DataLoader(Cases(), num_workers=1, multiprocessing_context="fork")
     error = from_rank(lambda: wrapping(lambda: list(loader), "outer"))
     found = fault(tmp_path, error)
-    assert found.text.endswith(
-        "2 elements cannot be converted to Scalar\nThat is the root cause of RuntimeError: outer"
-    )
+    assert found.text.endswith("2 elements cannot be converted to Scalar\nRaised from it: RuntimeError: outer")
     functions = [line.function for line in tracebacks.root_cause(str(error)).stack]
     assert functions.index("from_rank") < functions.index("_worker_loop") < functions.index("__getitem__")
 
