@@ -1,43 +1,82 @@
-"""Replacing a file so that it is whole at every moment."""
+"""Replacing a file so that it is whole at every moment, and has the permissions that it had."""
 
 import contextlib
-import fcntl
+import errno
 import os
 import secrets
+import stat
+import zlib
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from safeddp.errors import CheckpointError
 
 _SUFFIX = ".safeddp-tmp"
+_ACL = "system.posix_acl_access"
+ABANDONED_SECONDS = 600
 
 
-def _remove_strays(path: Path) -> None:
-    """Remove what killed saves left in the folder. A save that is still running holds a lock on its file."""
-    for stray in path.parent.glob(f".*{_SUFFIX}"):
-        with contextlib.suppress(OSError), open(stray, "r+b") as file:
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                continue
-            except OSError:  # no locks on this file system, so only this file's own are surely not in use
-                if not stray.name.startswith(f".{path.name}."):
-                    continue
-            stray.unlink()
-
-
-def _replace(path: Path, content: Any) -> None:
-    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}{_SUFFIX}")
+def _pid_namespace() -> str:
+    """Return a name that processes share only if they can see each other's ids."""
     try:
-        with open(temporary, "xb") as file:
-            with contextlib.suppress(OSError):
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        identity = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
+    except OSError:
+        return secrets.token_hex(4)
+    return f"{zlib.crc32(identity.encode()):08x}"
+
+
+def _has_ended(pid: int) -> bool:
+    with contextlib.suppress(PermissionError, OverflowError):
+        try:
+            os.kill(pid, 0)
+        except ProcessLookupError:
+            return True
+    return False
+
+
+def _remove_leftovers(folder: Path, namespace: str, now: float) -> None:
+    """Remove what killed saves left. Locks cannot tell which those are: on Lustre and GPFS they may end at the node."""
+    for leftover in folder.glob(f".*{_SUFFIX}"):
+        pid = leftover.name.removeprefix(f".{namespace}-").partition("-")[0]
+        with contextlib.suppress(OSError):
+            if (pid.isdecimal() and _has_ended(int(pid))) or now - leftover.lstat().st_mtime > ABANDONED_SECONDS:
+                leftover.unlink()
+
+
+def _copy_permissions(path: Path, old: os.stat_result, descriptor: int) -> None:
+    """Give the new file the old one's owner, group, ACL and mode. What cannot be kept leaves it narrower."""
+    for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
+        with contextlib.suppress(OSError):
+            os.fchown(descriptor, owner, group)
+    mode, kept = old.st_mode & 0o777, os.fstat(descriptor).st_gid == old.st_gid
+    if hasattr(os, "getxattr"):
+        with contextlib.suppress(OSError):
+            os.removexattr(descriptor, _ACL)  # the folder's default
+        try:
+            if kept:
+                os.setxattr(descriptor, _ACL, os.getxattr(path, _ACL))
+        except OSError as error:
+            kept = error.errno in (errno.ENODATA, errno.ENOTSUP)  # there is none
+    if not kept:  # the group's bits would now be for other people, so it gets only what everyone had
+        mode &= 0o707 | (mode & 0o007) << 3
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        os.fchmod(descriptor, mode)
+
+
+def _replace(path: Path, old: os.stat_result | None, content: object) -> None:
+    namespace = _pid_namespace()
+    temporary = path.with_name(f".{namespace}-{os.getpid()}-{secrets.token_hex(4)}{_SUFFIX}")
+    mode = 0o666 if old is None else old.st_mode & 0o600
+    try:
+        with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
+            _remove_leftovers(path.parent, namespace, os.fstat(file.fileno()).st_mtime)  # the file server's clock
+            if old is not None:
+                _copy_permissions(path, old, file.fileno())
             torch.save(content, file)
             file.flush()
             os.fsync(file.fileno())
-            os.replace(temporary, path)
+        os.replace(temporary, path)
     finally:
         with contextlib.suppress(OSError):
             temporary.unlink()
@@ -49,15 +88,26 @@ def _replace(path: Path, content: Any) -> None:
             os.close(folder)
 
 
-def write(path: Path, content: Any) -> None:
-    path = path.resolve()  # replace what a link points to, not the link
+def write(path: Path, content: object) -> None:
+    outcome = ", and is as it was"
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        _remove_strays(path)
-        _replace(path, content)
+        old = path.stat() if path.exists() else None
+        real = path.resolve()  # replace what a link points to, not the link
+        if old is not None and not (stat.S_ISREG(old.st_mode) and real.exists()):  # a pipe, a device or a memfd
+            outcome = ""
+            with open(path, "wb") as file:
+                torch.save(content, file)
+            return
+        if old is not None and not os.access(real, os.W_OK):  # a rename would ignore that it is write-protected
+            os.close(os.open(real, os.O_WRONLY))  # raises with the reason
+        real.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            _replace(real, old, content)
+        except FileNotFoundError:  # this job was suspended for so long that another took its file for a leftover
+            _replace(real, old, content)
     except (OSError, RuntimeError) as error:
         cause: BaseException = error
         while not isinstance(cause, OSError) and cause.__context__ is not None:  # torch buries it under its own
             cause = cause.__context__
         reason = getattr(cause, "strerror", None) or error
-        raise CheckpointError(f"{path} cannot be written, and is as it was: {reason}") from error
+        raise CheckpointError(f"{path} cannot be written{outcome}: {reason}") from error

@@ -1,12 +1,14 @@
 import enum
-import fcntl
+import io
 import multiprocessing
 import os
 import random
 import resource
+import struct
 import tempfile
 import time
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -39,10 +41,106 @@ def test_sigkill_at_any_moment_leaves_a_whole_file_and_the_next_save_tidies_up(t
         assert (content["weights"] == content["step"]).all()
         strays += len(list(tmp_path.iterdir())) - 1
     assert strays > 0
-    with open(tmp_path / ".other.pt.0.safeddp-tmp", "w") as running:
-        fcntl.flock(running, fcntl.LOCK_EX)
-        safeddp.save_checkpoint(tmp_path / "best.pt", {})
-    assert sorted(path.name for path in tmp_path.iterdir()) == [".other.pt.0.safeddp-tmp", "best.pt", "last.pt"]
+    safeddp.save_checkpoint(tmp_path / "best.pt", {})
+    assert sorted(os.listdir(tmp_path)) == ["best.pt", "last.pt"]
+
+
+def test_another_nodes_temporary_file_is_removed_only_once_it_is_old(tmp_path):
+    running, killed = (tmp_path / f".00000000-{2**22 + 1}-{name}.safeddp-tmp" for name in "ab")  # no such process here
+    running.touch()
+    killed.touch()
+    os.utime(killed, (0, time.time() - 700))
+    safeddp.save_checkpoint(tmp_path / "last.pt", {})
+    assert sorted(os.listdir(tmp_path)) == [running.name, "last.pt"]
+
+
+def while_saving(monkeypatch, action):
+    """Have `action` run once, in the middle of the next save. Return a list that gets its result."""
+    results, original = [], torch.save
+
+    def save(*args):
+        monkeypatch.setattr(torch, "save", original)
+        results.append(action())
+        original(*args)
+
+    monkeypatch.setattr(torch, "save", save)
+    return results
+
+
+@pytest.mark.parametrize("other", ["last.pt", "other.pt"])
+def test_another_jobs_save_leaves_a_running_one_alone(tmp_path, monkeypatch, other):
+    def other_job():
+        saver = FORK.Process(target=safeddp.save_checkpoint, args=(tmp_path / other, {"job": 2}))
+        saver.start()
+        saver.join()
+        return saver.exitcode, len(list(tmp_path.glob(".*")))
+
+    results = while_saving(monkeypatch, other_job)
+    safeddp.save_checkpoint(tmp_path / "last.pt", {"job": 1})
+    assert (results, torch.load(tmp_path / "last.pt")) == ([(0, 1)], {"job": 1, "__safeddp__": {"version": 1}})
+
+
+def test_a_save_whose_temporary_file_was_removed_starts_again(tmp_path, monkeypatch):
+    while_saving(monkeypatch, lambda: next(tmp_path.iterdir()).unlink())
+    safeddp.save_checkpoint(tmp_path / "last.pt", {"epoch": 1})
+    assert safeddp.load_checkpoint(tmp_path / "last.pt") == {"epoch": 1}
+
+
+def permissions(path):
+    acl = [os.getxattr(path, name) for name in os.listxattr(path) if "acl" in name]
+    return path.stat().st_mode, path.stat().st_uid, path.stat().st_gid, acl
+
+
+@pytest.mark.parametrize("mode", [0o600, 0o640, 0o666, "acl"])
+def test_permissions_stay_as_with_torch_save_also_while_writing(tmp_path, monkeypatch, mode):
+    path = tmp_path / "last.pt"
+    path.touch()
+    if os.getuid() == 0:
+        os.chown(path, 1234, 2345)
+    if mode == "acl":  # one more user may read, and the group may not, although the mode shows it so
+        rows = [(1, 6, -1), (2, 4, 4321), (4, 0, -1), (16, 4, -1), (32, 0, -1)]
+        acl = struct.pack("<I", 2) + b"".join(struct.pack("<HHi", *row) for row in rows)
+        if failure(os.setxattr, path, "system.posix_acl_access", acl) != "no error":
+            pytest.skip("needs a file system with ACLs")
+    else:
+        path.chmod(mode)
+    torch.save({}, path)
+    stock = permissions(path)
+    during = while_saving(monkeypatch, lambda: permissions(next(tmp_path.glob(".*"))))
+    safeddp.save_checkpoint(path, {})
+    assert [*during, permissions(path)] == [stock, stock]
+
+
+def test_a_group_that_cannot_be_kept_gets_no_access(tmp_path, monkeypatch):
+    (tmp_path / "last.pt").touch(0o640)
+    if failure(os.chown, tmp_path / "last.pt", -1, 2345) != "no error":
+        pytest.skip("needs root")
+    monkeypatch.setattr(os, "fchown", mock.Mock(side_effect=PermissionError))
+    safeddp.save_checkpoint(tmp_path / "last.pt", {})
+    assert (tmp_path / "last.pt").stat().st_mode & 0o777 == 0o600
+
+
+def test_a_pipe_and_a_descriptor_are_written_through(tmp_path):
+    os.mkfifo(tmp_path / "pipe")
+    with open(os.open(tmp_path / "pipe", os.O_RDONLY | os.O_NONBLOCK), "rb") as pipe, tempfile.TemporaryFile() as file:
+        for path, reader in ((tmp_path / "pipe", pipe), (f"/proc/self/fd/{file.fileno()}", file)):
+            safeddp.save_checkpoint(path, {"epoch": 1})
+            assert torch.load(io.BytesIO(reader.read()))["epoch"] == 1
+    assert (tmp_path / "pipe").is_fifo()
+
+
+def test_the_longest_name_works_and_a_folder_is_refused(tmp_path):
+    path = tmp_path / ("n" * os.pathconf(tmp_path, "PC_NAME_MAX"))
+    safeddp.save_checkpoint(path, {"epoch": 1})
+    assert safeddp.load_checkpoint(path) == {"epoch": 1}
+    assert "Is a directory" in failure(safeddp.save_checkpoint, tmp_path, {})
+
+
+def test_a_write_protected_file_is_refused_as_by_torch_save():
+    with tempfile.TemporaryDirectory() as folder, FORK.Pool(1) as pool:
+        os.chmod(folder, 0o777)
+        Path(folder, "last.pt").touch(0o444)
+        assert pool.apply_async(save_under, (None, Path(folder, "last.pt"))).get(30).endswith("Permission denied")
 
 
 def save_under(limit, path):
