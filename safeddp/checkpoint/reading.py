@@ -7,13 +7,15 @@ import pickletools
 import re
 import struct
 import zipfile
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from safeddp.checkpoint.allowed import plain_data_allowed
+from safeddp.checkpoint.unpickler import REFUSAL, plain_data_allowed
 from safeddp.errors import CheckpointError
+from safeddp.messages import warn
 
 TRUNCATED = "is truncated: its download or its writing did not finish. Get it again."
 _LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
@@ -73,15 +75,33 @@ def _read_safetensors(path: Path, mapped: bool) -> dict[str, torch.Tensor]:
     return tensors if mapped else {name: tensor.clone() for name, tensor in tensors.items()}
 
 
+def _can_be_mapped(path: Path) -> bool:
+    """Tell whether the tensors lie in a zip file as torch writes them. torch would map compressed bytes too."""
+    try:
+        with open(path, "rb") as file, zipfile.ZipFile(file) as archive:
+            for record in archive.infolist():
+                file.seek(record.header_offset + 26)  # the lengths of the name and the padding, which end the header
+                start = record.header_offset + 30 + sum(struct.unpack("<HH", file.read(4)))
+                if record.compress_type != zipfile.ZIP_STORED or (record.file_size and start % 64):
+                    return False
+    except (zipfile.BadZipFile, struct.error):  # torch's own reader decides whether it is damaged
+        return False
+    return True
+
+
 def _read_torch(path: Path, trust: bool, mapped: bool) -> Any:
     def load() -> Any:
         # Only a path can be mapped, and torch takes a path that ends in .safetensors for such a file.
-        if mapped and path.suffix != ".safetensors":
+        if mapped and path.suffix != ".safetensors" and _can_be_mapped(path):
             return torch.load(path, map_location="cpu", weights_only=not trust, mmap=True)
         with open(path, "rb") as file:
             return torch.load(file, map_location="cpu", weights_only=not trust, mmap=False)
 
-    with plain_data_allowed():
+    with ExitStack() as stack:
+        try:
+            stack.enter_context(plain_data_allowed())
+        except AttributeError as moved:
+            warn(f"Only torch's own list of classes loads, because this version has moved a part of it: {moved}")
         try:
             return load()
         except Exception as error:
@@ -92,7 +112,7 @@ def _read_torch(path: Path, trust: bool, mapped: bool) -> Any:
 
 
 def _refused_class(error: Exception) -> str | None:
-    found = re.search(r"GLOBAL (\S+)|but got <class '(\S+)'>", str(error))
+    found = re.search(r"GLOBAL (\S+)|but got <(?:class|enum) '(\S+)'>", str(error))
     return found and (found[1] or found[2])
 
 
@@ -120,6 +140,8 @@ def read(path: Path, *, trust: bool = False, mapped: bool = False) -> Any:
             problem = TRUNCATED
         elif "TorchScript" in str(error):
             problem = "is a TorchScript model. If you trust it, use the state_dict() of torch.jit.load(path)."
+        elif unsafe := re.search(f"{REFUSAL}(.*)", str(error)):
+            problem = f"holds {unsafe[1]} Loading that could run code. If you trust the file, pass trust=True."
         elif refused or "Weights only load failed" in str(error):
             problem = (
                 f"holds a {refused or 'pickle that only the full unpickler reads'}, and loading that could run code. "

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 
 from safeddp import limits, patches, protections, ranks
-from safeddp.checkpoint.allowed import plain_data_allowed
+from safeddp.checkpoint.unpickler import plain_data_allowed
 from safeddp.checkpoint.weights import empty_loads_warn
 from safeddp.data import passes
 from safeddp.data.failures import quick_loader_shutdown
