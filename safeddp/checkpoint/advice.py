@@ -2,16 +2,16 @@
 
 from collections.abc import Mapping
 
-from torch import Tensor
-
 from safeddp.checkpoint import keys
 
 
-def explain(left: list[str], weights: Mapping[str, Tensor], wanted: Mapping[str, keys.Shape], spare: list[str]) -> str:
+def explain(left: list[str], weights: Mapping[str, object], wanted: Mapping[str, keys.Shape], spare: list[str]) -> str:
     lines, renames = [], {}
     for name in left[:8]:
         if name in weights:
-            lines.append(f"  {name}: {list(weights[name].shape)} in the file, {list(wanted[name] or ())} in the model")
+            shape = keys.shape_of(weights[name])
+            found = f"a {type(weights[name]).__name__}" if shape is None else list(shape)
+            lines.append(f"  {name}: {found} in the file, {list(wanted[name] or ())} in the model")
         elif near := keys.nearest(name, spare):
             lines.append(f"  {name}: not in the file, whose nearest is {near}")
             renames.update(keys.renaming(near, name))
@@ -31,4 +31,5 @@ def patterns_for(left: list[str], loaded: list[str]) -> list[str]:
         next(stem for cut in range(name.count("."), -1, -1) if (stem := name.rsplit(".", cut)[0]) not in taken)
         for name in left
     )
-    return list(dict.fromkeys(stem if stem in left else f"{stem}.*" for stem in stems))
+    whole = set(left)
+    return list(dict.fromkeys(stem if stem in whole else f"{stem}.*" for stem in stems))

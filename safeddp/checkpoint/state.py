@@ -3,23 +3,25 @@
 import os
 import random
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import nn
 
 from safeddp import ranks
-from safeddp.checkpoint import swinunetr
+from safeddp.checkpoint import limits, pending, sharding, swinunetr
+from safeddp.checkpoint.choosing import some_keys
 from safeddp.checkpoint.reading import as_path, read
-from safeddp.checkpoint.values import plain_state, storable
+from safeddp.checkpoint.values import metadata_of, plain_state, storable
 from safeddp.checkpoint.writing import write
 from safeddp.errors import CheckpointError
-from safeddp.messages import some
+from safeddp.messages import by_rank
 from safeddp.model.prepared import unwrap
 
+T = TypeVar("T")
 OWN_ENTRY = "__safeddp__"
 FORMAT_VERSION = 1
 
@@ -49,24 +51,78 @@ def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any], *, c
     """Have rank 0 write `state` as one ordinary torch file, atomically. Other ranks return at once.
 
     `state` maps names to values or to objects that have `state_dict()`. With `collective=True` every rank must call,
-    the file also holds each rank's random state, and a failure raises on all of them.
+    the file also holds each rank's random state, and a failure raises on all of them. Sharded models and
+    optimizers need that, and are saved whole.
     """
     file = as_path(path)
     if not isinstance(state, Mapping) or OWN_ENTRY in state:
         raise CheckpointError(
             f"state must map names other than {OWN_ENTRY!r} to values, as in {{'model': model, 'epoch': 3}}."
         )
-    own: dict[str, Any] = {"version": FORMAT_VERSION}
+    if collective:
+        _save_collectively(file, state)
+        return
+    with pending.saving(file):
+        if ranks.context().is_main:
+            write(file, storable({**state, OWN_ENTRY: {"version": FORMAT_VERSION}}, "state", _gather_alone))
+
+
+def _gather_alone(shard: Any, where: str) -> object:
+    if ranks.context().world_size > 1:
+        raise CheckpointError(
+            f"{where} is {sharding.describe(shard)}, of which rank 0 holds only a part. Call "
+            "save_checkpoint(..., collective=True) on every rank, which saves the whole."
+        )
+    return storable(sharding.gather(shard), where, _gather_alone)
+
+
+def _save_collectively(file: Path, state: Mapping[str, Any]) -> None:
+    content: dict[Any, Any] = {}
+    shards: dict[str, Any] = {}  # by their places in the state
+    is_main = ranks.context().is_main
+
+    def on_all(compute: Callable[[], T]) -> list[T]:
+        return ranks.exchange(compute, "save_checkpoint()", CheckpointError)
+
+    def convert(names: Iterable[Any]) -> list[Any]:
+        """Put these entries into `content`, with their shards as they are. Return the names of those that have any."""
+        sharded = []
+        for name in names:
+            known, key = len(shards), storable(name, "a key of state", _gather_alone)
+            content[key] = storable(state[name], f"state[{name!r}]", lambda each, at: shards.setdefault(at, each))
+            sharded += [key] * (len(shards) > known)
+        return sharded
+
+    def list_shards(names: list[Any]) -> dict[str, str]:
+        if not is_main:  # whose other entries do not count, and may be anything
+            convert([name for name in state if name in names])
+        return {where: sharding.describe(shard) for where, shard in shards.items()}
+
+    # The random state comes first, in case a state_dict() draws from it.
+    found = on_all(lambda: (_random_state(), convert(state) if is_main else []))
+    own = {"version": FORMAT_VERSION, "random": [random_state for random_state, _ in found]}
+    wholes = {}
+    if sharded := found[0][1]:
+        _require_same_shards(on_all(lambda: list_shards(sharded)))
+        own["sharded"] = sharded
+        wholes = {id(shards[where]): sharding.gather(shards[where]) for where in sorted(shards)}
 
     def save() -> None:
-        if ranks.context().is_main:
-            write(file, storable({**state, OWN_ENTRY: own}, "state"))
+        if is_main:
+            whole = {**content, OWN_ENTRY: own}
+            write(file, storable(whole, "state", lambda shard, at: storable(wholes[id(shard)], at, _gather_alone)))
 
-    if collective:
-        own["random"] = ranks.exchange(_random_state, "save_checkpoint()", CheckpointError)
-        ranks.exchange(save, "save_checkpoint()", CheckpointError)
-    else:
-        save()
+    on_all(save)
+
+
+def _require_same_shards(shards: list[dict[str, str]]) -> None:
+    for where in sorted({where for each in shards for where in each}):
+        kinds = [each.get(where, "absent or not sharded") for each in shards]
+        if len(set(kinds)) > 1:
+            raise CheckpointError(
+                f"The ranks differ in {where}.\n{by_rank(enumerate(kinds))}\nGive every rank the same sharded objects. "
+                "Where ranks hold different layers, as in a pipeline, use torch.distributed.checkpoint."
+            )
 
 
 def load_checkpoint(
@@ -75,15 +131,23 @@ def load_checkpoint(
     """Collective. Return the file's content on the CPU, the same on every rank. Only rank 0 needs to see the file.
 
     `into` maps names in the file to the objects to restore. If one of them is a `train_loader`, the random state is
-    restored too. No code from the file runs unless `trust=True`. `collective=False` is for one rank alone.
+    restored too. No code from the file runs unless `trust=True`. `collective=False` is for one rank alone,
+    which first waits for rank 0 to write the file, if it has called `save_checkpoint` for it.
     """
     file = as_path(path)
     if not collective:
+        pending.wait_for_save(file)
         return _restore(file, read(file, trust=trust), into or {})
-    reads = ranks.world()[0] == 0
-    content: Any = ranks.exchange(
-        lambda: read(file, trust=trust) if reads else None, "load_checkpoint()", CheckpointError
-    )[0]
+
+    def read_for_all() -> object:
+        if ranks.world()[0] != 0:
+            return None
+        content = read(file, trust=trust)
+        if ranks.world()[1] > 1:
+            sharding.require_whole(content, str(file))
+        return content
+
+    content: Any = ranks.exchange(read_for_all, "load_checkpoint()", CheckpointError)[0]
 
     def restore() -> None:
         _restore(file, content, into or {})
@@ -93,9 +157,12 @@ def load_checkpoint(
 
 
 def _restore_model(model: nn.Module, saved: Any, ours: bool) -> None:
-    names = plain_state(model)[1]
-    state: Any = OrderedDict((names.get(key, key), value) for key, value in saved.items())
-    state._metadata = {names.get(key, key): value for key, value in getattr(saved, "_metadata", {}).items()}
+    current, names = plain_state(model)
+    for key, value in current.items():
+        sharding.require_supported(value, f"The model's {key}")
+    fitted = sharding.shard_like(saved, current) if any(map(sharding.is_dtensor, limits.leaves(current))) else saved
+    state: Any = OrderedDict((names.get(key, key), value) for key, value in fitted.items())
+    state._metadata = {names.get(key, key): value for key, value in metadata_of(saved).items()}
     unwrap(model).load_state_dict(state)
     for path, layer in swinunetr.changed_layers(unwrap(model)).items():
         swinunetr.follow_record(layer, state, path, ours)
@@ -105,18 +172,28 @@ def _restore(file: Path, content: Any, into: Mapping[str, Any]) -> dict[str, Any
     if not isinstance(content, dict):
         raise CheckpointError(f"{file} holds a {type(content).__name__}, not a dict of named entries.")
     own = content.pop(OWN_ENTRY, {})
+    if not isinstance(own, dict) or not isinstance(own.get("version", 1), int):
+        raise CheckpointError(f"{file} is damaged: its entry {OWN_ENTRY!r} is not as save_checkpoint writes it.")
     if own.get("version", 1) > FORMAT_VERSION:
         raise CheckpointError(f"{file} has format {own['version']}, which needs a newer safeddp. Upgrade it.")
+    if own:  # safeddp 0.1.0 saved rank 0's shards
+        sharding.require_whole(content, str(file))
     into = {name: target for name, target in into.items() if target is not None}  # such as a scaler that is not used
     for name, target in into.items():
         if name not in content:
-            raise CheckpointError(f"{file} has no entry {name!r}. It has: {some([repr(key) for key in content])}.")
+            raise CheckpointError(f"{file} has no entry {name!r}. It has: {some_keys(content)}.")
         if not hasattr(target, "load_state_dict"):
             raise CheckpointError(f"into[{name!r}] has no load_state_dict(). Take that value from the returned dict.")
+        sharding.require_supported(target, f"into[{name!r}]")
+        limits.require_bounded(content[name], f"{name!r} in {file}")
     for name, target in into.items():
         try:
             if isinstance(target, nn.Module):
                 _restore_model(target, content[name], ours=bool(own))
+            elif isinstance(target, torch.optim.Optimizer):
+                target.load_state_dict(sharding.optimizer_state(content[name], target))
+            elif name in own.get("sharded", ()) and hasattr(target, "state_dict"):
+                target.load_state_dict(sharding.shard_like(content[name], target.state_dict()))
             else:
                 target.load_state_dict(content[name])
         except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from safeddp.checkpoint.values import metadata_of
 from safeddp.model.mixins import Mixin, mix_into
 
 
@@ -41,9 +42,11 @@ LAYOUTS = (
 )
 
 
-def layout_of(names: Collection[str], wanted: Collection[str]) -> Layout | None:
-    if not any("swinViT.layers1." in name for name in wanted):
-        return None
+def has_encoder(names: Collection[str]) -> bool:
+    return any("swinViT.layers1." in name for name in names)
+
+
+def layout_of(names: Collection[str]) -> Layout | None:
     return next((layout for layout in LAYOUTS if any(name.endswith(layout.telltale) for name in names)), None)
 
 
@@ -86,6 +89,6 @@ def set_legacy(layer: nn.Module, on: bool) -> None:
 
 def follow_record(layer: nn.Module, state: Any, path: str, ours: bool) -> None:
     """Make `layer` merge as the one at `path` in `state` did. Only in our own files does no record mean the new way."""
-    record = getattr(state, "_metadata", {}).get(path)
+    record = metadata_of(state).get(path)
     if isinstance(record, Mapping) and (ours or record.get(_RECORD)):
         set_legacy(layer, bool(record.get(_RECORD)))

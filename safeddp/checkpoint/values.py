@@ -3,7 +3,7 @@
 import argparse
 import enum
 from collections import Counter, OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import PurePath
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
+from safeddp.checkpoint import sharding
+from safeddp.checkpoint.limits import MAX_DEPTH
 from safeddp.errors import CheckpointError
 from safeddp.model.prepared import unwrap
 
@@ -20,6 +22,12 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.d
 def _needs_other_opcodes(value: Any) -> bool:
     """Tell whether pickle writes this atom in a way that `weights_only` loading refuses."""
     return (type(value) is bytes and not value) or (type(value) is int and value.bit_length() > 2000)
+
+
+def metadata_of(state: object) -> Mapping[str, Any]:
+    """Return a state dict's records of its layers, such as their versions."""
+    metadata = getattr(state, "_metadata", None)
+    return metadata if isinstance(metadata, Mapping) else {}
 
 
 def plain_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, str]]:
@@ -43,38 +51,61 @@ def plain_state(model: nn.Module) -> tuple[dict[str, Any], dict[str, str]]:
     return result, {plain(key): key for key in (*getattr(state, "_metadata", ()), *state)}
 
 
-def storable(value: Any, where: str) -> Any:
-    """Return `value` as plain data on the CPU. `where` names it in the error, if it has no such form."""
-    if type(value) in _ATOMS and not _needs_other_opcodes(value):
-        return value
+def storable(state: object, where: str, on_shard: Callable[[Any, str], object]) -> Any:
+    """Return `state` as plain data on the CPU. `where` names it in the error, if it has no such form.
+
+    What the ranks hold in parts is replaced by `on_shard(value, where)`. Shared containers stay shared, as in a pickle.
+    """
+    done: dict[int, tuple[object, object]] = {}  # by id: the result, and the value to keep it alive
+    open_places: dict[int, str] = {}
+
+    def convert(value: Any, where: str) -> Any:
+        if type(value) in _ATOMS and not _needs_other_opcodes(value):
+            return value
+        if id(value) in open_places:
+            raise CheckpointError(f"{where} is {open_places[id(value)]}, which thus contains itself. Leave it out.")
+        if len(open_places) > MAX_DEPTH:
+            raise CheckpointError(f"{where:.100}... is nested more than {MAX_DEPTH} deep. Save it in a flatter form.")
+        if id(value) not in done:
+            sharding.require_supported(value, where)
+            open_places[id(value)] = where
+            result = on_shard(value, where) if sharding.is_shard(value) else _plain_form(value, where, convert)
+            del open_places[id(value)]
+            done[id(value)] = result, value
+        return done[id(value)][0]
+
+    return convert(state, where)
+
+
+def _plain_form(value: Any, where: str, convert: Callable[[Any, str], Any]) -> Any:
     if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
         return (
             value.as_subclass(torch.Tensor).detach().cpu() if type(value) is not torch.Tensor else value.detach().cpu()
         )
     if isinstance(value, nn.Module):
-        return storable(plain_state(value)[0], where)
+        return convert(plain_state(value)[0], where)
     if callable(getattr(value, "state_dict", None)) and not isinstance(value, type):
-        return storable(value.state_dict(), where)
+        return convert(value.state_dict(), where)
     if isinstance(value, enum.Enum):
-        return storable(value.value, where)
+        return convert(value.value, where)
     if isinstance(value, np.generic) and type(value.item()) in _ATOMS:
-        return storable(value.item(), where)
+        return convert(value.item(), where)
     if isinstance(value, np.ndarray) and value.dtype.kind in "biufc":
         return torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
     if isinstance(value, PurePath):
         return str(value)
     if isinstance(value, argparse.Namespace):
-        return storable(vars(value), where)
+        return convert(vars(value), where)
     if isinstance(value, Mapping):
-        items = {storable(key, f"a key of {where}"): storable(each, f"{where}[{key!r}]") for key, each in value.items()}
+        items = {convert(key, f"a key of {where}"): convert(each, f"{where}[{key!r}]") for key, each in value.items()}
         kind: Any = type(value) if type(value) in (OrderedDict, Counter) else dict
         result = kind(items)
         if kind is OrderedDict and hasattr(value, "_metadata"):  # the layers' versions, which loading consults
-            result._metadata = storable(value._metadata, where)
+            result._metadata = convert(value._metadata, where)
         return result
     for kind in (list, tuple, set):
         if isinstance(value, kind):
-            return kind(storable(each, f"{where}[{index}]") for index, each in enumerate(value))
+            return kind(convert(each, f"{where}[{index}]") for index, each in enumerate(value))
     raise CheckpointError(
         f"{where} is a {type(value).__module__}.{type(value).__qualname__}, which could not be read back without "
         "running code. Store numbers, strings, tensors, containers of those, or an object that has state_dict()."

@@ -1,6 +1,8 @@
 """`load_weights`: filling a model from the files that people have, or failing with the reason."""
 
+import copy
 import os
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
@@ -10,20 +12,22 @@ from typing import Any
 from torch import Tensor, nn
 
 from safeddp import patches, ranks
-from safeddp.checkpoint import keys, swinunetr
+from safeddp.checkpoint import keys, limits, pending, sharding, swinunetr
 from safeddp.checkpoint.advice import explain, patterns_for
-from safeddp.checkpoint.choosing import Candidate, Rename, choose, entries
+from safeddp.checkpoint.choosing import Candidate, Rename, choose, entries, may_be_state
 from safeddp.checkpoint.reading import as_path, read
 from safeddp.checkpoint.state import OWN_ENTRY
+from safeddp.checkpoint.values import metadata_of
 from safeddp.errors import CheckpointError
 from safeddp.messages import some, warn
-from safeddp.model.plain import require_module
+from safeddp.model.plain import require_module, to_tensor
 from safeddp.model.prepared import unwrap
+from safeddp.nests import map_tensors
 
 
 @dataclass(frozen=True)
 class LoadReport:
-    """Names of tensors: `loaded`, `missing` from the file, `unexpected` by the model, and `mismatched` in shape."""
+    """State dict keys: `loaded`, `missing` from the file, `unexpected` by the model, and `mismatched` in shape."""
 
     loaded: list[str]
     missing: list[str]
@@ -31,17 +35,82 @@ class LoadReport:
     mismatched: list[str]
 
 
-def _report(chosen: Candidate, targets: Mapping[str, Tensor], wanted: Mapping[str, keys.Shape]) -> LoadReport:
+def _is_other_state(name: str, value: object) -> bool:
+    """Tell whether a layer takes this entry in its own way, so that any value may fit."""
+    return keys.is_extra_state(name) or not isinstance(value, Tensor)
+
+
+def _report(chosen: Candidate, targets: Mapping[str, Any], wanted: Mapping[str, keys.Shape]) -> LoadReport:
     weights, used = chosen.weights(), {chosen.originals[name] for name in chosen.reading.sources.values()}
-    fitting = [name for name in targets if name in weights and keys.fits(tuple(weights[name].shape), wanted[name])]
-    filled = {id(targets[name]) for name in fitting}  # a tied tensor is filled through any one of its names
-    left = [name for name in targets if id(targets[name]) not in filled]
+    fitting = [name for name in targets if name in weights and keys.fits(keys.shape_of(weights[name]), wanted[name])]
+    # A tied tensor is filled through any one of its names.
+    identity = {name: name if _is_other_state(name, each) else id(each) for name, each in targets.items()}
+    filled = {identity[name] for name in fitting}
+    left = [name for name in targets if identity[name] not in filled]
+    state = [name for name, each in chosen.entry.items() if isinstance(name, str) and may_be_state(name, each)]
     return LoadReport(
-        loaded=[name for name in targets if id(targets[name]) in filled],
+        loaded=[name for name in targets if identity[name] in filled],
         missing=[name for name in left if name not in weights],
-        unexpected=[name for name, value in chosen.entry.items() if isinstance(value, Tensor) and name not in used],
+        unexpected=[name for name in state if name not in used],
         mismatched=[name for name in left if name in weights],
     )
+
+
+def _dead_cross_attention(model: nn.Module) -> tuple[str, ...]:
+    """Return the prefixes of the tensors that MONAI's TransformerBlock builds and never uses."""
+    return tuple(
+        f"{path}.{part}.".lstrip(".")
+        for path, layer in model.named_modules(remove_duplicate=False)
+        if getattr(layer, "with_cross_attention", None) is not None and not layer.with_cross_attention
+        if getattr(layer.forward, "__qualname__", "") == "TransformerBlock.forward"
+        if layer.forward.__module__.startswith("monai.")
+        for part in ("norm_cross_attn", "cross_attn")
+    )
+
+
+def _versions(chosen: Candidate) -> dict[str, dict[str, int]]:
+    """Return the layers' versions that the file records, by the model's paths. Some layers read their state by them."""
+    recorded, versions = metadata_of(chosen.entry), {}
+    for target, source in chosen.reading.sources.items():
+        ours, theirs = target.split("."), chosen.originals[source].split(".")
+        while ours and theirs and ours.pop() == theirs.pop():
+            record = recorded.get(".".join(theirs))
+            if isinstance(record, Mapping) and isinstance(record.get("version"), int):
+                versions[".".join(ours)] = {"version": record["version"]}
+    return versions
+
+
+def _fill(model: nn.Module, chosen: Candidate, loaded: list[str], targets: Mapping[str, Any], origin: str) -> None:
+    weights = chosen.weights()
+    state: Any = OrderedDict((name, weights[name]) for name in loaded if name in weights)
+    state._metadata = _versions(chosen)
+    others = {name for name in state if _is_other_state(name, targets[name])}
+    for name, value in state.items():
+        if name in others:
+            limits.require_bounded(value, f"{name!r} in {origin}")
+            value = map_tensors(lambda each: each.detach().clone(), value)  # a layer keeps it, and the file is mapped
+        else:
+            if not sharding.is_dtensor(targets[name]):
+                sharding.require_whole(value, origin)
+            value = to_tensor(value)
+        state[name] = sharding.shard_like(value, targets[name])
+    if not others:
+        model.load_state_dict(state, strict=False)
+        return
+    before = model.state_dict()  # a layer may reject its extra state when other layers are filled already
+    for name, value in before.items():
+        if isinstance(value, Tensor) and not nn.parameter.is_lazy(value):
+            before[name] = value.clone() if name in others or sharding.is_dtensor(value) else value.to("cpu", copy=True)
+        elif type(value) in (dict, list):
+            before[name] = copy.copy(value)
+    try:
+        model.load_state_dict(state, strict=False)
+    except Exception as error:
+        model.load_state_dict(before, strict=False)
+        raise CheckpointError(
+            f"The model rejects the state in {origin}: {type(error).__name__}: {error}\nTo do without "
+            f"{some(sorted(others), 3)}, have a rename= function return None for it, and put it in allow_missing=."
+        ) from error
 
 
 def load_weights(
@@ -54,7 +123,9 @@ def load_weights(
     legacy_patch_merging: bool | None = None,
     trust: bool = False,
 ) -> LoadReport:
-    """Fill `model` from a file or a loaded checkpoint. Never communicates. After an error the model is unchanged.
+    """Fill `model` from a file or a loaded checkpoint. Not collective. After an error the model is unchanged.
+
+    If this rank has called `save_checkpoint` for that file, it first waits for rank 0 to write it.
 
     Args:
         key: The entry or prefix that holds the weights, where the file has several, such as "state_dict.ema".
@@ -66,29 +137,43 @@ def load_weights(
     """
     require_module(model, "load_weights")
     model = unwrap(model)
-    origin = "the checkpoint" if isinstance(source, Mapping) else str(as_path(source))
-    content = source if isinstance(source, Mapping) else read(as_path(source), trust=trust, mapped=True)
+    sharding.require_supported(model, "The model")
+    if isinstance(source, Mapping):
+        origin, content = "the checkpoint", source
+    else:
+        file = as_path(source)
+        pending.wait_for_save(file)
+        origin, content = str(file), read(file, trust=trust, mapped=True)
     content = content.state_dict() if isinstance(content, nn.Module) else content
     if not isinstance(content, Mapping):
         raise CheckpointError(f"{origin} holds a {type(content).__name__}, not a dict of weights.")
-    targets = {name: each for name, each in model.state_dict(keep_vars=True).items() if isinstance(each, Tensor)}
-    if any(each.is_meta for each in targets.values()):
+    if OWN_ENTRY in content:
+        sharding.require_whole(content, origin)
+    targets = model.state_dict(keep_vars=True)
+    for name, each in targets.items():
+        sharding.require_supported(each, f"The model's {name}")
+    if any(isinstance(each, Tensor) and each.is_meta for each in targets.values()):
         raise CheckpointError("The model is on the meta device, which holds no values. Call model.to_empty() first.")
     if legacy_patch_merging and not swinunetr.changed_layers(model):
         raise CheckpointError("legacy_patch_merging=True, but this model has no 3D PatchMerging. Leave it out.")
-    wanted = {name: None if nn.parameter.is_lazy(each) else tuple(each.shape) for name, each in targets.items()}
+    others = {name for name, each in targets.items() if _is_other_state(name, each)}
+    wanted = {
+        name: None if name in others or nn.parameter.is_lazy(each) else tuple(each.shape)
+        for name, each in targets.items()
+    }
 
-    chosen = choose(content, wanted, key, rename)
+    chosen = choose(content, wanted, others, key, rename)
     if chosen is None or not chosen.reading.fitting:
         spare = [name for _, entry in entries(content) for name in entry if isinstance(name, str)]
         details = explain(list(targets), chosen.weights() if chosen else {}, wanted, spare)
         raise CheckpointError(f"No tensor in {origin} fits the model.\n{details}")
     report, weights = _report(chosen, targets, wanted), chosen.weights()
     patterns = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
+    dead = _dead_cross_attention(model)
 
     def may_stay(name: str) -> bool:
-        known = not keys.matters(name) or (chosen.layout is not None and chosen.layout.lacks(name))
-        return known or any(fnmatchcase(form, each) for each in patterns for form in (name, keys.bare(name)))
+        known = not keys.matters(name) or name.startswith(dead) or (chosen.layout and chosen.layout.lacks(name))
+        return bool(known) or any(fnmatchcase(form, each) for each in patterns for form in (name, keys.bare(name)))
 
     left = [name for name in report.mismatched + report.missing if not may_stay(name)]
     if left:
@@ -98,7 +183,7 @@ def load_weights(
             f"To keep them as they are, pass allow_missing={patterns_for(left, report.loaded)}."
         )
 
-    model.load_state_dict({name: weights[name] for name in report.loaded if name in weights}, strict=False)
+    _fill(model, chosen, report.loaded, targets, origin)
     _settle_patch_merging(model, chosen, legacy_patch_merging, ours=OWN_ENTRY in content)
     if ranks.context().is_main:
         print(_summary(model, report, targets, f"{origin}, under {chosen.key!r}" if chosen.key else origin))
@@ -122,7 +207,7 @@ def _settle_patch_merging(model: nn.Module, chosen: Candidate, asked: bool | Non
         )
 
 
-def _summary(model: nn.Module, report: LoadReport, targets: Mapping[str, Tensor], origin: str) -> str:
+def _summary(model: nn.Module, report: LoadReport, targets: Mapping[str, Any], origin: str) -> str:
     filled = {id(targets[name]) for name in report.loaded}
     sizes = [(each.numel(), id(each) in filled) for each in model.parameters() if not nn.parameter.is_lazy(each)]
     share = sum(size for size, loaded in sizes if loaded) / max(sum(size for size, _ in sizes), 1)

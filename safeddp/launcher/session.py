@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from safeddp import limits, patches, protections, ranks
+from safeddp.checkpoint.pending import loads_wait_for_saves
 from safeddp.checkpoint.unpickler import plain_data_allowed
 from safeddp.checkpoint.weights import empty_loads_warn
 from safeddp.data import passes
@@ -54,6 +55,15 @@ def _protect(group: Group) -> None:
     setup_sharing()
 
 
+def _collectives_started(group: Group) -> dict[str, int]:
+    """Return the monitor's count for each group that it watches, by the group's name."""
+    with group.monitor._lock:
+        taps = list(group.monitor._taps.values())
+        for tap in taps:
+            tap.catch_up()
+        return {tap.group.group_name: tap.stream.count for tap in taps}
+
+
 @contextmanager
 def session(group: Group, device: torch.device | None = None) -> Iterator[ranks.Context]:
     """Make this process the rank that `group` describes. A group that is up already is adopted, and left up.
@@ -73,7 +83,8 @@ def session(group: Group, device: torch.device | None = None) -> Iterator[ranks.
             else:
                 group.open()
             try:
-                yield context
+                with loads_wait_for_saves(lambda: group.timeout.total_seconds(), lambda: _collectives_started(group)):
+                    yield context
             except BaseException as error:
                 failed = not is_clean(error)
                 if failed:

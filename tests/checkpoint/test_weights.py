@@ -1,6 +1,7 @@
 import ast
 import copy
 import re
+import zipfile
 
 import lightning
 import pytest
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 from ignite.engine import Engine
 from ignite.handlers import Checkpoint
 from monai.networks import save_state
-from monai.networks.nets import DynUNet
+from monai.networks.nets import DynUNet, ViT
 from torch import nn
 from torch.optim.swa_utils import AveragedModel
 from torch.testing import assert_close
@@ -190,3 +191,84 @@ def test_under_launch_a_scripts_own_load_of_nothing_is_warned_of(two_ranks):
     (message,), _ = two_ranks(own_load, "module.")
     assert re.match(r"test_weights.py:\d+: NOTHING WAS LOADED.*module.weight.*body.0.weight", message)
     assert two_ranks(own_load, "head.") == [[], []]
+
+
+@pytest.mark.parametrize("compression", [zipfile.ZIP_DEFLATED, zipfile.ZIP_STORED, None])
+def test_a_file_that_was_zipped_again_is_read_and_only_torchs_own_is_mapped(tmp_path, monkeypatch, compression):
+    path, calls, load = tmp_path / "weights.pt", [], torch.load
+    torch.save(network().state_dict(), path)
+    if compression is not None:
+        with zipfile.ZipFile(path) as old, zipfile.ZipFile(path := tmp_path / "again.pt", "w", compression) as new:
+            for name in old.namelist():
+                new.writestr(name, old.read(name))
+    monkeypatch.setattr(torch, "load", lambda *args, **options: calls.append(options["mmap"]) or load(*args, **options))
+    assert_loads(path, load(path))
+    assert calls == [compression is None]
+
+
+class Calibrated(nn.Linear):
+    def __init__(self, extra=None):
+        super().__init__(2, 2)
+        self.extra = extra
+
+    def get_extra_state(self):
+        return self.extra
+
+    def set_extra_state(self, state):
+        if isinstance(state, str):
+            raise ValueError("unknown calibration")
+        self.extra = state
+
+
+@pytest.mark.parametrize("extra", [0.9, None, {"levels": [torch.arange(3)]}, torch.arange(3)], ids=str)
+def test_extra_state_is_restored_as_by_load_state_dict(tmp_path, extra):
+    saved = nn.Sequential(Calibrated(extra), Calibrated(1))
+    stock, ours = (nn.Sequential(Calibrated(torch.ones(1)), Calibrated()) for _ in range(2))
+    stock.load_state_dict(saved.state_dict())
+    torch.save({"net": prefixed(saved.state_dict(), "module.")}, tmp_path / "weights.pt")
+    assert safeddp.load_weights(ours, tmp_path / "weights.pt").loaded == list(saved.state_dict())
+    (tmp_path / "weights.pt").write_bytes(b"")  # a tensor that still pointed into it would now crash
+    assert_close(ours.state_dict(), stock.state_dict())
+
+
+def test_extra_state_that_is_missing_unused_ambiguous_or_rejected_is_named():
+    model, weights = Calibrated(1), Calibrated(2).state_dict()
+    message, patterns = suggestion(model, nn.Linear(2, 2).state_dict(), "allow_missing")
+    assert ("_extra_state: not in the file" in message, patterns) == (True, ["_extra_state"])
+    assert safeddp.load_weights(nn.Linear(2, 2), weights).unexpected == ["_extra_state"]
+    with pytest.raises(safeddp.CheckpointError, match="key='a' or key='b'"):
+        safeddp.load_weights(model, {"a": weights, "b": {**weights, "_extra_state": 3}})
+    before, rejected = copy.deepcopy(model.state_dict()), Calibrated("other").state_dict()
+    with pytest.raises(safeddp.CheckpointError, match="unknown calibration"):
+        safeddp.load_weights(model, rejected)
+    assert_close(model.state_dict(), before)
+    safeddp.load_weights(
+        model, rejected, rename=lambda name: None if "extra" in name else name, allow_missing="_extra*"
+    )
+
+
+class Versioned(nn.Linear):
+    _version = 7
+
+    def _load_from_state_dict(self, state, prefix, metadata, *args):
+        self.seen = metadata
+        super()._load_from_state_dict(state, prefix, metadata, *args)
+
+
+def test_a_layer_learns_the_version_that_its_state_has():
+    model = nn.Sequential(Versioned(1, 1))
+    safeddp.load_weights(model, nn.ModuleDict({"net": nn.Sequential(Versioned(1, 1))}).state_dict())
+    assert model[0].seen == {"version": 7}
+
+
+def test_cross_attention_is_demanded_only_where_it_is_used():
+    def older(model):
+        return {name: each for name, each in model.state_dict().items() if "cross_attn" not in name}
+
+    source, model = (ViT(1, 8, 4, 8, 8, num_layers=1, num_heads=1, spatial_dims=2) for _ in range(2))
+    missing = safeddp.load_weights(model, older(source)).missing
+    assert "blocks.0.norm_cross_attn.weight" in missing
+    assert_close(model(image := torch.rand(1, 1, 8, 8)), source(image))
+    block = type(model.blocks[0])(8, 8, 1, with_cross_attention=True)
+    with pytest.raises(safeddp.CheckpointError, match=r"norm_cross_attn\.weight: not in the file"):
+        safeddp.load_weights(block, older(block))

@@ -1,0 +1,244 @@
+"""Making a rank's load wait for the save that it also called and that rank 0 makes, with no collective.
+
+The ranks start a group's collectives in the same order, so their counts of them give each call a position. Rank 0
+records its saves in the job's store, and a thread there gives its position on request. A load goes ahead once the same
+save is recorded, or once rank 0 is past that position and so will not make it.
+"""
+
+import contextlib
+import hashlib
+import json
+import os
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import NamedTuple
+
+import torch.distributed as dist
+
+from safeddp import ranks
+from safeddp.errors import CheckpointError
+from safeddp.messages import warn
+
+Position = dict[str, int]  # for each group, the collectives that a rank has started
+TICK_SECONDS = 0.2
+UNWATCHED_SECONDS = 30.0  # for rank 0 to begin its save, where no thread of ours can say that it went on without
+_CLOCK_SECONDS = 2  # some file systems round a file's time
+_LEFT = "left the group"
+
+
+class Save(NamedTuple):
+    position: Position
+    number: int  # among the saves of that path since the last collective of all ranks
+    done: bool = False
+    modified: float | None = None  # the file's time, after a save that succeeded
+
+
+def is_past(position: Position, other: Position) -> bool:
+    return any(count > other.get(group, count) for group, count in position.items())
+
+
+def covers(made: Save, called: Save) -> bool:
+    """Tell whether rank 0's save is the one that this rank called, or a later one."""
+    if is_past(called.position, made.position):
+        return False
+    same_place = _of_all_ranks(made.position) == _of_all_ranks(called.position)
+    return is_past(made.position, called.position) or (same_place and made.number >= called.number)
+
+
+@dataclass
+class _Saves:
+    """The saves that this rank called in one default group, by the file's real path."""
+
+    store: dist.Store
+    latest: dict[str, Save] = field(default_factory=dict)
+    answers: bool = False  # whether this process gives its position, as the group's rank 0
+
+    def put(self, key: str, value: object) -> None:
+        with contextlib.suppress(RuntimeError):  # the store has ended with its job, so nobody waits
+            self.store.set(key, json.dumps(value))
+
+    def get(self, key: str) -> list | None:
+        return json.loads(self.store.get(key)) if self.store.check([key]) else None
+
+
+@dataclass
+class _Job:
+    timeout: Callable[[], float]
+    counts: Callable[[], dict[str, int]]
+    saves: _Saves | None = None  # those of the latest group, which a script may destroy before it loads
+
+
+_job: _Job | None = None
+_by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Saves]" = weakref.WeakKeyDictionary()
+
+
+def _saves() -> _Saves | None:
+    group = dist.group.WORLD if ranks.has_group() else None
+    if group is None:
+        return _job.saves if _job else None
+    if group.size() == 1:
+        return None
+    if group not in _by_group:
+        store = dist.PrefixStore("safeddp/saves", dist.distributed_c10d._get_default_store())
+        _by_group.setdefault(group, _Saves(store))
+    return _by_group[group]
+
+
+def _position() -> Position:
+    if not ranks.has_group():
+        return {_LEFT: 1}
+    position, size, counted = {_LEFT: 0}, dist.get_world_size(), _job.counts() if _job else {}
+    for group in list(dist.distributed_c10d._world.pg_map):
+        name = f"{'all' if group.size() == size else 'some'}/{group.group_name}"
+        if group.group_name in counted:  # better than gloo's own number, which includes each rank's sends and receives
+            position[f"{name}/counted"] = counted[group.group_name]
+        else:
+            with contextlib.suppress(RuntimeError):  # some backends have none
+                position[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+    return position
+
+
+def _of_all_ranks(position: Position) -> Position:
+    return {name: count for name, count in position.items() if not name.startswith("some/")}
+
+
+def _key(path: Path) -> str:
+    return hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]
+
+
+@contextlib.contextmanager
+def saving(path: Path) -> Iterator[None]:
+    """Note a call of `save_checkpoint` that is not collective. On rank 0, the block writes the file."""
+    saves = _saves()
+    if saves is None:
+        yield
+        return
+    key, position = _key(path), _position()
+    last = saves.latest.get(key)
+    repeated = last is not None and _of_all_ranks(last.position) == _of_all_ranks(position)
+    save = saves.latest[key] = Save(position, last.number + 1 if last and repeated else 1)
+    if not ranks.context().is_main:
+        yield
+        return
+    saves.put(key, save)
+    try:
+        yield
+        with contextlib.suppress(OSError):
+            save = save._replace(modified=path.stat().st_mtime)
+    finally:
+        saves.put(key, save._replace(done=True))
+
+
+def wait_for_save(path: Path) -> None:
+    """Return once rank 0 has made the last save of `path` that this rank called, or is known not to make it."""
+    saves = _saves()
+    if saves is None or ranks.context().is_main:
+        return
+    key = _key(path)
+    called = saves.latest.get(key)
+    if called is None or called.done:
+        return
+    try:
+        made = _wait(saves, key, called, path)
+    except (dist.DistNetworkError, dist.DistStoreError):  # the store has ended with rank 0, and so has any save
+        made = None
+    saves.latest[key] = called._replace(done=True)
+    if made is not None and made.modified is not None:
+        with contextlib.suppress(OSError):  # reading says what is wrong
+            os.listdir(path.resolve().parent)  # makes NFS drop what it has cached of the folder
+            if path.stat().st_mtime < made.modified - _CLOCK_SECONDS:
+                warn(
+                    f"On rank {ranks.context().rank}, {path} is older than the file that rank 0 saved, so this node "
+                    "may have its own copy. Save to a shared folder, or use load_checkpoint, which only rank 0 reads."
+                )
+
+
+def _wait(saves: _Saves, key: str, called: Save, path: Path) -> Save | None:
+    start, rank = time.monotonic(), ranks.context().rank
+    timeout = _job.timeout() if _job else dist.default_pg_timeout.total_seconds()
+    since = {**dict.fromkeys(_position(), -1), **called.position}  # a rank 0 that has a newer group is past too
+    while True:
+        # The position first: a save that came before it is then surely recorded.
+        position, ended = saves.get("position") or ({}, False)
+        record = saves.get(key)
+        made = Save(*record) if record and covers(Save(*record), called) else None
+        if made is not None and made.done:
+            return made
+        if made is None and (ended or is_past(position, since)):
+            return None
+        waited = time.monotonic() - start
+        if made is None and _job is None:
+            if is_past(_of_all_ranks(_position()), since):  # the ranks have met since
+                return None
+            if waited > UNWATCHED_SECONDS:
+                warn(
+                    f"Rank {rank} called save_checkpoint for {path}, but rank 0 did not in {UNWATCHED_SECONDS:g} s, "
+                    "so this may load an older file. Save with collective=True, or call safeddp.init()."
+                )
+                return None
+        if waited > timeout:
+            raise CheckpointError(
+                f"Rank {rank} called save_checkpoint for {path} and now loads it, but in {timeout:g} s rank 0 has "
+                "neither finished that save nor gone on to a collective. Save on all ranks with collective=True, or "
+                "only on rank 0 with a barrier after it. If rank 0 is just slow, raise timeout=."
+            )
+        if not saves.store.check(["position wanted"]):
+            saves.put("position wanted", True)
+        time.sleep(min(TICK_SECONDS, 0.005 + waited / 4))
+
+
+@contextlib.contextmanager
+def loads_wait_for_saves(timeout: Callable[[], float], counts: Callable[[], dict[str, int]]) -> Iterator[None]:
+    """For the life of a rank whose group is up, answer the ranks that wait, even while this one is blocked.
+
+    `counts` gives, by a group's name, how many collectives this rank has started, for the groups where that is known.
+    """
+    global _job
+    job, stopping = _Job(timeout, counts, _saves()), threading.Event()
+
+    def end(saves: _Saves) -> None:
+        if saves.answers:
+            saves.answers = False
+            saves.put("position", [{}, True])
+
+    def tick() -> None:
+        saves = _saves()
+        if job.saves is not None and saves is not job.saves:  # the script has made another default group
+            end(job.saves)
+        job.saves = saves
+        if saves is not None and ranks.has_group() and dist.get_rank() == 0 and not saves.answers:
+            saves.answers = True
+            saves.put("position", [{}, False])  # an earlier session may have ended in this group
+        if saves is not None and saves.answers and saves.store.check(["position wanted"]):
+            saves.store.delete_key("position wanted")
+            position = _position()
+            if _saves() is saves:
+                saves.put("position", [position, False])
+
+    def run() -> None:
+        while not stopping.wait(TICK_SECONDS):
+            with contextlib.suppress(RuntimeError, ValueError):  # the group is just being destroyed or replaced
+                tick()
+
+    if job.saves is None:
+        yield
+        return
+    thread = threading.Thread(target=run, name="safeddp-saves", daemon=True)
+    _job = job
+    tick()
+    thread.start()
+    try:
+        yield
+    finally:
+        stopping.set()
+        thread.join(5)
+        if not thread.is_alive():  # or it hangs on a store that cannot be reached
+            with contextlib.suppress(RuntimeError, ValueError):
+                tick()
+            if job.saves is not None:
+                end(job.saves)
+        _job = None
