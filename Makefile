@@ -3,13 +3,16 @@ PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
 
-.PHONY: demo test test-oldest lint format bench
+.PHONY: demo test test-internals test-oldest lint format bench
 
 demo: $(VENV)/.tutorials
 	$(VENV)/bin/python tutorials/swinunetr.py $(ARGS)
 
 test: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
+
+test-internals: $(VENV)/.test
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile -m internals $(ARGS)
 
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/python -m pytest -n 2 --dist loadfile -m internals $(ARGS)
@@ -26,7 +29,7 @@ format: $(VENV)/.dev
 bench: $(VENV)/.dev
 	set -e; for script in benchmarks/bench_*.py; do $(VENV)/bin/python $$script; done
 
-$(VENV)/.tutorials $(VENV)/.dev: $(VENV)/.%: pyproject.toml
+$(VENV)/.tutorials $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install -e '.[$*]'
 	touch $@

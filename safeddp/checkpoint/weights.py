@@ -221,7 +221,7 @@ def _summary(model: nn.Module, report: LoadReport, targets: Mapping[str, Any], o
 
 
 def empty_loads_warn() -> AbstractContextManager[None]:
-    def load_state_dict(original: Any, model: nn.Module, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+    def load_state_dict(original: Any, model: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(model, state_dict, *args, **kwargs)
         if result.missing_keys and len(result.unexpected_keys) >= len(state_dict) and ranks.context().is_main:
             warn(

@@ -22,7 +22,7 @@ LOOP = """
 for step, batch in enumerate(safeddp.train_loader(cases, 4 // safeddp.context().world_size, shuffle=False)):
     optimizer.zero_grad()
     loss = model(batch).square().mean()
-    stop = bool((batch == cases[9]).all(1).any())
+    stop = bool((batch == last).all(1).any())
     {advice}
     loss.backward()
     optimizer.step()
@@ -33,7 +33,8 @@ def train(advice, cases, norm):
     torch.manual_seed(0)
     model = safeddp.prepare(nn.Sequential(nn.Linear(3, 2), norm(2)).double())
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
-    exec(LOOP.format(advice=advice), {"safeddp": safeddp, "model": model, "optimizer": optimizer, "cases": cases})
+    names = {"safeddp": safeddp, "model": model, "optimizer": optimizer, "cases": cases, "last": CASES[9]}
+    exec(LOOP.format(advice=advice), names)
     return dict(model.state_dict())
 
 
