@@ -56,7 +56,7 @@ def test_dropping_a_nan_batch(two_ranks, norm):
 def test_leaving_the_loop_early(two_ranks):
     assert reports.BREAK in reports.likely_fix([BACKWARD, reports.RETURNED])
     assert reports.BREAK not in reports.likely_fix([BACKWARD, FORWARD])
-    expected = train("pass", CASES[:8], nn.BatchNorm1d)
+    expected = train("if step == 2: break", CASES, nn.BatchNorm1d)
     assert_close(two_ranks(train, code_in(reports.BREAK), CASES, nn.BatchNorm1d), [expected] * 2, atol=1e-9, rtol=0)
 
 
