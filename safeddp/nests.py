@@ -2,7 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, MutableMapping
+from collections.abc import Callable, Iterator, MutableMapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -55,12 +56,51 @@ def _with(data: Any, changes: dict[Any, Any]) -> Any:
     return instance
 
 
+def _put(data: Any, key: Any, value: Any) -> None:
+    if isinstance(data, (list, MutableMapping)):
+        data[key] = value
+    else:
+        object.__setattr__(data, key, value)
+
+
+@contextmanager
+def replaced_in_place(function: Callable[[Any], Any], data: Any) -> Iterator[Any]:
+    """Like `map_tensors`, but mutable containers stay themselves, and get their tensors back after the block."""
+    originals: dict[int, tuple[Any, Any]] = {}  # by the replacement's id, which keeping it reserves
+    changed = []
+
+    def visit(value: Any) -> Any:
+        if isinstance(value, torch.Tensor):
+            result = function(value)
+        else:
+            changes = {key: new for key, child in _children(value) if (new := visit(child)) is not child}
+            result = _with(value, changes) if changes and isinstance(value, tuple) else value
+            if changes and result is value:
+                changed.append(value)
+                for key, new in changes.items():
+                    _put(value, key, new)
+        originals[id(result)] = value, result
+        return result
+
+    try:
+        yield visit(data)
+    finally:
+        for container in changed:
+            for key, child in _children(container):
+                if id(child) in originals:
+                    _put(container, key, originals[id(child)][0])
+
+
 def to_device(data: Any, device: torch.device) -> Any:
     """Move every tensor in a nest to `device`."""
     return map_tensors(lambda tensor: tensor if tensor.device == device else tensor.to(device), data)
 
 
-def tensors_in(data: Any) -> list[torch.Tensor]:
+def tensors_in(data: Any, within_objects: int = 0) -> list[torch.Tensor]:
+    """`within_objects` is how deep to look into the attributes of objects that are neither containers nor modules."""
     if isinstance(data, torch.Tensor):
         return [data]
-    return [tensor for _, child in _children(data) for tensor in tensors_in(child)]
+    children = _children(data)
+    if within_objects and not children and not callable(data):
+        return tensors_in(getattr(data, "__dict__", None), within_objects - 1)
+    return [tensor for _, child in children for tensor in tensors_in(child, within_objects)]

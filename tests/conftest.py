@@ -1,4 +1,5 @@
 import compileall
+import multiprocessing
 import os
 import tempfile
 
@@ -25,6 +26,7 @@ def pytest_configure(config):
         config.add_cleanup(folder.cleanup)
         os.environ["TMPDIR"] = folder.name
     torch.set_num_threads(1)
+    multiprocessing.set_forkserver_preload(["monai", "pytest"])  # for the loader workers of Python 3.14
     compileall.compile_dir(ROOT / "safeddp", quiet=1)  # for hundreds of processes, even where Python caches nothing
 
 

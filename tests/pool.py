@@ -16,6 +16,7 @@ from safeddp import pickling
 def serve(local_rank, connections):
     connection = connections[local_rank]
     connection.send(os.getpid())
+    multiprocessing.set_forkserver_preload(["monai", "pytest"])  # for the loader workers of Python 3.14
     while request := connection.recv_bytes():
         function, args = pickling.loads(request)
         torch.manual_seed(0)

@@ -9,9 +9,12 @@ import contextlib
 import hashlib
 import json
 import os
+import sys
 import threading
 import time
+import traceback
 import weakref
+import zlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +24,7 @@ import torch.distributed as dist
 
 from safeddp import ranks
 from safeddp.errors import CheckpointError
-from safeddp.messages import warn
+from safeddp.messages import is_library, warn
 
 Position = dict[str, int]  # for each group, the collectives that a rank has started
 TICK_SECONDS = 0.2
@@ -32,7 +35,8 @@ _LEFT = "left the group"
 
 class Save(NamedTuple):
     position: Position
-    number: int  # among the saves of that path since the last collective of all ranks
+    calls: dict[str, int]  # by the script's lines: the saves of that path since the last collective of all ranks
+    site: str  # this one's lines, which tell it from a save that rank 0 made alone
     done: bool = False
     modified: float | None = None  # the file's time, after a save that succeeded
 
@@ -46,7 +50,8 @@ def covers(made: Save, called: Save) -> bool:
     if is_past(called.position, made.position):
         return False
     same_place = _of_all_ranks(made.position) == _of_all_ranks(called.position)
-    return is_past(made.position, called.position) or (same_place and made.number >= called.number)
+    is_made = made.calls.get(called.site, 0) >= called.calls[called.site]
+    return is_past(made.position, called.position) or (same_place and is_made)
 
 
 @dataclass
@@ -110,6 +115,16 @@ def _key(path: Path) -> str:
     return hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]
 
 
+def _call_site() -> str:
+    lines = []
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__", "").startswith("safeddp.launcher."):
+            break  # what is around launch differs between a rank that it starts and one that runs in its task
+        if not is_library(frame):
+            lines.append((frame.f_code.co_name, line))
+    return str(zlib.crc32(repr(lines).encode()))
+
+
 @contextlib.contextmanager
 def saving(path: Path) -> Iterator[None]:
     """Note a call of `save_checkpoint` that is not collective. On rank 0, the block writes the file."""
@@ -119,8 +134,8 @@ def saving(path: Path) -> Iterator[None]:
         return
     key, position = _key(path), _position()
     last = saves.latest.get(key)
-    repeated = last is not None and _of_all_ranks(last.position) == _of_all_ranks(position)
-    save = saves.latest[key] = Save(position, last.number + 1 if last and repeated else 1)
+    calls, site = last.calls if last and _of_all_ranks(last.position) == _of_all_ranks(position) else {}, _call_site()
+    save = saves.latest[key] = Save(position, {**calls, site: calls.get(site, 0) + 1}, site)
     if not ranks.context().is_main:
         yield
         return

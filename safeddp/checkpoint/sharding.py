@@ -30,6 +30,11 @@ def is_shard(value: object) -> bool:
     return is_dtensor(value) or _is_zero(value)
 
 
+def is_consolidated(shard: Any) -> bool:
+    """Tell whether the script has itself gathered a ZeroRedundancyOptimizer's state on this rank."""
+    return _is_zero(shard) and bool(shard._all_state_dicts)
+
+
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 

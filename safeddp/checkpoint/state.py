@@ -68,6 +68,8 @@ def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any], *, c
 
 
 def _gather_alone(shard: Any, where: str) -> object:
+    if sharding.is_consolidated(shard):
+        return storable(shard.state_dict(), where, _gather_alone)
     if ranks.context().world_size > 1:
         raise CheckpointError(
             f"{where} is {sharding.describe(shard)}, of which rank 0 holds only a part. Call "

@@ -7,6 +7,7 @@ import inspect
 import logging
 import os
 import random
+import sys
 from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -48,12 +49,44 @@ def _is_data(value: object) -> bool:
     )
 
 
+def _is_the_scripts(value: type | ModuleType) -> bool:
+    module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
+    path = getattr(module, "__file__", None)
+    if path is None:
+        return getattr(module, "__name__", "") == "__main__"  # a notebook
+    return not is_library_file(path) and "-packages" not in path
+
+
+def _is_the_scripts_code(function: FunctionType) -> bool:
+    return not is_library_file(function.__code__.co_filename) and "-packages" not in function.__code__.co_filename
+
+
+def _settings_of(value: Any) -> SimpleNamespace:
+    """Return the data that can be read as attributes of one of the script's modules, classes or objects."""
+    classes = (value if isinstance(value, type) else type(value)).__mro__
+    owners = [*filter(_is_the_scripts, reversed(classes)), value]
+    found = {name: each for owner in owners for name, each in getattr(owner, "__dict__", {}).items()}
+    return SimpleNamespace(
+        **{name: each for name, each in found.items() if not name.startswith("__") and _is_setting(each)}
+    )
+
+
+def _is_setting(value: object) -> bool:
+    return _is_data(value) or isinstance(value, FunctionType) or _is_the_scripts(type(value))
+
+
 def _globals_of(function: FunctionType) -> dict[str, Any]:
-    """Return the data and the neighbouring functions that a function of the script names."""
-    if is_library_file(function.__code__.co_filename) or "-packages" in function.__code__.co_filename:
+    """Return the data, the settings and the neighbouring functions that a function of the script names."""
+    if not _is_the_scripts_code(function):
         return {}
-    named = {name: function.__globals__[name] for name in _names_in(function.__code__) if name in function.__globals__}
-    return {name: each for name, each in named.items() if _is_data(each) or isinstance(each, FunctionType)}
+    found = {}
+    for name in function.__globals__.keys() & _names_in(function.__code__):
+        value = function.__globals__[name]
+        if _is_data(value) or isinstance(value, FunctionType) or (callable(value) and _is_setting(value)):
+            found[name] = value
+        elif _is_the_scripts(value if isinstance(value, (type, ModuleType)) else type(value)):
+            found[name] = _settings_of(value)
+    return found
 
 
 class _Walk:
@@ -101,7 +134,7 @@ class _Walk:
         if isinstance(value, MethodType):
             return each_of(value.__self__, value.__name__)
         if isinstance(value, CodeType):
-            return each_of(value.co_name, value.co_consts, value.co_names)
+            return each_of(value.co_name, value.co_code, value.co_consts, value.co_names)
         if isinstance(value, FunctionType):
             used = _globals_of(value)
             functions = [value, *(each for each in used.values() if isinstance(each, FunctionType))]
@@ -114,7 +147,9 @@ class _Walk:
         methods = _own_methods(type(value))
         names |= {name for method in methods for name in _names_in(method.__code__)}
         state = _state_of(value)
-        return [] if state is None else each_of(state, [_globals_of(method) for method in methods])
+        # The methods' own globals come with them, and so do the class attributes that any of them reads.
+        shared = _settings_of(type(value)) if methods else None
+        return [] if state is None else each_of(state, shared, [each for each in methods if _is_the_scripts_code(each)])
 
 
 def _content_of(cell: Any) -> Any:

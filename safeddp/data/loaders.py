@@ -177,9 +177,9 @@ def _warn_of_doubts(dataset: Any, options: Mapping[str, Any]) -> None:
         )
     if get_seed() is not None and (name := doubtful_twin(randomizables(dataset), get_seed())):
         warn(
-            f"Two pipelines of this dataset have a {name}, and both have set_determinism's seed. train_loader() takes "
-            "them for independent. If they must stay in step, as for an image and its label, call set_random_state() "
-            "on both with one other seed. If not, give them different seeds, which ends this warning."
+            f"Two pipelines of this dataset have a {name}, and both have set_determinism's seed, so they draw alike, "
+            "as in torch's DataLoader. That suits an image and its label: give both one other seed with "
+            "set_random_state() to end this warning. For independent views, give them different seeds."
         )
 
 

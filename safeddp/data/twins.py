@@ -58,9 +58,13 @@ def _by_set_determinism(one: Found, first: Found, global_seed: int | None) -> bo
     return any(_key(each.R) == _key(reference) for each in composes)
 
 
+def _is_pair(one: Found, first: Found) -> bool:
+    return type(one.owner) is type(first.owner) and type(one.owner) is not Compose
+
+
 def positions_in_step(found: Sequence[Found], global_seed: int | None) -> list[tuple[Any, int]]:
     """Return each transform and its position, which is the same for those that the script seeded alike."""
-    meant = [pair for pair in _twins(found) if not _by_set_determinism(*pair, global_seed)]
+    meant = [pair for pair in _twins(found) if _is_pair(*pair) or not _by_set_determinism(*pair, global_seed)]
     moved = {id(one.owner): first.position for one, first in meant}
     return [(each.owner, moved.get(id(each.owner), each.position)) for each in found]
 
@@ -68,7 +72,6 @@ def positions_in_step(found: Sequence[Found], global_seed: int | None) -> list[t
 def doubtful_twin(found: Sequence[Found], global_seed: int | None) -> str | None:
     """Name a transform that two pipelines have, seeded alike by `set_determinism`, which may or may not be meant."""
     for one, first in _twins(found):
-        is_pair = type(one.owner) is type(first.owner) and not isinstance(one.owner, Compose)
-        if is_pair and one.position != first.position and _by_set_determinism(one, first, global_seed):
+        if _is_pair(one, first) and one.position != first.position and _by_set_determinism(one, first, global_seed):
             return type(one.owner).__name__
     return None

@@ -6,6 +6,7 @@ A worker that died of one would make its rank raise before it has saved.
 import contextlib
 import os
 import signal
+import sys
 import weakref
 from collections.abc import Callable, Iterator
 from functools import cache
@@ -36,7 +37,9 @@ def _outlast_signals() -> None:
 def _workers_fork_server(pid: int) -> forkserver.ForkServer:
     """Return a server for loader workers alone. Its signals stay blocked, which other children must not inherit."""
     server = forkserver.ForkServer()
-    server.set_forkserver_preload(forkserver._forkserver._preload_modules)  # type: ignore[attr-defined]
+    # Or each worker imports them at each epoch, for many seconds, unless the script does so at its top.
+    slow = [name for name in ("safeddp.launcher.worker_signals", "monai") if name in sys.modules]
+    server.set_forkserver_preload([*forkserver._forkserver._preload_modules, *slow])  # type: ignore[attr-defined]
     return server
 
 

@@ -29,6 +29,20 @@ def when_reached(tensors: Sequence[Tensor], hook: Callable[[], None]) -> None:
     torch.autograd.graph.register_multi_grad_hook(tensors, lambda _: hook(), mode="any")
 
 
+class _Running:
+    """Stands for a backward that is under way. autograd calls it at the end, and only drops it after an exception."""
+
+    def __init__(self, among: "weakref.WeakSet[_Running]", then: Callable[[], None] | None = None) -> None:
+        self.task, self._among, self._then = torch._C._current_graph_task_id(), among, then
+        among.add(self)
+        after_backward(self)
+
+    def __call__(self) -> None:
+        self._among.discard(self)
+        if self._then is not None:
+            self._then()
+
+
 class Gradients:
     """Follows the gradients of the parameters that one DDP holds."""
 
@@ -38,9 +52,11 @@ class Gradients:
         self._parameters = parameters
         self._expected: _Expected = None
         self._task = -1  # autograd's number for the latest backward
-        self._arrived: list[int] = []  # the parameters that have their gradient from it
+        self._arrived: dict[int, int] = {}  # for each parameter, the backward that last gave it an unjoined gradient
+        self._backwards: weakref.WeakSet[_Running] = weakref.WeakSet()
+        self._at_methods: weakref.WeakSet[_Running] = weakref.WeakSet()  # those that have come to a method's result
         self._unjoined: set[int] = set()
-        self._methods_reached = 0  # whose results this backward has come to, or that are running it themselves
+        self._methods_running = 0
         self._has_methods = self._joined_for_method = False
         with torch.inference_mode(False), torch.enable_grad():
             self._nodes = [torch.autograd.graph.get_gradient_edge(each).node for each in parameters.values()]
@@ -49,6 +65,9 @@ class Gradients:
         for index, node in enumerate(self._nodes):
             hooks.enter_context(node.register_prehook(partial(_on_gradient, own, index)))
         weakref.finalize(self, hooks.close).atexit = False
+
+    def holds(self, parameters: Sequence[Tensor]) -> bool:
+        return set(map(id, parameters)) <= set(map(id, self._parameters.values()))
 
     def forward_ran(self) -> None:
         # Those modes count backward passes in their own way.
@@ -66,33 +85,40 @@ class Gradients:
         """A method may call `backward` itself."""
         syncs = self._ddp.require_backward_grad_sync
         self._has_methods = True
-        self._methods_reached += syncs
+        self._methods_running += syncs
         if not syncs and self._expected != "joined":
             self._expected = "local"
         try:
             yield
         finally:
             if syncs:
+                self._methods_running -= 1
                 self._leave_method()
 
     def join_backward_of(self, results: Sequence[Tensor]) -> None:
         if self._ddp.require_backward_grad_sync:
-            when_reached(results, partial(_on_result, weakref.ref(self)))
+            # An in-place change to a view takes the view's own node out of the graph.
+            bases = [each._base for each in results if each._base is not None and each._base.grad_fn is not None]
+            when_reached([*results, *bases], partial(_on_result, weakref.ref(self)))
 
     def _leave_method(self) -> None:
-        self._methods_reached -= 1
         if self._joined_for_method:
             self._joined_for_method = False
             self._ddp._share_buffers()
 
     def _reach_method(self) -> None:
-        self._methods_reached += 1
-        after_backward(self._leave_method)
-        if self._task == torch._C._current_graph_task_id() and self._expected != "joining":
-            # A layer that was applied to the method's result has its gradients already.
+        task = _Running(self._at_methods, self._leave_method).task
+        # A layer that was applied to the method's result has its gradients already. With reentrant checkpointing they
+        # came from a backward inside this one, which has a higher number, or from the one around it.
+        outermost = min([task, *(each.task for each in self._backwards)])
+        earlier = [index for index, each in self._arrived.items() if each >= outermost]
+        if earlier and self._expected != "joining":
             self._prepare_reducer()
-            for index in self._arrived:
-                self._ddp.reducer._autograd_hook(index)
+            for index in earlier:
+                # A search for unused parameters has dealt with those that are not in this backward's graph.
+                if self._arrived[index] == task or not self._ddp.find_unused_parameters:
+                    self._ddp.reducer._autograd_hook(index)
+            self._arrived.clear()
 
     def _begin_backward(self) -> None:
         """With reentrant checkpointing, each segment is a backward of its own inside the script's."""
@@ -105,8 +131,16 @@ class Gradients:
                 self._ddp.reducer.prepare_for_backward(self._used())
             self._expected = "joining"
             self._unjoined.clear()
-        elif self._methods_reached and not self.needs_forward:
+        elif (self._methods_running or self._at_methods) and not self.needs_forward:
             self._prepare_reducer()
+        elif not self._ddp.require_backward_grad_sync:
+            self._expected = "local"
+        if self._expected != "joining":
+            _Running(self._backwards, self._end_backward)
+
+    def _end_backward(self) -> None:
+        if self._expected == "local" and not self._backwards and not self.needs_forward:
+            self._expected = None  # no_sync excuses its own backward, and not the next
 
     def _unfinished(self) -> RuntimeError | None:
         try:
@@ -154,10 +188,10 @@ class Gradients:
 def _on_gradient(gradients: Gradients, index: int, _: object) -> None:
     task = torch._C._current_graph_task_id()
     if task != gradients._task:
-        gradients._task, gradients._arrived = task, []
+        gradients._task = task
         gradients._begin_backward()
     if gradients._expected != "joining":
-        gradients._arrived.append(index)
+        gradients._arrived[index] = task
         if gradients._expected is None:
             gradients._unjoined.add(index)
 

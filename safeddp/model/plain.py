@@ -18,7 +18,7 @@ def is_meta_tensor(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and hasattr(type(value), "copy_meta_from")
 
 
-def _plain(value: Any) -> Any:
+def as_plain(value: Any) -> Any:
     return value.as_subclass(torch.Tensor) if is_meta_tensor(value) else value
 
 
@@ -27,7 +27,7 @@ def to_tensor(data: Any) -> Any:
 
     Nothing is copied, autograd is kept, and containers keep their types.
     """
-    return map_tensors(_plain, data)
+    return map_tensors(as_plain, data)
 
 
 @runs_eagerly(callees_too=True)
@@ -38,7 +38,7 @@ def strip(data: Any) -> tuple[Any, list[Any]]:
     def visit(value: Any) -> Any:
         if is_meta_tensor(value):
             found.append(value)
-        return _plain(value)
+        return as_plain(value)
 
     return map_tensors(visit, data), found
 

@@ -76,7 +76,8 @@ class Undistributed(Wrapper):
 
 
 def _with_graph(output: Any) -> list[torch.Tensor]:
-    return [tensor for tensor in tensors_in(output) if tensor.grad_fn is not None]
+    # Also those in other objects, such as the distribution that a VAE returns.
+    return [tensor for tensor in tensors_in(output, within_objects=3) if tensor.grad_fn is not None]
 
 
 class Distributed(Wrapper, DistributedDataParallel):
@@ -153,14 +154,21 @@ class Distributed(Wrapper, DistributedDataParallel):
         self._gradients.join_backward_of(results)
         return output
 
+    def _note_new(self, name: str, parameters: list[nn.Parameter]) -> None:
+        if self.process_group.size() > 1 and not self._gradients.holds(parameters):
+            warn(
+                f"DDP does not know the new parameters in {name!r}, so each rank would train its own. Next, call "
+                "model = safeddp.prepare(safeddp.unwrap(model))."
+            )
+
     def _check_step(self, stepped: Callable[[], set[int]]) -> None:
         if error := self._gradients.left_waiting(stepped):
             self._name_unused_parameters(error)
         if (names := self._gradients.take_unjoined(stepped)) and self.process_group.size() > 1:
             warn(
                 f"This step uses gradients that went around DDP, for {some(names, 4)}. Unless the script joins them "
-                "itself, each rank now trains its own model. Call the prepared model or one of its methods, not "
-                "`.module` or a submodule, and do so again before each backward()."
+                "itself, each rank now trains its own model. Compute each backward()'s loss from what the prepared "
+                "model or one of its methods returns, not from `.module` or a submodule."
             )
 
     def _name_unused_parameters(self, error: RuntimeError) -> None:

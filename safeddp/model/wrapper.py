@@ -13,8 +13,8 @@ from safeddp import ranks
 from safeddp.compiling import graph_break, runs_eagerly
 from safeddp.errors import SafeDDPError
 from safeddp.model import steps
-from safeddp.model.plain import to_tensor
-from safeddp.nests import to_device
+from safeddp.model.plain import as_plain
+from safeddp.nests import replaced_in_place, to_device
 
 _OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module), "module"}
 
@@ -59,6 +59,8 @@ class Wrapper(nn.Module):
     def __setattr__(self, name: str, value: Any) -> None:
         if self._is_the_models(name):
             setattr(self.module, name, value)
+            found = value.parameters() if isinstance(value, nn.Module) else [value]
+            self._note_new(name, [each for each in found if isinstance(each, nn.Parameter) and each.requires_grad])
         else:
             super().__setattr__(name, value)
 
@@ -74,6 +76,9 @@ class Wrapper(nn.Module):
         anchor = next(self.parameters(), None)
         return to_device((args, kwargs), ranks.context().device if anchor is None else anchor.device)
 
+    def _note_new(self, name: str, parameters: list[nn.Parameter]) -> None:
+        """Hear of the trainable parameters that an assignment has given the model."""
+
     def _run_with_grad(self, call: Callable[[], Any]) -> Any:
         """Run one of the model's methods."""
         raise NotImplementedError
@@ -83,20 +88,24 @@ class Wrapper(nn.Module):
 
 
 @runs_eagerly(callees_too=False)
-def _call_method(wrapper: Wrapper, name: str, args: Any, kwargs: Any) -> Any:
+def _call_method(wrapper: Wrapper, name: str, function: Any, args: Any, kwargs: Any) -> Any:
     method = getattr(wrapper.module, name)
+    if function is not None and getattr(method, "__func__", None) is not function:
+        # The script has put its own function in the method's place, and that is calling the one that it replaced.
+        method = MethodType(function, wrapper.module._modules.get("_orig_mod", wrapper.module))
     if not torch.is_grad_enabled():
         return method(*args, **kwargs)
-    if wrapper.module.training:  # for inference a method may need the metadata, to resample or to save
-        args, kwargs = to_tensor((args, kwargs))
-    return wrapper._run_with_grad(functools.partial(method, *args, **kwargs))
+    if not wrapper.module.training:  # for inference a method may need the metadata, to resample or to save
+        return wrapper._run_with_grad(functools.partial(method, *args, **kwargs))
+    with replaced_in_place(as_plain, (args, kwargs)) as (args, kwargs):  # since a method may write to its batch
+        return wrapper._run_with_grad(functools.partial(method, *args, **kwargs))
 
 
 @functools.cache
 def _through_wrapper(name: str, function: Callable[..., Any] | None) -> Callable[..., Any]:
     @runs_eagerly(callees_too=False)
     def call_method(wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
-        return graph_break(_call_method)(wrapper, name, args, kwargs)
+        return graph_break(_call_method)(wrapper, name, function, args, kwargs)
 
     if function is not None:
         functools.update_wrapper(call_method, function)

@@ -52,6 +52,8 @@ def late_save(path, load, history):
     elif history == "a new group":
         save(path, 2)
         dist.barrier(dist.new_group())
+    elif history == "one of rank 0's own" and rank == 0:
+        save(path, 2)
     elif history == "another file" and rank == 0:
         save(path.with_name("last.pt"), 2)
     if rank == 0:
@@ -65,7 +67,8 @@ def late_save(path, load, history):
 @pytest.mark.parametrize(
     ("load", "history"),
     [(by_load_weights, "training")]
-    + [(by_load_checkpoint, each) for each in ("sends", "an earlier save", "a new group", "another file")],
+    + [(by_load_checkpoint, each) for each in ("sends", "an earlier save", "a new group", "another file")]
+    + [(by_load_checkpoint, "one of rank 0's own")],
 )
 def test_a_load_waits_for_rank_0s_save(three_ranks, tmp_path, load, history):
     assert three_ranks(late_save, tmp_path / "best.pt", load, history) == [3, 3, 3]
@@ -87,11 +90,13 @@ def test_torchs_own_load_reads_the_previous_file(two_ranks, tmp_path):
 def no_save(path, case):
     rank = begin(path)
     group = dist.new_group() if case == "other group" else None
-    if rank == 1:
+    if case == "fails":
+        outcome = failure(safeddp.save_checkpoint, path, {"model": len})
+        if rank == 0:
+            assert "could not be read back" in outcome
+            wait_until(path.with_suffix(".read").exists)
+    elif rank == 1:
         save(path, 2)
-    elif case == "fails":
-        assert "could not be read back" in failure(safeddp.save_checkpoint, path, {"model": len})
-        wait_until(path.with_suffix(".read").exists)
     elif case == "other path":
         save(path.with_name("rank0.pt"), 2)
     group = dist.new_group() if case == "later group" else group

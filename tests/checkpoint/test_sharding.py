@@ -133,3 +133,15 @@ def test_what_cannot_be_made_whole_is_refused_on_every_rank(two_ranks, tmp_path)
         for cause, message in found:
             assert message.startswith("CheckpointError")
             assert cause in message
+
+
+def consolidate_and_save(path):
+    train(state := build("zero"), 2)
+    state["optimizer"].consolidate_state_dict()
+    safeddp.save_checkpoint(path, state)
+
+
+def test_an_optimizer_that_the_script_has_consolidated_is_saved_by_rank_0(two_ranks, tmp_path):
+    two_ranks(consolidate_and_save, tmp_path / "last.pt")
+    train(plain := build("plain"), 2)
+    assert_close(torch.load(tmp_path / "last.pt")["optimizer"]["state"], plain["optimizer"].state_dict()["state"])

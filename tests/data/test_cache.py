@@ -283,7 +283,36 @@ def used_by_rank_zero(rank):
 
 
 ZEROS = [np.zeros((1, 1))] * 4
+
+
+class Settings:
+    offset = rank = 0
+
+
+SETTINGS = Settings()
+
+
+class ByClassAttribute(T.Transform):
+    offset = 0
+
+    def __call__(self, case):
+        return case + self.offset
+
+
+def by_settings(rank, offset):
+    SETTINGS.rank, SETTINGS.offset = rank, offset
+    return T.Lambda(lambda case: case + SETTINGS.offset)
+
+
+def by_class_attribute(rank):
+    ByClassAttribute.offset = rank
+    return ByClassAttribute()
+
+
 DIFFERENT = {
+    "a settings object": lambda rank: (ZEROS, by_settings(rank, rank)),
+    "class attribute": lambda rank: (ZEROS, by_class_attribute(rank)),
+    "operator": lambda rank: (ZEROS, T.Lambda((lambda case: case + 2) if rank else (lambda case: case * 2))),
     "plain class": lambda rank: ([Case(10 * rank + each) for each in range(4)], Apply(lambda case: case.number)),
     "option": lambda rank: (ZEROS, T.ShiftIntensity(rank)),
     "nested option": lambda rank: (ZEROS, T.Compose([T.Identity(), T.ScaleIntensityRange(0, 1, rank, 2)])),
@@ -294,6 +323,7 @@ DIFFERENT = {
     "args": lambda rank: (ZEROS, ByOptions(arguments(rank, rank))),
 }
 ALIKE = {
+    "settings that hold the rank": lambda rank: (ZEROS, by_settings(rank, 1)),
     "plain class": lambda rank: ([Case(each) for each in range(4)], Apply(lambda case: case.number)),
     "args that hold the rank": lambda rank: (ZEROS, ByOptions(arguments(rank, 1))),
     "closure over args": lambda rank: (ZEROS, T.Lambda((lambda args: lambda x: x + args.offset)(arguments(rank, 1)))),

@@ -176,11 +176,12 @@ def test_a_worker_init_fn_may_seed_them_alike():
     assert in_step(safeddp.train_loader(Views([warp(), warp()]), num_workers=1, worker_init_fn=seed_alike))
 
 
-def test_pipelines_that_only_set_determinism_seeded_alike_stay_apart_with_a_warning_whose_advice_works():
+def test_pipelines_that_only_set_determinism_seeded_alike_stay_in_step_with_a_warning_whose_advice_works():
     set_determinism(0)
     try:
         with caught_warnings() as caught:
-            assert not in_step(safeddp.train_loader(Views([warp(), warp()])))
+            assert in_step(torch.utils.data.DataLoader(Views([warp(), warp()])))
+            assert in_step(safeddp.train_loader(Views([warp(), warp()])))
             assert in_step(safeddp.train_loader(Views([warp().set_random_state(1) for _ in range(2)])))
             assert not in_step(safeddp.train_loader(Views([warp().set_random_state(seed) for seed in (1, 2)])))
             safeddp.train_loader(ConcatDataset([Dataset([0], warp()), Dataset([1], warp())]))

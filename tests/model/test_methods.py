@@ -49,6 +49,16 @@ class Autoencoder(nn.Module):
     def fit(self, x):
         error(self(x)).backward()
 
+    def posterior(self, x):
+        return torch.distributions.Normal(self(x), 1)
+
+    def as_grid(self, x):
+        return self(x).view(-1, 2, 2)
+
+    def annotate(self, batch):
+        batch["code"] = self.encode(batch["inputs"][0])
+        del batch["scratch"]
+
     def describe(self):
         return "an autoencoder"
 
@@ -89,8 +99,16 @@ STEPS = {
     "accumulated": accumulated,
     "two backwards": two_backwards,
     "gradient penalty": with_penalty,
+    "a distribution": lambda model, x: model.posterior(x).log_prob(x).mean().backward(),
+    "a view changed in place": lambda model, x: error(model.as_grid(x).mul_(2)).backward(),
 }
 RECOMPUTED = {
+    "recomputed head": lambda model, x: error(
+        checkpoint(model.decoder, model.encode(x), use_reentrant=True)
+    ).backward(),
+    "a head on a recomputed method": lambda model, x: error(
+        model.decoder(checkpoint(model.encode, x.requires_grad_(), use_reentrant=True))
+    ).backward(),
     "recomputed method": lambda model, x: error(model.decode(model.encode(x), recompute=True)).backward(),
     "recomputed forward": lambda model, x: error(checkpoint(model, x.requires_grad_(), use_reentrant=True)).backward(),
 }
@@ -230,7 +248,22 @@ def twice(model, x):
     loss.backward()
 
 
+def after_no_sync(model, x):
+    with model.no_sync():
+        error(model(x)).backward()
+    error(model.module(x)).backward()
+
+
+def after_a_failed_backward(model, x):
+    output = model.loss(x)["total"]
+    output.grad_fn.register_hook(lambda *grads: 1 / 0)
+    assert "ZeroDivisionError" in failure(output.backward)
+    error(model.module(x)).backward()
+
+
 AROUND = {
+    "after no_sync": after_no_sync,
+    "after a failed backward": after_a_failed_backward,
     "submodules": lambda model, x: error(model.decoder(model.encoder(x))).backward(),
     "module": lambda model, x: error(model.module(x)).backward(),
     "after a joined backward": lambda model, x: [error(each(x)).backward() for each in (model, model.encoder)],
@@ -299,6 +332,26 @@ def test_attributes_are_set_on_the_model_and_ddps_own_are_not(two_ranks):
     for leaked, clash in two_ranks(attributes):
         assert not leaked
         assert "write model.module.dim" in clash
+
+
+def replacements():
+    model, image = safeddp.prepare(Autoencoder()), MetaTensor(torch.randn(4, 4))
+    batch, encode = {"inputs": [image], "scratch": 0}, model.encode
+    model.annotate(batch)
+    found = [sorted(batch), batch["inputs"][0] is image, model.seen]
+    model.encode = lambda x: 2 * encode(x)
+    assert_close(model.encode(image), 2 * batch["code"])
+    with caught_warnings() as caught:
+        model.head = model.decoder
+        model.head = nn.Linear(1, 1)
+    return found, caught
+
+
+def test_a_method_may_write_to_its_batch_and_be_wrapped_and_a_new_layer_is_named(two_ranks):
+    assert replacements() == ([["code", "inputs"], True, torch.Tensor], [])
+    for found, (message,) in two_ranks(replacements):
+        assert found == [["code", "inputs"], True, torch.Tensor]
+        assert "DDP does not know the new parameters in 'head'" in message
 
 
 def unfrozen(way):
