@@ -72,8 +72,9 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
 class _Pickler(ForkingPickler):
     """multiprocessing's pickler, except that memory which nobody shared on purpose is set aside, not shared."""
 
-    def __init__(self, file: Any) -> None:
-        super().__init__(file, 4)  # under protocol 5, a read-only array would stay read-only
+    def __init__(self, file: Any, protocol: int = pickle.DEFAULT_PROTOCOL) -> None:
+        super().__init__(file, protocol)
+        self._keeps_read_only = protocol >= 5  # as stock's does from Python 3.14 on
         self.parts: list[Any] = []
 
     def _set_aside(self, part: Any) -> Any:
@@ -93,6 +94,7 @@ class _Pickler(ForkingPickler):
             return self._set_aside(obj.resolve_conj().resolve_neg())
         if kind is np.ndarray:
             raw = obj.dtype.isnative and not obj.dtype.hasobject  # numpy's own pickling swaps the others' bytes
+            raw = raw and (obj.flags.writeable or not self._keeps_read_only)
             return self._set_aside(obj) if raw and obj.nbytes > SMALL else NotImplemented
         if kind is torch.UntypedStorage:  # of a sparse tensor, or of a subclass that pickles itself
             if obj.device.type != "cpu" or not self._copies(obj):
@@ -111,7 +113,7 @@ class _KeepingPickler(_Pickler):
     """For an object that will be unpacked many times, and so can share nothing."""
 
     def __init__(self, file: Any, aliases: Mapping[int, int]) -> None:
-        super().__init__(file)
+        super().__init__(file, 4)  # so that each item is writable, as CacheDataset's copy is
         self._aliases = aliases
 
     def _copies(self, storage: torch.UntypedStorage) -> bool:

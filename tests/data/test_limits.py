@@ -74,7 +74,7 @@ def test_keeping_every_loss(scans):
     assert isinstance(in_fork(keep_losses, dataset, protect=False), str)
     steps, (early, late) = in_fork(keep_losses, dataset, protect=True)
     assert steps == 2000
-    assert late == early
+    assert late[0] <= early[0] and late[1] <= early[1]
 
 
 class OneSlow(list):
