@@ -2,6 +2,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
+# It is followed by the interpreter, and then by what to install there.
+INSTALL ?= sh -c 'exec "$$0" -m pip install "$$@"'
 
 .PHONY: demo test test-internals test-oldest lint format bench
 
@@ -31,10 +33,10 @@ bench: $(VENV)/.dev
 
 $(VENV)/.tutorials $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
-	$(VENV)/bin/python -m pip install -e '.[$*]'
+	$(INSTALL) $(VENV)/bin/python -e '.[$*]'
 	touch $@
 
 $(OLDEST)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/python -m pip install -e '.[test]' 'torch==2.8.*' 'torchvision==0.23.*' 'monai==1.5.*'
+	$(INSTALL) $(OLDEST)/bin/python -e '.[test]' 'torch==2.8.*' 'torchvision==0.23.*' 'monai==1.5.*'
 	touch $@

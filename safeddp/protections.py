@@ -116,6 +116,10 @@ TABLE = {
         "MONAI's `ThreadBuffer` around a `train_loader`",
         "A batch counts as done when the loop gets it, not when it is prefetched.",
     ),
+    "inverse_by_name": Entry(
+        "MONAI's check that a transform inverts its own record",
+        "As under `mp.spawn`, a copy in a loader worker or in the caller may have made it.",
+    ),
     "worker_signals": Entry(
         "SIGTERM, SIGUSR1 and SIGUSR2 in a DataLoader's workers and their fork server",
         "The workers live until their rank ends them, so that it can save first.",

@@ -10,6 +10,7 @@ import torch.multiprocessing
 from safeddp import limits, patches
 from safeddp.data import failures
 from safeddp.data.collation import small_arrays_in_one_step
+from safeddp.data.inversion import copies_may_invert
 from safeddp.data.prefetching import thread_buffer_keeps_position
 from safeddp.data.transport import batches_in_parcels
 from safeddp.errors import SafeDDPError
@@ -61,6 +62,7 @@ def setup_sharing(strategy: str = "auto") -> SharingReport:
     patches.apply("worker_deaths", failures.explained_worker_deaths)
     patches.apply_on_import("thread_loader_errors", "monai.data.thread_buffer", failures.thread_buffer_raises)
     patches.apply_on_import("thread_buffer_position", "monai.data.thread_buffer", thread_buffer_keeps_position)
+    patches.apply_on_import("inverse_by_name", "monai.transforms.inverse", copies_may_invert)
     if strategy != "auto":
         torch.multiprocessing.set_sharing_strategy(strategy)
     soft, hard = _open_files()

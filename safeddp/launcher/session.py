@@ -5,6 +5,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -15,10 +16,11 @@ from safeddp.checkpoint.unpickler import plain_data_allowed
 from safeddp.checkpoint.weights import empty_loads_warn
 from safeddp.data import passes
 from safeddp.data.failures import quick_loader_shutdown
+from safeddp.data.inversion import copies_may_invert
 from safeddp.data.seeding import seeds_differ_between_ranks
 from safeddp.data.sharing import setup_sharing
 from safeddp.evaluation import of_ignite, of_torchmetrics
-from safeddp.launcher import devices, placement, script_calls
+from safeddp.launcher import devices, hooks, placement, script_calls
 from safeddp.launcher.group import Group
 from safeddp.launcher.placement import Settings
 from safeddp.launcher.tasks import Part
@@ -52,6 +54,8 @@ def _protect(group: Group) -> None:
     patches.apply("padding_warning", passes.padding_reminder)
     patches.apply_on_import("metric_states", "torchmetrics.metric", of_torchmetrics.states_are_joined_at_once)
     patches.apply_on_import("ignite_rank", "ignite.distributed.comp_models.native", of_ignite.finds_its_rank_alone)
+    inverts = partial(copies_may_invert, was_spawned=hooks.inside_rank)
+    patches.apply_on_import("inverse_by_name", "monai.transforms.inverse", inverts)
     setup_sharing()
 
 

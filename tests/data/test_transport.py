@@ -1,6 +1,7 @@
 """Batches that cross in parcels equal those that stock torch sends."""
 
 import gc
+import multiprocessing
 import os
 import pickle
 import resource
@@ -23,7 +24,7 @@ from safeddp.data import slabs
 from safeddp.data.packing import pack
 from safeddp.data.parcels import Receiver, Sender
 from tests.data.datasets import Cached, Curriculum, Faulty, Filled, Stream, usage
-from tests.helpers import wait_until
+from tests.helpers import failure, wait_until
 
 pytestmark = [pytest.mark.internals, pytest.mark.filterwarnings("ignore:This DataLoader will create")]
 
@@ -50,7 +51,9 @@ def described(value):
         content = value.tolist() if value.dtype.hasobject else value.tobytes()
         return value.dtype, value.shape, value.flags.f_contiguous, value.flags.writeable, content
     if isinstance(value, dict):
-        return type(value), {key: described(each) for key, each in value.items()}
+        # A transform records its own address, which in a worker that was not forked is another each time.
+        varies = {"id"} if multiprocessing.get_start_method() != "fork" else set()
+        return type(value), {key: described(each) for key, each in value.items() if key not in varies}
     if isinstance(value, (list, tuple)):
         return type(value), [described(each) for each in value]
     return type(value), repr(value)
@@ -169,7 +172,22 @@ def test_monais_batches_equal_stock_with_all_metadata(scans, kind, options, size
     dataset = pipeline(scans, size)
     batches = assert_as_stock(lambda: kind(dataset, **{"batch_size": 2, "num_workers": 2, **options}))
     if kind is MonaiLoader and not options:
-        assert dataset.transform.inverse(decollate_batch(batches[0])[0])["image"].shape == (1, 40, 40, 40)
+        with patches.restoring():
+            safeddp.setup_sharing()
+            assert dataset.transform.inverse(decollate_batch(batches[0])[0])["image"].shape == (1, 40, 40, 40)
+
+
+def invert(flipped, transform):
+    return failure(transform.inverse, flipped.clone()), failure(T.Rotate90().inverse, flipped.clone())
+
+
+def test_as_under_mp_spawn_a_rank_inverts_what_a_copy_of_its_transform_did(two_ranks):
+    transform = T.Flip(0)
+    flipped = transform(MetaTensor(torch.ones(1, 2, 2)))
+    assert "!=" in invert(flipped, T.Flip(0))[0]
+    for own, other in two_ranks(invert, flipped, transform):
+        assert own == "no error"
+        assert "most recently applied invertible transform Flip" in other
 
 
 def test_iterable_datasets_and_mixed_dtypes_equal_stock():
