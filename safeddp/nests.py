@@ -9,19 +9,22 @@ from typing import Any
 import torch
 
 
-def map_tensors(function: Callable[[Any], Any], data: Any) -> Any:
-    """Apply `function` to every tensor. Containers keep their types, and one with no changed tensor is not copied."""
-    return _map(function, data)[0]
+def map_tensors(function: Callable[[Any], Any], data: Any, whole: tuple[type, ...] = ()) -> Any:
+    """Apply `function` to every tensor, and to containers of the types in `whole`.
+
+    Other containers keep their types, and one with no changed tensor is not copied.
+    """
+    return _map(function, data, (torch.Tensor, *whole))[0]
 
 
-def _map(function: Callable[[Any], Any], data: Any) -> tuple[Any, bool]:
+def _map(function: Callable[[Any], Any], data: Any, leaves: tuple[type, ...]) -> tuple[Any, bool]:
     # Says whether it changed anything, because torch.compile cannot trace `is` between containers.
-    if isinstance(data, torch.Tensor):
+    if isinstance(data, leaves):
         result = function(data)
         return result, result is not data
     changes = {}
     for key, value in _children(data):
-        result, changed = _map(function, value)
+        result, changed = _map(function, value, leaves)
         if changed:
             changes[key] = result
     return (_with(data, changes), True) if changes else (data, False)

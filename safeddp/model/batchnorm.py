@@ -110,12 +110,12 @@ def _run_synced(layer: Any, is_compiled: bool, forward: Callable[..., Any], *arg
 
 def _synced_forward(layer: Any, input: Tensor, group: Any) -> Tensor:
     layer._check_input_dim(input)
-    momentum = layer.momentum or 0.0
+    momentum: float | Tensor = layer.momentum or 0.0
     tracking = layer.track_running_stats
     if tracking and layer.num_batches_tracked is not None:
         layer.num_batches_tracked.add_(1)
         if layer.momentum is None:
-            momentum = 1.0 / float(layer.num_batches_tracked)
+            momentum = layer.num_batches_tracked.double().reciprocal()  # float() would wait for the GPU
     mean, var = (layer.running_mean, layer.running_var) if tracking else (None, None)
     return _batch_norm(group, input, mean, var, layer.weight, layer.bias, True, momentum, layer.eps)
 
@@ -128,7 +128,7 @@ def _batch_norm(
     weight: Tensor | None = None,
     bias: Tensor | None = None,
     training: bool = False,
-    momentum: float = 0.1,
+    momentum: Any = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
     """`F.batch_norm` over a group."""

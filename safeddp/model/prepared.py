@@ -42,10 +42,13 @@ class Undistributed(Wrapper):
 
     @runs_eagerly(callees_too=False)
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._moved(args, kwargs)
         if self.module.training and torch.is_grad_enabled() and ranks.has_group():
             self._require_frozen()
-        return self.module(*args, **kwargs)
+        (args, kwargs), finish_moving = self._start_moving(args, kwargs)
+        try:
+            return self.module(*args, **kwargs)
+        finally:
+            finish_moving()
 
     def no_sync(self) -> AbstractContextManager[None]:
         return nullcontext()
@@ -110,10 +113,11 @@ class Distributed(Wrapper, DistributedDataParallel):
 
     @runs_eagerly(callees_too=False)
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        args, kwargs = self._moved(args, kwargs)
-        if not torch.is_grad_enabled():
-            return self.module(*args, **kwargs)
-        return super().forward(*args, **kwargs)
+        (args, kwargs), finish_moving = self._start_moving(args, kwargs)
+        try:
+            return super().forward(*args, **kwargs) if torch.is_grad_enabled() else self.module(*args, **kwargs)
+        finally:
+            finish_moving()
 
     @runs_eagerly(callees_too=False)
     def _pre_forward(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -1,13 +1,16 @@
 """Batch normalization with the statistics of all ranks' batches together."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.autograd.function import once_differentiable
+
+from safeddp.errors import SafeDDPError
+
+_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.14 renamed it
 
 
 def synced_batch_norm(
@@ -16,22 +19,33 @@ def synced_batch_norm(
     running_var: Tensor | None,
     weight: Tensor | None,
     bias: Tensor | None,
-    momentum: float,
+    momentum: float | Tensor,
     eps: float,
     group: Any,
 ) -> Tensor:
-    """Collective. `F.batch_norm` in training mode, as if on the joined batch."""
+    """Collective. `F.batch_norm` in training mode, as if on the joined batch. On a GPU the host never waits."""
     accumulate = torch.promote_types(input.dtype, torch.float32)
-    rest = (weight, bias, running_mean, running_var, eps, momentum, group)
-    if input.device.type == "cpu":
-        with torch.autocast("cpu", enabled=False):
-            output: Tensor = _OnCPU.apply(input.to(accumulate), *rest)
-    else:
-        from torch.nn.modules._functions import SyncBatchNorm
-
-        # An empty rank sends zeros in its input's dtype, while under autocast its peers send float32.
-        output = SyncBatchNorm.apply(input if input.numel() else input.to(accumulate), *rest, group.size())
+    on_cpu = input.device.type == "cpu"
+    with torch.autocast(input.device.type, enabled=False):
+        values = input.to(accumulate) if on_cpu else _dense(input)
+        with torch.no_grad():
+            counts, mean, var = _joined_moments(values, group)
+            if on_cpu and counts.sum() == 1:
+                raise ValueError("Expected more than 1 value per channel when training, got 1 on all ranks together")
+            if running_mean is not None and running_var is not None:
+                _update(running_mean, running_var, counts.sum(), mean, var, momentum)
+        weight, bias = (None if each is None else each.to(accumulate).contiguous() for each in (weight, bias))
+        function = _OnCPU if on_cpu else _OnGPU
+        output: Tensor = function.apply(
+            values, weight, bias, counts, mean.to(accumulate), var.to(accumulate), eps, group
+        )
     return output.to(input.dtype)
+
+
+def _dense(tensor: Tensor) -> Tensor:
+    """CUDA's kernels take these layouts alone."""
+    layouts = (torch.channels_last, torch.channels_last_3d)
+    return tensor if any(tensor.is_contiguous(memory_format=each) for each in layouts) else tensor.contiguous()
 
 
 @contextmanager
@@ -51,21 +65,32 @@ def overflow_skipped(layer: nn.Module) -> Iterator[None]:
             torch.where(is_finite, buffer, old, out=buffer)
 
 
-def _joined_moments(input: Tensor, group: Any) -> tuple[int, Tensor, Tensor]:
-    """Return the count, mean and biased variance per channel over all ranks, in float64."""
+def _joined_moments(input: Tensor, group: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """Return each rank's count, and the mean and biased variance per channel over all ranks, in float64."""
     channels = input.shape[1]
     local = input.new_zeros(1 + 2 * channels, dtype=torch.float64)
     if input.numel():
-        local[0] = input.numel() // channels
+        local[:1].fill_(input.numel() // channels)
         local[1:] = torch.cat(torch.batch_norm_update_stats(input, None, None, 0.0))
     rows = local.new_empty(group.size(), len(local))
-    dist.all_gather(list(rows), local, group=group)
+    if input.is_cuda and dist.get_backend(group) != "gloo":  # which spares a copy for each rank
+        _all_gather_single(rows, local, group=group)
+    else:
+        dist.all_gather(list(rows), local, group=group)
     counts, means, variances = rows.split([1, channels, channels], dim=1)
-    total = int(counts.sum())
-    shares = counts / max(total, 1)
+    shares = counts / counts.sum().clamp(min=1)  # an empty rank's is 0, so it needs no mask, whose size the host asks
     mean = (shares * means).sum(0)
     # Combining variances, not sums of squares, keeps the precision when the mean is large.
-    return total, mean, (shares * (variances + (means - mean).square())).sum(0)
+    return counts.flatten(), mean, (shares * (variances + (means - mean).square())).sum(0)
+
+
+def _update(
+    running_mean: Tensor, running_var: Tensor, total: Tensor, mean: Tensor, var: Tensor, momentum: float | Tensor
+) -> None:
+    step = total.sign() * momentum  # none if all ranks are empty
+    for running, new in ((running_mean, mean), (running_var, var * (total / (total - 1)))):
+        # Through .data, as torch's kernel does: an earlier pass in eval mode may have saved these for backward.
+        running.data.copy_(torch.lerp(running.to(new.dtype), new, step))
 
 
 def _normalize(
@@ -76,8 +101,35 @@ def _normalize(
     return torch.native_batch_norm(input, scale, shift, mean, var, False, 0.0, eps)[0]
 
 
+class _NoSecondDerivative(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        raise SafeDDPError(
+            "Synchronized batch norm has no second derivative, which a gradient penalty needs. Use instance or group "
+            "norm in this network, or pass sync_batchnorm=False."
+        )
+
+
+def _first_derivative_only(backward: Callable[..., Any]) -> Callable[..., Any]:
+    """torch's once_differentiable cuts the gradients off from the saved input, so a second pass can miss its error."""
+
+    def checked(ctx: Any, grad: Tensor) -> Any:
+        saved = ctx.saved_tensors  # once, which is all that activation checkpointing allows
+        with torch.no_grad():
+            gradients = backward(ctx, grad, saved)
+        if not torch.is_grad_enabled():
+            return gradients
+        return tuple(each if each is None else _NoSecondDerivative.apply(each, grad, *saved[:2]) for each in gradients)
+
+    return checked
+
+
 class _OnCPU(torch.autograd.Function):
-    """What torch's CUDA kernels do, with as many collectives: one forward and one backward."""
+    """Normalizes by the joined moments. Its backward has one collective, and includes their derivatives."""
 
     @staticmethod
     def forward(
@@ -85,29 +137,21 @@ class _OnCPU(torch.autograd.Function):
         input: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        running_mean: Tensor | None,
-        running_var: Tensor | None,
+        counts: Tensor,
+        mean: Tensor,
+        var: Tensor,
         eps: float,
-        momentum: float,
         group: Any,
     ) -> Tensor:
-        total, mean, var = _joined_moments(input, group)
-        if total == 1:
-            raise ValueError("Expected more than 1 value per channel when training, got 1 on all ranks together")
-        if total and running_mean is not None and running_var is not None:
-            # Through .data, as torch's kernel does: an earlier pass in eval mode may have saved these for backward.
-            running_mean.data.lerp_(mean.to(running_mean.dtype), momentum)
-            running_var.data.lerp_((var * (total / (total - 1))).to(running_var.dtype), momentum)
-        mean, var = mean.to(input.dtype), var.to(input.dtype)
-        scale = torch.ones_like(mean) if weight is None else weight.to(input.dtype)
+        scale = torch.ones_like(mean) if weight is None else weight
         ctx.save_for_backward(input, scale, mean, var)
-        ctx.total, ctx.eps, ctx.group = total, eps, group
-        return _normalize(input, scale, None if bias is None else bias.to(input.dtype), mean, var, eps)
+        ctx.total, ctx.eps, ctx.group = int(counts.sum()), eps, group
+        return _normalize(input, scale, bias, mean, var, eps)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        input, scale, mean, var = ctx.saved_tensors
+    @_first_derivative_only
+    def backward(ctx: Any, grad: Tensor, saved: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+        input, scale, mean, var = saved
         inverse_std = (var + ctx.eps).rsqrt()
         if input.numel():
             _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
@@ -125,4 +169,47 @@ class _OnCPU(torch.autograd.Function):
             grad_input.addcmul_(grad, gain.view(-1, *[1] * (input.dim() - 2)))
         # The parameters' gradients stay local, since DDP joins those.
         _, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        return grad_input, grad_weight if needs_weight else None, grad_bias if needs_bias else None, *[None] * 5
+
+
+class _OnGPU(torch.autograd.Function):
+    """The same, with the CUDA kernels that torch's SyncBatchNorm uses. They read half precision and sum in float32."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        weight: Tensor | None,
+        bias: Tensor | None,
+        counts: Tensor,
+        mean: Tensor,
+        var: Tensor,
+        eps: float,
+        group: Any,
+    ) -> Tensor:
+        inverse_std = (var + eps).rsqrt()
+        ctx.save_for_backward(input, weight, mean, inverse_std, counts.to(torch.int32))
+        ctx.group = group
+        if not input.numel():
+            return torch.empty_like(input)
+        return torch.batch_norm_elemt(input, weight, bias, mean, inverse_std, eps)
+
+    @staticmethod
+    @_first_derivative_only
+    def backward(ctx: Any, grad: Tensor, saved: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
+        input, weight, mean, inverse_std, counts = saved
+        needs_input, needs_weight, needs_bias = needs = ctx.needs_input_grad[:3]
+        shared = _dense(grad), input, mean, inverse_std, weight
+        if input.numel():
+            *own_sums, grad_weight, grad_bias = torch.batch_norm_backward_reduce(*shared, *needs)
+        else:  # zeros and not None, for which DDP would find the parameters unused
+            *own_sums, grad_weight, grad_bias = (torch.zeros_like(mean) for _ in range(4))
+        grad_input = None
+        if needs_input:
+            sums = torch.stack(own_sums)
+            dist.all_reduce(sums, group=ctx.group)
+            if input.numel():
+                grad_input = torch.batch_norm_backward_elemt(*shared, sums[0], sums[1], counts)
+            else:
+                grad_input = torch.empty_like(input)
         return grad_input, grad_weight if needs_weight else None, grad_bias if needs_bias else None, *[None] * 5

@@ -13,8 +13,9 @@ from safeddp import ranks
 from safeddp.compiling import graph_break, runs_eagerly
 from safeddp.errors import SafeDDPError
 from safeddp.model import steps
+from safeddp.model.inputs import start_moving
 from safeddp.model.plain import as_plain
-from safeddp.nests import replaced_in_place, to_device
+from safeddp.nests import replaced_in_place
 
 _OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module), "module"}
 
@@ -71,10 +72,10 @@ class Wrapper(nn.Module):
             super().__delattr__(name)
 
     @runs_eagerly(callees_too=True)
-    def _moved(self, args: Any, kwargs: Any) -> Any:
+    def _start_moving(self, args: Any, kwargs: Any) -> tuple[Any, Callable[[], None]]:
         # The model's device now, so that a later model.cpu() or .to() is followed.
         anchor = next(self.parameters(), None)
-        return to_device((args, kwargs), ranks.context().device if anchor is None else anchor.device)
+        return start_moving((args, kwargs), ranks.context().device if anchor is None else anchor.device)
 
     def _note_new(self, name: str, parameters: list[nn.Parameter]) -> None:
         """Hear of the trainable parameters that an assignment has given the model."""

@@ -284,3 +284,22 @@ def test_compiling_synchronized_layers_earns_one_warning_whose_advice_works(two_
     assert "sync_batchnorm=False" in message
     many, caught = two_ranks(compiled_operations, {"sync_batchnorm": False})[0]
     assert (many > 2 * few, caught) == (True, [])
+
+
+def second_derivatives():
+    def penalty(*last):
+        layers = nn.Sequential(nn.Linear(3, 3), nn.Tanh(), nn.BatchNorm1d(3), *last).to(safeddp.context().device)
+        batch = torch.randn(4, 3).to(safeddp.context().device).requires_grad_()
+        output = safeddp.convert_sync_batchnorm(layers)(batch)
+        return torch.autograd.grad(output[0].sum(), batch, create_graph=True)[0].square().sum(), layers[0].weight
+
+    return [
+        failure(penalty()[0].backward),
+        failure(penalty(nn.Tanh())[0].backward),
+        failure(torch.autograd.grad, *penalty(nn.Tanh())),
+    ]
+
+
+def test_a_second_derivative_is_an_error_and_never_a_wrong_number(two_ranks):
+    for messages in two_ranks(second_derivatives):
+        assert ["no second derivative" in each for each in messages] == [True] * 3
