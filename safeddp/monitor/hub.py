@@ -1,12 +1,14 @@
 """Rank 0's comparison of all ranks' statuses. It works on plain data, in time that grows as the number of ranks."""
 
+import math
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Literal, NamedTuple
 
 from safeddp.errors import DesyncError, SafeDDPError
 from safeddp.monitor import board, reports
 from safeddp.monitor.journal import Call
+from safeddp.monitor.stalls import StallClock
 from safeddp.monitor.statuses import Progress, Reply, Status
 from safeddp.monitor.waits import DEADLOCK_TICKS
 
@@ -17,28 +19,27 @@ _UNKNOWN = bytes(4)
 class Question(NamedTuple):
     """Statuses hold only digests, so the ranks are asked for the calls that a report shows."""
 
-    topic: Literal["disagreement", "deadlock", "lateness", "timeout"]
+    topic: Literal["disagreement", "deadlock", "lateness", "timeout", "stall", "stall timeout"]
     places: dict[int, tuple[int, int]]  # by rank: the key and index
     members: list[int] | None
     asked_at: float
     seconds: float = 0
 
 
-def first_difference(members: Mapping[int, Progress]) -> int | None:
-    """Return the first collective that some rank has recorded as another than the rank furthest ahead has."""
+def _differences(members: Mapping[int, Progress]) -> Iterator[tuple[int, bytes, bytes]]:
+    """Yield each collective for which some rank's digest is another than that of the rank furthest ahead, with both."""
     ahead = max(members.values(), key=lambda each: (each.begun, len(each.digests)))
-    found = []
     for other in set(members.values()):
         start, stop = max(ahead.start, other.start), other.begun
         ours, theirs = (each.digests[4 * (start - each.start) :][: 4 * max(stop - start, 0)] for each in (ahead, other))
-        if ours != theirs:
-            pairs = (
-                (offset, ours[offset : offset + 4], theirs[offset : offset + 4]) for offset in range(0, len(ours), 4)
-            )
-            found += [start + offset // 4 for offset, one, two in pairs if one != two and _UNKNOWN not in (one, two)][
-                :1
-            ]
-    return min(found, default=None)
+        for offset in range(0, len(ours), 4) if ours != theirs else ():
+            if (one := ours[offset : offset + 4]) != (two := theirs[offset : offset + 4]):
+                yield start + offset // 4, one, two
+
+
+def first_difference(members: Mapping[int, Progress]) -> int | None:
+    """Return the first collective that two ranks have recorded differently."""
+    return min((index for index, one, two in _differences(members) if _UNKNOWN not in (one, two)), default=None)
 
 
 class Hub:
@@ -47,13 +48,17 @@ class Hub:
         self.question: Question | None = None
         self._agreed: dict[int, int] = {}
         self._since: dict[int, tuple[int, float]] = {}  # by group: the collective that some rank lacks, and since when
+        self._doubts: dict[int, tuple[int, float]] = {}  # by group: a collective that some only counted, and since when
+        self._clocks: dict[int, StallClock] = defaultdict(StallClock)
         self._asked_about: dict[int, int] = {}
         self._noticed: set[tuple[str, tuple[int, ...]]] = set()
         self._stuck: tuple[dict[int, tuple[int, int]], dict[int, int], float] = {}, {}, 0
 
     def reply(self, rank: int, status: Status) -> Reply:
         place = self.question.places.get(rank) if self.question else None
-        return Reply([(key, self._agreed.get(key, 0)) for key in status.groups], list(place) if place else None)
+        agreed = [(key, self._agreed.get(key, 0)) for key in status.groups]
+        doubted = [key for key, index in agreed if self._doubts.get(key, (None,))[0] == index]
+        return Reply(agreed, list(place) if place else None, doubted=doubted)
 
     def look(self, statuses: Mapping[int, Status], now: float) -> SafeDDPError | None:
         """Take in one round of statuses, and return the error that ends the job, if there is one."""
@@ -75,11 +80,36 @@ class Hub:
                 self.question = Question("disagreement", dict.fromkeys(members, (key, index)), _named(members), now)
                 return None
             if _is_whole(members):
-                agreed[key] = min(each.begun for each in members.values())
-                self._look_for_lateness(key, members, statuses, now)
+                agreed[key] = self._compared(key, members, now)
+                if not self._look_for_stall(key, members, statuses, now):
+                    self._look_for_lateness(key, members, statuses, now)
         self._agreed = agreed
         self._look_for_deadlock(groups, statuses, now)
         return None
+
+    def _compared(self, key: int, members: dict[int, Progress], now: float) -> int:
+        """Return how many collectives are settled. One in doubt is posted again until its ranks have looked it up."""
+        known, since = self._doubts.get(key, (-1, -math.inf))
+        if now < since + ANSWER_TICKS * self._tick:
+            return known
+        doubts = (index for index, one, two in _differences(members) if index > known and _UNKNOWN in (one, two))
+        if (index := min(doubts, default=None)) is None:
+            return min(each.begun for each in members.values())
+        self._doubts[key] = index, now
+        return index
+
+    def _look_for_stall(
+        self, key: int, members: dict[int, Progress], statuses: Mapping[int, Status], now: float
+    ) -> bool:
+        """Return whether some rank waits for a collective that all have begun."""
+        begun, posted = min(each.begun for each in members.values()), (statuses[rank] for rank in members)
+        unfinished = [at[1] for each in posted if (at := each.unfinished) and at[0] == key and not each.left]
+        timeout = self._timeout() if _named(members) is None else math.inf
+        stall = self._clocks[key].look(begun, unfinished, now, self._warn_after, timeout)
+        if stall is not None and len({statuses[rank].node for rank in members}) > 1:  # one node speaks for itself
+            places = dict.fromkeys(members, (key, stall.position))
+            self.question = Question(stall.topic, places, _named(members), now, stall.seconds)
+        return any(index < begun for index in unfinished)
 
     def _look_for_lateness(
         self, key: int, members: dict[int, Progress], statuses: Mapping[int, Status], now: float
@@ -145,7 +175,15 @@ class Hub:
         if question.topic == "disagreement":
             looping = [each.call for each in answers.values() if each.call and each.loops]
             return DesyncError(reports.disagreement(calls, looping, index, question.members))
-        stacks = {rank: answers[rank].stack if rank in answers else "" for rank in question.places if rank not in calls}
+        stacks = {rank: answers[rank].stack if rank in answers else "" for rank in question.places}
+        if question.topic in ("stall", "stall timeout"):
+            stacks = {rank: stack for rank, stack in stacks.items() if not statuses[rank].left}
+            report = reports.stall(calls, stacks, question.seconds, index, question.members)
+            if question.topic == "stall timeout":
+                return DesyncError(reports.timed_out(report, self._timeout()))
+            self._notify(report)
+            return None
+        stacks = {rank: stack for rank, stack in stacks.items() if rank not in calls}
         if not stacks or not calls:  # they have come meanwhile
             return None
         report = reports.lateness(calls, stacks, question.seconds, index, question.members)

@@ -27,7 +27,7 @@ _DETAILS = struct.Struct(f"qq{MAX_DIMS}q")  # site, and the shape to show
 IDENTITY = struct.Struct("qq")  # the signature's start, which says which collective it is
 RECORD = SIGNATURE.size + _DETAILS.size
 
-FINISHED, _REPORTED, _BLOCKED_AT, _COUNTS = 0, 8, 16, 64
+FINISHED, _REPORTED, _BLOCKED_AT, _UNFINISHED_AT, _COUNTS = 0, 8, 16, 40, 64
 _STACK = _COUNTS + SLOTS * _COUNT.size
 _TEXTS = _STACK + _STACK_BYTES
 _RINGS = _TEXTS + SITES * _SITE_BYTES
@@ -199,6 +199,18 @@ class Journal:
     def blocked(self, within: float) -> tuple[int, int] | None:
         key, index, when = _BLOCKED.unpack_from(self._memory, _BLOCKED_AT)
         return (key, index) if key and time.monotonic() - when < within else None
+
+    def is_silent(self, seconds: float) -> bool:
+        """Tell whether the rank's monitor, which calls `set_blocked` at each look, has stood still for that long."""
+        return time.monotonic() - _BLOCKED.unpack_from(self._memory, _BLOCKED_AT)[2] > seconds
+
+    def set_unfinished(self, key: int, index: int) -> None:
+        self._memory[_UNFINISHED_AT : _UNFINISHED_AT + IDENTITY.size] = IDENTITY.pack(key, index)
+
+    def unfinished(self) -> tuple[int, int] | None:
+        """Return the group's key and the index of a collective that this rank began long ago, and has not finished."""
+        key, index = IDENTITY.unpack_from(self._memory, _UNFINISHED_AT)
+        return (key, index) if key else None
 
     def set_stack(self, text: str) -> None:
         self._write_text(_STACK, _STACK_BYTES, text[-_STACK_BYTES // 2 :])

@@ -154,12 +154,13 @@ class Link:
         flags, journal = self._status, self._recorder.journal  # read first, so that a leaver's counts are final
         answer = self._answer(*self._reply.question) if self._reply.question else None
         groups = progress_of(self._streams(), dict(self._reply.agreed))
-        return flags._replace(beat=beat, groups=groups, blocked=journal.blocked(2 * TICK_SECONDS), answer=answer)
+        blocked, unfinished = journal.blocked(2 * TICK_SECONDS), journal.unfinished()
+        return flags._replace(beat=beat, groups=groups, blocked=blocked, answer=answer, unfinished=unfinished)
 
     def _answer(self, key: int, index: int) -> Answer:
         call, before = (self._recorder.journal.read(key, each) for each in (index, index - 1))
         frame = sys._current_frames().get(self._recorder.main_thread)
-        stack = stack_of(frame) if frame and call is None else ""
+        stack = stack_of(frame) if frame else ""
         return Answer(key, index, call, bool(call and before and call.line == before.line), stack)
 
     def _exchange(self, beat: int) -> SafeDDPError | None:
@@ -174,6 +175,9 @@ class Link:
         if error:
             return error
         self._reply = Reply(*reply) if reply else self._reply
+        for stream in self._streams() if self._reply.doubted else ():
+            if stream.key in self._reply.doubted:
+                stream.doubted = dict(self._reply.agreed)[stream.key]
         if self._hub is None and self._reply.closing:
             self._pulses.forget(0)
             self._store.set(f"status/{rank}", status._replace(saw_closing=True).dumps())

@@ -1,12 +1,13 @@
 """The wording of what the monitor finds, and the search for a deadlock. Pure functions of plain data."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from safeddp.messages import by_rank, name_ranks
 from safeddp.monitor.journal import Call
 
 RETURNED = Call("returned")
 UNRECORDED = Call("a collective inside torch, such as DDP's")
+HANDLING = "while handling"
 SAME_ORDER = "Every rank must make the same collective calls in the same order."
 _METRIC_CALLS = {"aggregate", "compute", "get_buffer", "get_current", "__len__", "wrapped_func", "gather"}
 _MODEL_CALLS = {"_wrapped_call_impl", "__call__", "call_method"}
@@ -33,6 +34,10 @@ def _table(calls: Mapping[int, Call]) -> str:
 def likely_fix(calls: Collection[Call], looping: Collection[Call] = ()) -> str:
     """`looping` are those of the calls whose line also made the same rank's previous collective call."""
     made = [call for call in calls if call != RETURNED]
+    if 0 < sum(HANDLING in call.line for call in made) < len(calls):
+        return (
+            "That exception is the likely cause. Keep collectives out of `except` and `finally`, and it is shown whole."
+        )
     alike = len(made) == len(calls) and len({(call.operation, call.line) for call in made}) == 1
     if alike and len({call.root for call in made}) > 1:
         return "All ranks must name the same src or dst."
@@ -86,14 +91,45 @@ def lateness(
     calls: Mapping[int, Call], stacks: Mapping[int, str], seconds: float, index: int, members: Collection[int] | None
 ) -> str:
     lines = [f"{name_ranks(calls)} waited {seconds:.0f} s for {name_ranks(stacks)} at {_where(index, members)}."]
-    lines.append(_table(calls))
+    return "\n".join([*lines, _table(calls), *_stacks(stacks)])
+
+
+def _stacks(stacks: Mapping[int, str]) -> Iterator[str]:
     places: dict[str, list[int]] = {}
     for rank, stack in stacks.items():
         places.setdefault(stack, []).append(rank)
     for stack, late in places.items():
         unknown = "  unknown: the process is stopped, or is in a call that holds the GIL"
-        lines.append(f"The stack of {name_ranks(late)}:\n{stack.rstrip() or unknown}")
-    return "\n".join(lines)
+        yield f"The stack of {name_ranks(late)}:\n{stack.rstrip() or unknown}"
+
+
+def stall(
+    calls: Mapping[int, Call], stacks: Mapping[int, str], seconds: float, index: int, members: Collection[int] | None
+) -> str:
+    """`stacks` has an empty one for each rank that does not answer, and none for a rank that has returned."""
+    fault = f"{_where(index, members)} has not finished after {seconds:.0f} s, though {name_ranks(calls)} began it."
+    if silent := [rank for rank, stack in stacks.items() if not stack]:
+        fault += f" There is no answer from {name_ranks(silent)}."
+        advice = "Look at that process: a debugger, SIGSTOP, swapping or a hung file system can freeze one."
+    else:
+        advice = (
+            "A link between the ranks may be down, or a GPU may be stuck in earlier work. Run with NCCL_DEBUG=INFO to "
+            "see the links that NCCL chose, and look for errors in nvidia-smi and dmesg."
+        )
+    return "\n".join([fault, _table(calls), *_stacks(stacks), advice])
+
+
+def given_up(rank: int, error: str, stack: str, members: Collection[int] | None) -> str:
+    group = f"the group of {name_ranks(members)}" if members else "the default group"
+    cause = "ran into that group's own timeout" if error == "TIMEOUT" else f"failed with {error}"
+    return "\n".join(
+        [
+            f"an NCCL call of rank {rank} in {group} {cause}, so what it computed is wrong.",
+            *_stacks({rank: stack}),
+            "Check that every member makes that call. If one is only slow, raise the timeout; else run with "
+            "NCCL_DEBUG=INFO.",
+        ]
+    )
 
 
 def timed_out(lateness: str, timeout: float) -> str:

@@ -2,7 +2,7 @@
 
 import base64
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from safeddp.monitor.journal import DEPTH, Call
@@ -43,6 +43,7 @@ class Status(NamedTuple):
     finished: bool = False
     failure: list[Any] | None = None  # the error with which it left
     saw_closing: bool = False
+    unfinished: Sequence[int] | None = None  # the key and index of a collective that it began long ago
 
     def dumps(self) -> str:
         groups = [[key, *each[:3], base64.b64encode(each.digests).decode()] for key, each in self.groups.items()]
@@ -63,6 +64,7 @@ class Reply(NamedTuple):
     agreed: list[tuple[int, int]]  # for each of the rank's groups, its key and how many collectives have been compared
     question: list[int] | None = None  # the key and index of a collective to describe
     closing: str | None = None  # rank 0's last status, once it is leaving
+    doubted: Sequence[int] = ()  # groups in whose next collective to compare only some ranks have a record
 
 
 def progress_of(streams: Iterable[Stream], agreed: Mapping[int, int]) -> dict[int, Progress]:

@@ -9,12 +9,16 @@ import mmap
 import sys
 import threading
 import time
+import traceback
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
-from safeddp.messages import describe_line, is_library
+import torch.distributed as dist
+
+from safeddp.messages import Line, describe_line, describe_stack, is_library
 from safeddp.monitor import reports
+from safeddp.monitor.flight_recorder import nccl_backend
 from safeddp.monitor.journal import DEPTH, FINISHED, IDENTITY, RECORD, SIGNATURE, SITES, Call, Journal, Site, encode
 
 # The operation, the dtype, how many elements must be the same on all ranks, the root, and the shape to show.
@@ -24,6 +28,16 @@ _pack, _COMPARED, _thread_id = IDENTITY.pack, SIGNATURE.size, threading.get_iden
 
 def bare(operation: str) -> What:
     return operation, None, 0, -1, ()
+
+
+def _handling(error: BaseException) -> str:
+    """A collective in `except` or `finally` may block, and then the exception is never shown."""
+    if isinstance(error, (StopIteration, GeneratorExit)) or (isinstance(error, SystemExit) and not error.code):
+        return ""
+    frames = traceback.walk_tb(error.__traceback__)
+    origin = describe_stack([Line(each.f_code.co_filename, line, each.f_code.co_name) for each, line in frames])
+    text = traceback.format_exception_only(error)[0].partition("\n")[0]
+    return f"    {reports.HANDLING} {text:.120}, from {origin.partition('    ')[0]}"
 
 
 class Recorder:
@@ -41,7 +55,7 @@ class Recorder:
         self._codes: list[Any] = []
         self._libraries: dict[str, bool] = {}
 
-    def describe(self, what: What, frame: FrameType | None, own_thread: bool = True) -> bytes:
+    def describe(self, what: What, frame: FrameType | None, own_thread: bool = True, is_new: bool = True) -> bytes:
         """Return the record of a collective that `frame` leads to. A loop repeats the same few, so they are kept."""
         libraries, through = self._libraries, None
         while frame is not None:
@@ -50,17 +64,24 @@ class Recorder:
             if library is None:
                 library = libraries[code.co_filename] = is_library(frame)
             if not library:
-                key = id(code), frame.f_lasti, id(through), what
-                return self._records.get(key) or self._encode(key, frame, through.co_name if through else "")
+                error = sys.exc_info()[1]
+                remark = "" if error is None or not is_new else _handling(error)
+                key = id(code), frame.f_lasti, id(through), remark, what
+                return self._records.get(key) or self._encode(key, frame, through.co_name if through else "", remark)
             through, frame = code, frame.f_back
         if own_thread:  # one with no code of the user's, such as autograd's on a GPU
-            return self.describe(what, sys._current_frames().get(self.main_thread), False)
+            return self.describe(what, sys._current_frames().get(self.main_thread), False, False)
         return self._records.get((what,)) or self._encode((what,), None, "")
 
-    def _encode(self, key: tuple[Any, ...], frame: FrameType | None, through: str) -> bytes:
+    def describe_past(self, what: What) -> bytes:
+        """Return the record of a collective that C++ began, at a line that the script has left since."""
+        key, through = ("past", what), "backward" if what[0] == "all_reduce" else ""
+        return self._records.get(key) or self._encode(key, None, through, "inside torch, as in DDP")
+
+    def _encode(self, key: tuple[Any, ...], frame: FrameType | None, through: str, remark: str = "") -> bytes:
         operation, dtype, size, root, shape = key[-1]
         line = describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else ""
-        texts = operation, str(dtype or "").removeprefix("torch."), through, line
+        texts = operation, str(dtype or "").removeprefix("torch."), through, line + remark
         site = self._sites.get(texts) or self.journal.add_site(*texts)
         if site.number >= 0:
             self._sites[texts] = site
@@ -73,10 +94,13 @@ class Recorder:
 
 
 class Stream:
-    def __init__(self, recorder: Recorder, key: int, members: list[int], is_default: bool) -> None:
-        self.recorder, self.key, self.members, self.is_default = recorder, key, members, is_default
-        self.journals = {rank: recorder.journals[rank] for rank in members if rank in recorder.journals}
-        self.count = 0
+    def __init__(self, recorder: Recorder, key: int, group: dist.ProcessGroup) -> None:
+        self.recorder, self.key, self.group = recorder, key, group
+        self.members, self.is_default = dist.get_process_group_ranks(group), group is dist.group.WORLD
+        self.doubted: int | None = None  # a collective that was only counted here, and that another node has recorded
+        self.journals = {rank: recorder.journals[rank] for rank in self.members if rank in recorder.journals}
+        self.count = self._last_begun = 0
+        self._queues = nccl_backend(group) is not None  # its calls return before they have run
         ring = recorder.journal.ring(key)
         assert ring is not None
         self._memory, self._ring = ring
@@ -98,13 +122,28 @@ class Stream:
         """Record this rank's next collective. This runs at each one, with cold caches, so it makes few calls."""
         recorder, index = self.recorder, next(self.indices)
         self._record(index, recorder.describe(what, frame))
-        self.count = index + 1
+        self.count, self._last_begun = index + 1, index
         self._memory[self._count_field] = _pack(self.key, index + 1)
         recorder.latest = self if _thread_id() == recorder.main_thread else None
 
     def fill_in(self, index: int, what: What) -> None:
         """Record a collective that was only counted when it began."""
-        self._record(index, self.recorder.describe(what, self.recorder.stopped_at or sys._getframe()))
+        recorder = self.recorder
+        if self._queues or index < self._last_begun:
+            self._record(index, recorder.describe_past(what))
+        else:
+            self._record(index, recorder.describe(what, recorder.stopped_at or sys._getframe(), is_new=False))
+
+    def _rings_of_peers(self) -> list[tuple[Journal, mmap.mmap, int]]:
+        if len(self._peers_rings) < len(self._peers):
+            self._peers_rings = [(peer, *found) for peer in self._peers if (found := peer.ring(self.key))]
+        return self._peers_rings
+
+    def peer_has_record(self, index: int) -> bool:
+        identity, offset = _pack(self.key, index), index % DEPTH * RECORD
+        return any(
+            memory[(at := ring + offset) : at + len(identity)] == identity for _, memory, ring in self._rings_of_peers()
+        )
 
     def _record(self, index: int, description: bytes) -> None:
         offset = index % DEPTH * RECORD
@@ -112,9 +151,7 @@ class Stream:
         identity = _pack(self.key, index)
         record = self._memory[start : start + RECORD] = identity + description
         signature = record[:_COMPARED]
-        if len(self._peers_rings) < len(self._peers):
-            self._peers_rings = [(peer, *found) for peer in self._peers if (found := peer.ring(self.key))]
-        for peer, memory, ring in self._peers_rings:
+        for peer, memory, ring in self._rings_of_peers():
             theirs = memory[ring + offset : ring + offset + _COMPARED]
             if theirs == signature or not (memory[FINISHED] or theirs.startswith(identity)):
                 continue  # the peer agrees, or has not come this far
@@ -152,7 +189,12 @@ class Stream:
                 found[rank] = reports.RETURNED
         return found
 
+    def _is_in_doubt(self, index: int) -> bool:
+        return len({journal.read(self.key, index) is None for journal in self.journals.values()}) > 1
+
     def report(self, index: int) -> None:
+        if any(map(self._is_in_doubt, range(max(index - DEPTH // 4, 0), index))):
+            time.sleep(1)  # the first mismatch may be there, and the rank that only counted it is looking it up
         calls = self.calls(index)
         earlier = {rank: self.journals[rank].read(self.key, index - 1) for rank in calls}
         looping = [call for rank, call in calls.items() if (before := earlier[rank]) and before.line == call.line]

@@ -4,9 +4,9 @@ import contextlib
 import functools
 import math
 import os
-import pickle
 import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, ClassVar
 
@@ -15,11 +15,13 @@ import torch.distributed as dist
 
 from safeddp import patches
 from safeddp.compiling import runs_eagerly
+from safeddp.monitor import flight_recorder
 from safeddp.monitor.streams import Stream, What, bare
 from safeddp.nests import tensors_in
 
 HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")
 _HOOK_ID = 0x5AFEDD9
+_FLIGHT_RECORDER_SIZE = 256
 
 # The tensors whose total size must be the same on every rank. Those of all_to_all, and the inputs of all_gather, may
 # legally differ. Send and recv are left out, since only two ranks take part.
@@ -83,7 +85,7 @@ class HookTap:
 
 
 class MethodTap:
-    """Sees the collectives that Python starts. Those from C++ are only counted, until they stall."""
+    """Sees the collectives that Python starts. Those from C++ are only counted, until they stall or are disputed."""
 
     open: ClassVar[dict[Any, "MethodTap"]] = {}
 
@@ -91,36 +93,46 @@ class MethodTap:
         self.group, self.stream = group, stream
         self._seen = group._get_sequence_number_for_group()
         self._lock = threading.RLock()
-        self._unrecorded = 0  # how many of the latest collectives
+        # Each one's index and sequence number. Under NCCL a rank goes on past a mismatch, so later calls leave them.
+        self._unrecorded: deque[tuple[int, int]] = deque(maxlen=_FLIGHT_RECORDER_SIZE)
+        self._passed = 0  # all of the node's ranks have begun this many, with no dispute
         self.open[group] = self
 
+    def _count(self) -> None:
+        new = self.group._get_sequence_number_for_group() - self._seen
+        if new:
+            self._unrecorded.extend((self.stream.count + each, self._seen + each + 1) for each in range(new))
+            self.stream.advance(new)
+            self._seen += new
+
     def catch_up(self, *, look_closer: bool = False) -> None:
-        if not self._lock.acquire(blocking=False):  # a call is under way, and may block for long
-            return
-        try:
-            now = self.group._get_sequence_number_for_group()
-            self.stream.advance(now - self._seen)
-            self._unrecorded += now - self._seen
-            self._seen = now
-            if look_closer and self._unrecorded:
-                self._read_flight_recorder()
-        finally:
-            self._lock.release()
+        if self._lock.acquire(blocking=False):  # or a call is under way, which has counted, and may block for long
+            try:
+                self._count()
+            finally:
+                self._lock.release()
+        if self._unrecorded and (look_closer or self._is_disputed()):
+            self._read_flight_recorder()
+
+    def _is_disputed(self) -> bool:
+        """Tell whether Python on another rank started a collective that C++ started here."""
+        stream, start = self.stream, self._passed
+        self._passed = min(stream.counts().values())
+        indices = [index for index, _ in self._unrecorded.copy()]
+        return stream.doubted in indices or any(stream.peer_has_record(index) for index in indices if index >= start)
 
     @runs_eagerly(callees_too=True)
     def begin_own(self, operation: str) -> None:
         with self._lock:
-            self.catch_up()
+            self._count()
             self.stream.begin(bare(operation), sys._getframe())
-            self._unrecorded = 0
 
     def call(self, operation: str | None, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         with self._lock:
-            self.catch_up()
+            self._count()
             if operation is not None:
                 what = _what(operation, *_arguments(operation, [*args, *kwargs.values()]))
                 self.stream.begin(what, sys._getframe())
-                self._unrecorded = 0
             try:
                 return method(self.group, *args, **kwargs)
             finally:  # gloo counts sends and receives too, and a second backend's collectives are not counted at all
@@ -128,24 +140,18 @@ class MethodTap:
                 self._seen += moved if operation is None else min(moved, 1)
 
     def _read_flight_recorder(self) -> None:
-        name = "_dump_nccl_trace" if "nccl" in dist.get_backend(self.group) else "_dump_fr_trace"
-        dump = getattr(torch._C._distributed_c10d, name)(True, False, False)
-        entries = [each for each in pickle.loads(dump).get("entries", ()) if self._is_ours(each)]
-        if self.group._get_sequence_number_for_group() != self._seen:
-            return  # it moved on, so the entries no longer line up
-        latest, self._unrecorded = entries[-self._unrecorded :], 0
-        for index, entry in enumerate(latest, self.stream.count - len(latest)):
+        entries = {each.number: each for each in flight_recorder.entries(self.group)}
+        newest = max(entries, default=0)  # one that is counted may not be in the recorder yet
+        while self._unrecorded and self._unrecorded[0][1] <= newest:
+            index, number = self._unrecorded.popleft()
+            entry = entries.get(number)
             # Only DDP's gradients: the recorder names no root, and splits other operations in its own way.
-            if entry["profiling_name"].endswith(":all_reduce") and len(entry["input_sizes"]) == 1:
-                dtype = getattr(torch, entry["input_dtypes"][0].lower(), None)
-                shape = tuple(entry["input_sizes"][0])
+            if entry and entry.operation == "all_reduce" and len(entry.shapes) == 1:
+                dtype, shape = getattr(torch, entry.dtypes[0].lower(), None), tuple(entry.shapes[0])
                 if isinstance(dtype, torch.dtype):
                     self.stream.fill_in(index, ("all_reduce", dtype, math.prod(shape), -1, shape))
-            elif entry["profiling_name"].endswith(":broadcast"):
+            elif entry and entry.operation == "broadcast":
                 self.stream.expect(index, "broadcast")
-
-    def _is_ours(self, entry: dict[str, Any]) -> bool:
-        return entry["process_group"][0] == self.group.group_name and not entry["is_p2p"]
 
     def close(self) -> None:
         del self.open[self.group]
@@ -164,7 +170,8 @@ def _names_root(argument: Any) -> bool:
     return isinstance(argument, int) or hasattr(argument, "rootRank")
 
 
-def _operation_of(method: str) -> str | None:
+def operation_of(method: str) -> str | None:
+    """Return the kind of collective that a function or method of this name makes, if any."""
     words = method.replace("_", "")
     return next(
         (_OPERATIONS[each] for each in sorted(_OPERATIONS, key=len, reverse=True) if words.startswith(each)), None
@@ -184,10 +191,11 @@ def ready_to_tap() -> Iterator[type[HookTap | MethodTap]]:
         return method(group, *args, **kwargs) if tap is None else tap.call(operation, method, args, kwargs)
 
     with contextlib.ExitStack() as stack:
+        # torch 2.8 records nothing without a size.
         if not any(name in os.environ for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
-            stack.enter_context(patches.environment({"TORCH_FR_BUFFER_SIZE": "256"}))  # 2.8 records nothing without
+            stack.enter_context(patches.environment({"TORCH_FR_BUFFER_SIZE": str(_FLIGHT_RECORDER_SIZE)}))
         for name in list(vars(dist.ProcessGroup)):
-            operation = _operation_of(name)
+            operation = operation_of(name)
             if operation or name in ("send", "recv", "recv_anysource", "monitored_barrier"):
                 stack.enter_context(patches.wrapped(dist.ProcessGroup, name, functools.partial(route, operation)))
         yield MethodTap

@@ -1,6 +1,7 @@
-"""What shows only over time: ranks that wait for each other, and a rank that is late. A thread on each rank looks."""
+"""What shows only over time: ranks that wait for each other, and a late rank, a stall. A thread on each rank looks."""
 
 import itertools
+import math
 import sys
 import time
 import traceback
@@ -8,6 +9,7 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 
 from safeddp.monitor import reports
+from safeddp.monitor.stalls import LEAD_SECONDS, StallClock, Unfinished, has_failed
 from safeddp.monitor.streams import Recorder, Stream
 
 TICK_SECONDS = 0.2
@@ -28,12 +30,15 @@ _SERVICES = (
     "mlflow.",
 )
 SUSPENDED_SECONDS = 5  # a longer gap between two looks means that the job was stopped, as by Ctrl-Z
+LAST_RESORT_SECONDS = 6  # after the timeout, when no verdict has come from rank 0 and torch's own is near
 
 
 class Waits:
     def __init__(self, recorder: Recorder, warn_after: float, timeout: Callable[[], float]) -> None:
         self._recorder, self._warn_after, self._timeout = recorder, warn_after, timeout
         self._since: dict[int, tuple[int, float]] = {}  # by group: the collective that some rank lacks, and since when
+        self._unfinished: dict[int, Unfinished] = {}
+        self._clocks: dict[int, StallClock] = {}
         self._noticed: set[tuple[str, tuple[int, ...]]] = set()
         self._stuck_ticks = 0
         self._cpu_time = 0.0
@@ -44,14 +49,58 @@ class Waits:
         gap, self._last_look = time.monotonic() - self._last_look, time.monotonic()
         if gap > SUSPENDED_SECONDS:
             self._since = {key: (index, since + gap) for key, (index, since) in self._since.items()}
+            for key, own in self._unfinished.items():
+                own.since += gap
+                self._clocks[key].pause(gap)
         frame = sys._current_frames().get(self._recorder.main_thread)
+        while frame is not None and frame.f_globals.get("__name__") in ("safeddp.monitor.taps", "safeddp.patches"):
+            frame = frame.f_back  # before torch 2.14, these stand between a collective's function and its C++
         for stream in streams.values():
             stream.check_leavers()
         self._look_for_deadlock(streams, frame)
-        is_late = [self._look_for_lateness(stream) for stream in streams.values()]
-        if any(is_late) or self._stack_shown:
-            self._stack_shown = any(is_late)
+        self._post_unfinished(streams, frame)
+        is_asked = [self._look_for_stall(each, frame) or self._look_for_lateness(each) for each in streams.values()]
+        if any(is_asked) or self._stack_shown:
+            self._stack_shown = any(is_asked)
             self._recorder.journal.set_stack(stack_of(frame) if frame and self._stack_shown else "")
+
+    def _post_unfinished(self, streams: Mapping[int, Stream], frame: FrameType | None) -> None:
+        now = time.monotonic()
+        self._unfinished = {key: self._unfinished.get(key) or Unfinished(each, now) for key, each in streams.items()}
+        self._clocks = {key: self._clocks.get(key) or StallClock() for key in streams}
+        for own in self._unfinished.values():
+            own.look(frame, now, min(self._warn_after, self._timeout()))
+        found = [(own.since, key, own.index) for key, own in self._unfinished.items() if own.index is not None]
+        self._recorder.journal.set_unfinished(*min(found, default=(now, 0, 0))[1:])
+
+    def _look_for_stall(self, stream: Stream, frame: FrameType | None) -> bool:
+        """Speak if this is the first rank that waits. Return whether one waits for what the node's ranks all began."""
+        rank, now, begun = self._recorder.rank, time.monotonic(), min(stream.counts().values())
+        silent = {each for each, journal in stream.journals.items() if journal.is_silent(2 * LEAD_SECONDS)}
+        posted = {each: journal.unfinished() for each, journal in stream.journals.items() if each not in silent}
+        waiting = {each: at[1] for each, at in posted.items() if at and at[0] == stream.key and at[1] < begun}
+
+        def report(index: int, seconds: float) -> str:
+            running = {each: journal for each, journal in stream.journals.items() if not journal.finished}
+            stacks = {each: "" if each in silent else journal.stack() for each, journal in running.items()}
+            return reports.stall(stream.calls(index), stacks, seconds, index, stream.named_members)
+
+        # A script's own group has its own timeout, which torch enforces.
+        timeout = self._timeout() if stream.is_default else math.inf
+        stall = self._clocks[stream.key].look(begun, list(waiting.values()), now, self._warn_after, timeout)
+        # Rank 0 speaks for a group that spans nodes, unless it is the one that stands still.
+        is_ours = len(stream.journals) == len(stream.members) or (0 in silent and not stream.journals[0].finished)
+        if stall is not None and is_ours and rank == min(waiting):
+            if stall.topic == "stall":
+                give_notice(report(*stall[1:]))
+            else:
+                self._recorder.on_desync(reports.timed_out(report(*stall[1:]), timeout))
+        if rank in waiting and (seconds := now - self._unfinished[stream.key].since) > timeout + LAST_RESORT_SECONDS:
+            self._recorder.on_desync(reports.timed_out(report(waiting[rank], seconds), timeout))
+        if has_failed(stream.group) == "TIMEOUT":  # other errors come of a lost peer, who is named in other ways
+            stack = stack_of(frame) if frame else ""
+            self._recorder.on_desync(reports.given_up(rank, "TIMEOUT", stack, stream.named_members))
+        return bool(waiting)
 
     def _is_blocked(self, frame: FrameType | None) -> bool:
         if frame is None:

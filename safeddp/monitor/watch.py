@@ -11,17 +11,20 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from safeddp import memfiles, network, patches, ranks
 from safeddp.errors import DesyncError, SafeDDPError
 from safeddp.messages import name_ranks, warn
-from safeddp.monitor import taps
+from safeddp.monitor import reports, taps
 from safeddp.monitor.board import Board
+from safeddp.monitor.flight_recorder import nccl_backend
 from safeddp.monitor.journal import SLOTS, Journal
 from safeddp.monitor.link import Link
+from safeddp.monitor.stalls import has_failed
 from safeddp.monitor.streams import Recorder, Stream
-from safeddp.monitor.waits import TICK_SECONDS, Waits
+from safeddp.monitor.waits import TICK_SECONDS, Waits, stack_of
 
 STALL_TICKS = 5
 GRACE_SECONDS = 1  # for the rank that is reporting, which torchrun and mpirun kill as soon as another exits
@@ -40,6 +43,7 @@ class Monitor:
         self._uses: Counter[str] = Counter()
         self._recorder: Recorder | None = None
         self._link: Link | None = None
+        self._abandoned: Journal | None = None  # of a group that the script destroyed with an exception in flight
         self._lock = threading.RLock()  # keeps the thread off a group that is being destroyed
         self._ending = threading.Lock()
         self._is_raising = self._is_full = False
@@ -50,6 +54,7 @@ class Monitor:
         with (
             taps.ready_to_tap() as self._tap,
             patches.wrapped(dist, "new_group", self._new_group),
+            patches.wrapped(dist.distributed_c10d, "split_group", self._new_group),
             patches.wrapped(dist, "destroy_process_group", self._destroy),
         ):
             try:
@@ -138,7 +143,7 @@ class Monitor:
                 )
             self._is_full = True
             return None
-        stream = Stream(self._recorder, key, dist.get_process_group_ranks(group), group is dist.group.WORLD)
+        stream = Stream(self._recorder, key, group)
         with self._lock:
             self._taps[key] = self._tap(group, stream)
         return self._taps[key]
@@ -152,6 +157,10 @@ class Monitor:
     def _destroy(self, original: Any, /, group: Any = None) -> None:
         if group is None or group is dist.group.WORLD:
             error = sys.exc_info()[1]
+            if is_clean(error):
+                self.await_collectives()
+            elif self._recorder is not None:
+                self._abandoned = self._recorder.journal
             self.stop(finished=is_clean(error), failure=None if is_clean(error) else self.describe(error))
         with self._lock:
             for key in [key for key, tap in self._taps.items() if tap.group is group]:
@@ -172,6 +181,18 @@ class Monitor:
                     tap.catch_up(look_closer=ticks == STALL_TICKS and count == tap.stream.count)
                     still[key] = tap.stream.count, ticks + 1 if count == tap.stream.count else 0
                 waits.look({key: tap.stream for key, tap in self._taps.items()})
+
+    def await_collectives(self) -> None:
+        """A rank has finished only once its NCCL calls have, and well. Until then the monitor's thread goes on."""
+        if self._recorder is None or self._pid != os.getpid():
+            return
+        streams = [tap.stream for tap in list(self._taps.values()) if nccl_backend(tap.group) is not None]
+        if streams:
+            torch.cuda.synchronize(ranks.context().device)
+        for stream in streams:
+            if error := has_failed(stream.group):
+                stack = stack_of(sys._getframe(1))
+                raise DesyncError(reports.given_up(self._recorder.rank, error, stack, stream.named_members))
 
     def last_look(self, error: BaseException | None = None) -> None:
         """Before this rank reports an error, see whether a desync caused it."""
@@ -198,6 +219,8 @@ class Monitor:
 
     def stop(self, *, finished: bool, failure: SafeDDPError | None = None) -> None:
         """`finished` says that this rank has done all that it meant to, so a peer that expects more is wrong."""
+        if finished and self._abandoned is not None:  # NCCL does not tell the peers that still wait in that group
+            self._abandoned.finish()
         if self._recorder is None or self._pid != os.getpid():
             return
         self._stopping.set()
