@@ -130,6 +130,8 @@ class SafeDDPStrategy(DDPStrategy):
         # self.log weights a mean by the ranks' mean count of cases, which Lightning rounds down when shares are uneven.
         if isinstance(tensor, Tensor) and not tensor.is_floating_point() and reduce_op in ("mean", "avg"):
             tensor = tensor.float()
+        if isinstance(tensor, Tensor) and tensor.is_cpu and dist.is_initialized() and dist.get_backend(group) == "nccl":
+            return super().reduce(tensor.to(self.root_device), group, reduce_op).cpu()  # such as a batch's metadata
         return super().reduce(tensor, group, reduce_op)
 
     def process_dataloader(self, dataloader: Any) -> Any:

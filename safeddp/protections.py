@@ -18,11 +18,11 @@ class Entry(NamedTuple):
 TABLE = {
     "process_group": Entry(
         "`init_process_group`, `destroy_process_group`",
-        "A script's own call joins the running group, where torch would refuse a second one.",
+        "A script's own call joins the running group, which torch would refuse, and leaving it hides no exception.",
     ),
     "desync_monitor": Entry(
-        "every process group's collectives, `new_group`, `destroy_process_group`",
-        "Ranks that disagree end the job with a report, and a late rank earns a notice.",
+        "every process group's collectives, `new_group`, `split_group`, `destroy_process_group`",
+        "Ranks that disagree end the job with a report, and a late rank or a stalled collective earns a notice.",
     ),
     "job_watch": Entry(
         "`os._exit`, and SIGABRT in gloo ranks that span nodes",
@@ -51,6 +51,18 @@ TABLE = {
     "worker_gpu": Entry(
         "a DataLoader's spawned workers",
         "One that uses CUDA starts on the rank's GPU.",
+    ),
+    "visible_gpus": Entry(
+        "changes to `CUDA_VISIBLE_DEVICES` in a rank, before the script uses CUDA",
+        "One that would have given the rank another GPU is an error at that line.",
+    ),
+    "barrier_gpu": Entry(
+        "`torch.distributed.barrier`, under NCCL",
+        "It runs on the rank's GPU, where torch would guess one from the global rank.",
+    ),
+    "nccl_timeout": Entry(
+        "new groups under `TORCH_NCCL_ASYNC_ERROR_HANDLING=1`, which torchrun sets",
+        "A timeout ends the rank without first letting it run on with wrong data.",
     ),
     "load_location": Entry(
         "`torch.load` with no `map_location`",

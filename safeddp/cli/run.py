@@ -16,7 +16,6 @@ from safeddp.imports import after_import
 from safeddp.launcher import clusters, hooks
 
 LOCAL_RANK_FLAGS = ("--local_rank", "--local-rank")
-VISIBLE = "CUDA_VISIBLE_DEVICES"
 NO_RANKS = (
     "The script started no ranks through mp.spawn or safeddp.launch. If it is written for torchrun, pass --nprocs; "
     "if it has a flag such as --distributed, pass that."
@@ -37,24 +36,7 @@ def _as_rank(local_rank: int, script: Script) -> None:
         script = script._replace(arguments=[f"{flag}={local_rank}", *script.arguments])
     supply_flags({LOCAL_RANK_FLAGS: local_rank})
     take_over_spawn()
-    with _gpus_stay_as_bound():
-        script.execute()
-
-
-def _gpus_stay_as_bound() -> contextlib.AbstractContextManager[None]:
-    """The rank has its GPU before the script's first line, which often chooses others."""
-    from safeddp import patches
-
-    def putenv(original: Callable[..., None], name: str | bytes, value: str | bytes, /) -> None:
-        changes = os.fsdecode(name) == VISIBLE and os.fsdecode(value) != os.environ.get(VISIBLE)
-        if changes and safeddp.context().device.type == "cuda":
-            raise LaunchError(
-                f"The script sets {VISIBLE} to {os.fsdecode(value)!r}, but this rank has its GPU already. Export that "
-                "value before `safeddp run`."
-            )
-        original(name, value)
-
-    return patches.wrapped(os, "putenv", putenv)
+    script.execute()
 
 
 class _Running:

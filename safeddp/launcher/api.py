@@ -138,7 +138,7 @@ def _warn_of_unused(log_dir: Any, task: clusters.Task) -> None:
 
 
 def _settings(backend: str | None, count: int, patience: Patience) -> placement.Settings:
-    chosen = placement.choose_backend(backend, devices.gpu_count(), count)
+    chosen = placement.choose_backend(backend, devices.gpu_count(), count, "NCCL_HOSTID" in os.environ)
     return placement.Settings("gloo" if hooks.virtual_gpus else chosen, patience)
 
 

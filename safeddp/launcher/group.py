@@ -13,11 +13,11 @@ import torch.distributed as dist
 
 from safeddp import network, patches, ranks
 from safeddp.errors import DesyncError, LaunchError, SafeDDPError
-from safeddp.launcher import crashes, meeting
+from safeddp.launcher import crashes, meeting, nccl, placement
 from safeddp.launcher.blame import failure_of
 from safeddp.launcher.clusters import Venue, named_venue
-from safeddp.launcher.placement import Patience, Placement, Settings, rank_environment, require_distinct_gpus
-from safeddp.messages import by_rank
+from safeddp.launcher.placement import Patience, Placement, Settings, rank_environment
+from safeddp.messages import by_rank, warn
 from safeddp.monitor.watch import Monitor, is_clean
 
 # torch's own timeout comes this much later than ours, since its error says nothing of the late rank.
@@ -55,6 +55,8 @@ class Group:
         self.monitor.describe = self.as_error
         self._init, self._destroy = dist.init_process_group, dist.destroy_process_group
         self._network = ExitStack()
+        self.teardown = nccl.Teardown()
+        self._gpus_compared = False
         self._is_private = isinstance(meeting_point, dist.Store)
         self._generation = 0
         self._own_calls: int | None = None
@@ -69,6 +71,7 @@ class Group:
             self._supervisor.tell(kind, content)
 
     def open(self, **options: Any) -> None:
+        self.teardown.finish()
         self._generation += 1
         self._network.close()
         point = self._meeting_point or named_venue(os.environ)
@@ -76,19 +79,34 @@ class Group:
         self._meeting_point = point
         if self._is_private:
             self._keep_to_loopback()
-        store.set_timeout(self.timeout)
+        store.set_timeout(self._torchs_timeout())  # NCCL's first collective waits there for rank 0
         store = dist.PrefixStore(f"safeddp/{self._generation}", store)
+        must_compare = "nccl" in self.backend and self.place.world_size > 1 and not self._gpus_compared
+        if must_compare and "device_id" in options:  # NCCL would start at once, and fail with no names
+            self._start(dist.PrefixStore("gpus", store), {}, compare_gpus=True)
+            self.stop()
+        self._start(store, options, must_compare and not self._gpus_compared)
+        self.watch()
+        self._own_calls, self._variables = self._calls(), _start_variables()
+
+    def _start(self, store: dist.Store, options: dict[str, Any], compare_gpus: bool) -> None:
         numbers: dict[str, Any] = {"world_size": self.place.world_size, "rank": self.place.rank}
         # With no device_id NCCL starts at the first collective, so a script can still replace the group for free.
         self._init(backend=self.backend, timeout=self._torchs_timeout(), store=store, **numbers, **options)
         # A rank that returned at once would otherwise close its sockets on peers that are still connecting.
         dist.barrier(group=ranks.control_group(self._torchs_timeout()))
-        if "nccl" in self.backend and self.place.world_size > 1:
-            uuid = "GPU-" + str(torch.cuda.get_device_properties(ranks.context().device).uuid).removeprefix("GPU-")
-            own = socket.gethostname(), uuid, os.environ.get("CUDA_VISIBLE_DEVICES", "(unset)")[:700]
-            require_distinct_gpus([tuple(each) for each in ranks.share(own)])
-        self.watch()
-        self._own_calls, self._variables = self._calls(), _start_variables()
+        if compare_gpus:
+            own = placement.Gpu(
+                os.environ.get("NCCL_HOSTID", socket.gethostname())[:200],  # as NCCL tells hosts apart
+                "GPU-" + str(torch.cuda.get_device_properties(ranks.context().device).uuid).removeprefix("GPU-"),
+                os.environ.get("CUDA_VISIBLE_DEVICES", "(unset)")[:600],
+                torch.cuda.device_count(),
+            )
+            gpus = [placement.Gpu(*each) for each in ranks.share(own)]
+            placement.require_distinct_gpus(gpus)
+            if self.place.rank == 0 and (doubt := placement.hidden_peers(gpus)):
+                warn(doubt)
+            self._gpus_compared = True
 
     def _meet(self, point: Venue) -> dist.Store:
         place, patience = self.place, self.patience
@@ -148,6 +166,7 @@ class Group:
         return max(self.timeout, torchs - HEAD_START).total_seconds()
 
     def apply_timeout(self) -> None:
+        dist.distributed_c10d._get_default_store().set_timeout(self._torchs_timeout())
         set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
         for group in ranks.groups():
             set_timeout(self._torchs_timeout(), group)
@@ -176,7 +195,7 @@ class Group:
         """Take the place that the script names, for the next `open`."""
         self.place = dataclasses.replace(self.place, rank=rank, world_size=world_size, node=None)
         self._is_private = self._is_private and world_size <= self.place.local_size
-        self._meeting_point, self._generation = meeting_point, 0
+        self._meeting_point, self._generation, self._gpus_compared = meeting_point, 0, False
         os.environ.update(rank_environment(self.place))
         ranks.assign(dataclasses.replace(ranks.context(), rank=rank, world_size=world_size))
         self._tell("renumbered", rank)
@@ -203,7 +222,11 @@ class Group:
             self._destroy()
 
     def close(self, failed: bool) -> None:
-        if not (failed and "nccl" in self.backend):  # which would wait for collectives that the peers never join
+        with self.teardown.postponed():
             self.stop()
+        if failed:
+            self.teardown.abort()
+        else:
+            self.teardown.finish()
         self._network.close()
         Group.running = None

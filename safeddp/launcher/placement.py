@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Any
+from typing import Any, NamedTuple
 
 from safeddp.errors import LaunchError
 from safeddp.messages import by_rank, name_ranks
@@ -70,11 +70,12 @@ def ranks_of_task(task: Placement, wishes: Sequence[int | None]) -> list[Placeme
     return [Placement(first + index, sum(counts), index, own, (task.rank, len(counts))) for index in range(own)]
 
 
-def choose_backend(asked: str | None, gpus: int, local_size: int) -> str:
+def choose_backend(asked: str | None, gpus: int, local_size: int, has_host_id: bool = False) -> str:
+    """Ranks with an NCCL_HOSTID may share a GPU if theirs differ, which only they can tell."""
     backend = ("nccl" if gpus else "gloo") if asked is None else str(asked).lower()
     if backend not in ("nccl", "gloo"):
         raise LaunchError(f"backend must be 'nccl', 'gloo' or None, but it is {asked!r}.")
-    if backend == "nccl" and local_size > gpus:
+    if backend == "nccl" and local_size > gpus and not (gpus and has_host_id):
         remedy = "Lower nprocs, or pass backend='gloo' to share GPUs." if gpus else "Leave backend out to run on CPU."
         raise LaunchError(f"NCCL needs one GPU per rank, but there are {local_size} ranks and {gpus} GPUs. {remedy}")
     return backend
@@ -85,16 +86,39 @@ def device_index(local_rank: int, gpus: int) -> int | None:
     return local_rank % gpus if gpus else None
 
 
-def require_distinct_gpus(gpus: Sequence[tuple[str, str, str | None]]) -> None:
-    """Refuse NCCL ranks that share a GPU. `gpus` holds each rank's host, GPU UUID and CUDA_VISIBLE_DEVICES."""
+class Gpu(NamedTuple):
+    """One NCCL rank's GPU."""
+
+    host: str
+    uuid: str
+    visible: str | None  # CUDA_VISIBLE_DEVICES
+    in_sight: int  # how many GPUs the rank sees
+
+
+def require_distinct_gpus(gpus: Sequence[Gpu]) -> None:
+    """Refuse NCCL ranks that share a GPU."""
     for (host, uuid), users in Counter(each[:2] for each in gpus).items():
         if users > 1:
             seen = {rank: each[2] for rank, each in enumerate(gpus) if each[:2] == (host, uuid)}
             raise LaunchError(
                 f"NCCL needs one GPU per rank, but {name_ranks(seen)} all have {uuid} on {host}.\n"
                 f"{by_rank((rank, f'CUDA_VISIBLE_DEVICES={visible}') for rank, visible in seen.items())}\n"
-                "Ask for one GPU per task (--gpus-per-task=1), start fewer tasks, or pass backend='gloo' to share."
+                "Ask for as many GPUs as tasks on each node (--gpus-per-node), start fewer tasks, or pass "
+                "backend='gloo' to share."
             )
+
+
+def hidden_peers(gpus: Sequence[Gpu]) -> str | None:
+    """Return a warning if several ranks of one host each see a single GPU."""
+    for host, count in Counter(each.host for each in gpus if each.in_sight == 1).items():
+        if count > 1:
+            alone = [rank for rank, each in enumerate(gpus) if (each.host, each.in_sight) == (host, 1)]
+            return (
+                f"On {host}, {name_ranks(alone)} each see only their own GPU, as with --gpus-per-task=1 or --gpu-bind. "
+                "On many clusters NCCL then fails to connect them, or is slow. If it does, ask for --gpus-per-node "
+                "instead, with no binding: each rank takes its own GPU."
+            )
+    return None
 
 
 def as_timeout(timeout: Any, name: str = "timeout") -> timedelta:
@@ -135,7 +159,7 @@ def rank_environment(place: Placement) -> dict[str, str]:
 def job_environment(env: Mapping[str, str], run_id: str, address: tuple[str, int]) -> dict[str, str]:
     """Return the rest of what torchrun sets."""
     # A script that spans nodes by itself reaches them through the user's own MASTER_ADDR and MASTER_PORT.
-    defaults = {"MASTER_ADDR": address[0], "MASTER_PORT": str(address[1]), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "1"}
+    defaults = {"MASTER_ADDR": address[0], "MASTER_PORT": str(address[1]), "TORCH_NCCL_ASYNC_ERROR_HANDLING": "3"}
     return {
         **{name: env.get(name, value) for name, value in defaults.items()},
         "ROLE_NAME": "default",

@@ -47,14 +47,18 @@ def main(orders: Orders, work: bytearray) -> None:
     try:
         with session(group) as context:
             try:
-                result = _run(orders, work, context.device)
+                try:
+                    result = _run(orders, work, context.device)
+                except SystemExit as error:
+                    if os.getpid() != pid or not _is_clean_exit(error):
+                        raise
+                    result = None
+                group.monitor.await_collectives()
             except BaseException as error:
                 if os.getpid() != pid:  # a child that the script forked, which does not speak for the rank
                     raise
-                if not _is_clean_exit(error):
-                    group.look_for_cause(error)
-                    _fail(orders, error)
-                result = None
+                group.look_for_cause(error)
+                _fail(orders, error)
             _send_result(orders, result)
     except LaunchError as error:  # from the set-up
         _end(orders, "error", LaunchError(str(error)))

@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -18,6 +18,7 @@ from safeddp.launcher import clusters, hooks
 from safeddp.launcher.devices import require_own
 from safeddp.launcher.group import Group
 from safeddp.messages import some, user_line, warn
+from safeddp.monitor.watch import is_clean
 
 
 class Numbers(NamedTuple):
@@ -76,9 +77,12 @@ def _meeting_point(call: Mapping[str, Any], asked: Numbers, timeout: timedelta) 
 
 def _options(call: Mapping[str, Any], backend: str) -> dict[str, Any]:
     """Return the call's arguments that only a new group can take. NCCL's mean nothing to CPU ranks."""
-    options = call.get("pg_options")
-    applies = options is not None and ("nccl" in backend or getattr(options, "backend", None) != "nccl")
-    return {"pg_options": options} if applies else {}
+    found = {name: call[name] for name in ("pg_options", "device_id") if call.get(name) is not None}
+    if "nccl" not in backend:
+        found.pop("device_id", None)
+        if getattr(found.get("pg_options"), "backend", None) == "nccl":
+            del found["pg_options"]
+    return found
 
 
 def _init(group: Group, original: Any, /, *args: Any, **kwargs: Any) -> None:
@@ -98,7 +102,8 @@ def _init(group: Group, original: Any, /, *args: Any, **kwargs: Any) -> None:
         action = reconcile(asked, running, used)
         if action != "replace":
             # Older torch cannot change the timeout of a gloo group that is up.
-            wishes = [*options, *group.changed_variables(), *["timeout"] * (timeout != group.timeout and not used)]
+            new = [name for name in options if name != "device_id" or dist.group.WORLD.bound_device_id is None]  # type: ignore[union-attr]
+            wishes = [*new, *group.changed_variables(), *["timeout"] * (timeout != group.timeout and not used)]
             # torch's own call waits for all ranks, and scripts rely on that for files that rank 0 makes before it.
             wishes = group.wait_for_ranks(wishes)
             if wishes and not used:
@@ -127,11 +132,14 @@ def _init(group: Group, original: Any, /, *args: Any, **kwargs: Any) -> None:
 
 
 def _destroy(running: Group, original: Any, /, group: Any = None) -> None:
-    if group is not None and group is not dist.group.WORLD:
-        original(group)
-        return
-    running.note_abandoning(sys.exc_info()[1])
-    running.stop()
+    error = sys.exc_info()[1]
+    with nullcontext() if is_clean(error) else running.teardown.postponed():
+        if group is not None and group is not dist.group.WORLD:
+            original(group)
+            running.teardown.abort_idle()
+            return
+        running.note_abandoning(error)
+        running.stop()
 
 
 @contextmanager

@@ -20,7 +20,7 @@ from safeddp.data.inversion import copies_may_invert
 from safeddp.data.seeding import seeds_differ_between_ranks
 from safeddp.data.sharing import setup_sharing
 from safeddp.evaluation import of_ignite, of_torchmetrics
-from safeddp.launcher import devices, hooks, placement, script_calls
+from safeddp.launcher import devices, hooks, nccl, placement, script_calls, visibility
 from safeddp.launcher.group import Group
 from safeddp.launcher.placement import Settings
 from safeddp.launcher.tasks import Part
@@ -42,6 +42,9 @@ def _protect(group: Group) -> None:
     patches.apply("collective_gpu", devices.collectives_on_own_gpu)
     patches.apply("thread_gpu", devices.threads_on_own_gpu)
     patches.apply("worker_gpu", devices.workers_on_own_gpu)
+    patches.apply("visible_gpus", visibility.late_choices_are_named)
+    patches.apply("barrier_gpu", nccl.barriers_on_own_gpu)
+    patches.apply("nccl_timeout", nccl.timeouts_end_the_rank)
     patches.apply("load_location", devices.loads_on_own_device)
     patches.apply("plain_data", plain_data_allowed)
     patches.apply("empty_load_warning", empty_loads_warn)
@@ -72,7 +75,7 @@ def _collectives_started(group: Group) -> dict[str, int]:
 def session(group: Group, device: torch.device | None = None) -> Iterator[ranks.Context]:
     """Make this process the rank that `group` describes. A group that is up already is adopted, and left up.
 
-    `device` is for a framework that has chosen and bound one itself.
+    `device` is for a framework that has chosen and bound one itself. As in Lightning, NCCL then starts at once.
     """
     place = group.place
     context = ranks.Context(place.rank, place.local_rank, place.world_size, device or devices.bind(place.local_rank))
@@ -85,10 +88,17 @@ def session(group: Group, device: torch.device | None = None) -> Iterator[ranks.
             if adopted:
                 group.watch()
             else:
-                group.open()
+                group.open(**({"device_id": device} if device and "nccl" in group.backend else {}))
             try:
                 with loads_wait_for_saves(lambda: group.timeout.total_seconds(), lambda: _collectives_started(group)):
-                    yield context
+                    try:
+                        yield context
+                    except SystemExit as error:
+                        if is_clean(error) and not adopted:
+                            group.monitor.await_collectives()
+                        raise
+                    if not adopted:
+                        group.monitor.await_collectives()
             except BaseException as error:
                 failed = not is_clean(error)
                 if failed:

@@ -53,6 +53,7 @@ class Job:
         self._ranks: list[Rank] = []
         self._signal: int | None = None
         self._oom_kills = limits.oom_kills()
+        self._late_death: SafeDDPError | None = None  # it holds nobody up, so the others may finish, and save, first
 
     def __enter__(self) -> "Job":
         with contextlib.ExitStack() as stack:
@@ -200,6 +201,8 @@ class Job:
             if error is not None:
                 raise self._announced(error)
             if all(rank.over and not rank.outcome.failure for rank in self._ranks):
+                if self._late_death is not None:
+                    raise self._late_death
                 return [rank.result() for rank in self._ranks]
 
     def _announced(self, error: SafeDDPError) -> SafeDDPError:
@@ -241,7 +244,11 @@ class Job:
         stack = path.read_text(errors="replace").partition("\nExtension modules:")[0] if path.exists() else ""
         rank.log.write(f"Rank {rank.outcome.rank} {summary}.\n{stack}".encode())
         if rank.outcome.finished:
-            warn(f"Rank {rank.outcome.rank} finished its work, and then {summary}.")
+            if code > 0 or -code == self._signal:
+                warn(f"Rank {rank.outcome.rank} finished its work, and then {summary}.")
+            else:
+                death = Failure(time.monotonic(), f"returned, and then {summary}", stack, 128 - code)
+                self._late_death = self._late_death or death.error(rank.outcome.rank)
         elif rank.outcome.failure is None:
             rank.outcome.failure = Failure(time.monotonic(), summary, stack, code if code > 0 else 128 - code)
 

@@ -14,10 +14,17 @@ import torch
 
 from safeddp import pickling
 from safeddp.errors import LaunchError
+from safeddp.messages import warn
 
 MISSING_GUARD = (
     "launch() runs when the script is imported, and every rank imports the script again. Put the call, and whatever "
     "else should run once, under\n    if __name__ == '__main__':"
+)
+
+COPIED_FROM_GPU = (
+    "main_worker or args holds a CUDA tensor. Each rank gets a copy on its own GPU, where mp.spawn would share the "
+    "original, so what a rank writes into it reaches nobody else. Return results from main_worker, and pass CPU "
+    "tensors to end this warning."
 )
 
 
@@ -118,6 +125,7 @@ class _WorkPickler(pickling.Pickler):
     """
 
     cells: "_Cells | None" = None
+    has_warned = False
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, _Cells):
@@ -127,6 +135,9 @@ class _WorkPickler(pickling.Pickler):
             self.cells.add(obj)
         reduce = ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
         if isinstance(obj, torch.Tensor):
+            if obj.is_cuda and not self.has_warned:
+                self.has_warned = True
+                warn(COPIED_FROM_GPU)
             if obj.device.type != "cpu" or obj.layout != torch.strided or not _is_shared(obj):
                 return NotImplemented
             return _rebuild_shared, (bytes(ForkingPickler.dumps(obj)),)
