@@ -2,6 +2,7 @@ import compileall
 import multiprocessing
 import os
 import tempfile
+from collections import Counter
 
 import pytest
 import torch
@@ -14,10 +15,18 @@ settings.register_profile("quick", derandomize=True, database=None, deadline=Non
 settings.load_profile("quick")
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--share-one-gpu", action="store_true", help="put the NCCL ranks on one GPU where a test allows it"
+    )
+
+
 def pytest_configure(config):
     # Only the `gpu` tests see a GPU, in processes of their own; the rest mean the same on every machine.
-    config.gpu_environment = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]}
-    config.has_gpu = torch.cuda.device_count() > 0
+    if "GPUS_FOR_TESTS" not in os.environ:  # pytest's workers inherit it, and see none themselves
+        names = os.environ.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(64)))).split(",")
+        os.environ["GPUS_FOR_TESTS"] = " ".join(names[: torch.cuda.device_count()])
+    config.real_gpus = os.environ["GPUS_FOR_TESTS"].split()
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"  # for the tests of stock torch too
     os.environ["RES_OPTIONS"] = "attempts:0"  # or torch's store asks a name server about each loopback address
@@ -30,9 +39,11 @@ def pytest_configure(config):
     compileall.compile_dir(ROOT / "safeddp", quiet=1)  # for hundreds of processes, even where Python caches nothing
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not item.config.has_gpu:
-        pytest.skip("needs a CUDA GPU")
+def pytest_terminal_summary(terminalreporter):
+    passed = terminalreporter.stats.get("passed", [])
+    kinds = Counter(dict(report.user_properties).get("gpus") for report in passed)
+    if kinds["real"] or kinds["simulated"]:
+        terminalreporter.write_line(f"Passed on real GPUs: {kinds['real']}. On simulated GPUs: {kinds['simulated']}.")
 
 
 @pytest.fixture(scope="session")

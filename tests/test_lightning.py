@@ -46,11 +46,13 @@ class Classifier(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(strategy, devices, make_loader=DataLoader):
+def fit(strategy, devices, make_loader=DataLoader, **options):
     model = Classifier()
-    options = {"accelerator": "cpu", "devices": devices, "max_epochs": 2, "num_sanity_val_steps": 0, **QUIET}
+    options = {"accelerator": "cpu", "devices": devices, "max_epochs": 2, "num_sanity_val_steps": 0, **QUIET, **options}
     trainer = lightning.Trainer(strategy=strategy, **options)
-    trainer.fit(model, DataLoader(cases(8), batch_size=8 // devices), make_loader(cases(13), batch_size=2))
+    trainer.fit(
+        model, DataLoader(cases(8), batch_size=8 // devices // trainer.num_nodes), make_loader(cases(13), batch_size=2)
+    )
     during = {name: value.item() for name, value in trainer.callback_metrics.items()}
     (after,) = trainer.validate(model, make_loader(cases(13), batch_size=3), verbose=False)
     weights = torch.cat([each.flatten() for each in model.state_dict().values()]).tolist()

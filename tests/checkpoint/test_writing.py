@@ -5,6 +5,7 @@ import os
 import random
 import resource
 import struct
+import sys
 import tempfile
 import time
 from pathlib import Path
@@ -145,6 +146,7 @@ def test_a_write_protected_file_is_refused_as_by_torch_save():
 
 def save_under(limit, path):
     if limit == "File too large":  # a write that fails halfway, as on a full disk
+        sys.dont_write_bytecode = True  # an import would leave a file that is cut short
         resource.setrlimit(resource.RLIMIT_FSIZE, (50_000, 50_000))
     elif os.getuid() == 0:
         os.setuid(65534)  # root may write anywhere

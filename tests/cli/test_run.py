@@ -11,7 +11,7 @@ from safeddp.cli import executables
 from safeddp.cli.scripts import Script
 from safeddp.errors import LaunchError
 from tests.clusters import machines
-from tests.helpers import ROOT, command, run_python, write_script
+from tests.helpers import command, run_python, write_script
 
 SHOW = """
 import atexit, json, pickle, sys
@@ -257,14 +257,6 @@ def test_a_script_may_import_safeddp_before_torch(tmp_path):
     status, output = command("run", write_script(tmp_path, "from safeddp import to_tensor, setup_sharing"))
     assert status == 0
     assert output.startswith("safeddp: The script started no ranks")
-
-
-def test_choosing_gpus_after_the_rank_has_one_is_an_error(tmp_path):
-    script = write_script(tmp_path, "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '2,3'")
-    env = {"PYTHONPATH": f"{ROOT}/tests/launcher/fake_cuda:{ROOT}", "RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}
-    status, output = command("run", script, env=env)
-    assert status == 1
-    assert "sets CUDA_VISIBLE_DEVICES to '2,3', but this rank has its GPU already" in output
 
 
 def test_under_mpirun_it_protects_the_process_that_it_is_in(tmp_path):

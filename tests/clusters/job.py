@@ -20,6 +20,10 @@ import torch.distributed as dist
 import safeddp
 
 
+def ones(size, dtype=None):
+    return torch.ones(size, dtype=dtype, device=safeddp.context().device)
+
+
 def healthy(rank):
     if rank == 1:
         ctypes.PyDLL(None).sleep(4)  # with the GIL held, and for longer than lost_after
@@ -28,11 +32,12 @@ def healthy(rank):
         steps += 1
         if (rank, steps) == (1, 5):
             os.kill(os.getpid(), signal.SIGUSR1)
-    total = torch.tensor([rank + 1])
+    total = ones(1) + rank
     dist.all_reduce(total)
     listening = sorted({each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"})
     numbers = [int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE")]
-    return {"numbers": numbers, "total": total.item(), "steps": steps, "pid": os.getpid(), "listening": listening}
+    found = {"numbers": numbers, "total": total.item(), "steps": steps, "pid": os.getpid(), "listening": listening}
+    return {**found, "backend": dist.get_backend(), "device": str(total.device)}
 
 
 def outlives_rank_zero(rank):
@@ -44,7 +49,7 @@ def leaves_abruptly(rank):
 
 
 def swapped(rank):
-    dist.broadcast(torch.ones(3), 0) if rank == dist.get_world_size() - 1 else dist.all_reduce(torch.ones(3))
+    dist.broadcast(ones(3), 0) if rank == dist.get_world_size() - 1 else dist.all_reduce(ones(3))
 
 
 def garbage(rank):
@@ -71,6 +76,24 @@ def late(rank):
     dist.barrier()
 
 
+def stalls(rank):
+    dist.barrier()
+    total = ones(1)
+    torch.cuda._sleep(rank * 40 * 10**9)
+    dist.all_reduce(total)
+    total.item()
+
+
+def skips_backward(rank):
+    model = safeddp.prepare(torch.nn.Linear(8, 8))
+    for step in range(4):
+        loss = model(ones(8)).sum()
+        if (rank, step) != (1, 3):
+            loss.backward()
+        dist.all_reduce(ones(1))
+    time.sleep(600)
+
+
 def raises(rank):
     if rank == dist.get_world_size() - 1:
         raise ValueError("bad scan")
@@ -79,6 +102,7 @@ def raises(rank):
 
 def abandons(rank):
     try:
+        dist.barrier()
         if rank == dist.get_world_size() - 1:
             raise ValueError("bad scan")
         dist.barrier()
@@ -107,7 +131,7 @@ def main_worker(local_rank, scenario, args):
 
 
 def run(scenario, args):
-    patience = {"warn_after": 1, "timeout": 4} if scenario == "late" else {}
+    patience = {"warn_after": 1, "timeout": 4} if scenario in ("late", "stalls") else {}
     results = safeddp.launch(main_worker, (scenario, args), args.nprocs, lost_after=3, **patience)
     print("results", json.dumps([os.getpid(), results]))
 

@@ -14,6 +14,8 @@ REPORTS = {
     "returns": rf"DesyncError: .*\n +rank 0 +returned\n +ranks? \S+ +barrier +{LINE}returns",
     "deadlock": "DesyncError: the ranks wait for each other in different groups",
     "late": r"(?s)goes on waiting.*DesyncError: rank 0 waited \d s for rank 1 .*in late\n +time.sleep.*timeout of 4 s",
+    "stalls": r"(?s)goes on waiting.*DesyncError: collective 2 has not finished.*stack of rank.*in stalls.*NCCL_DEBUG",
+    "skips_backward": r"DesyncError: .*\n +rank 0 +all_reduce +float32\[72\].*\n +rank 1 +all_reduce +float32\[1\]",
     "raises": r"(?s)WorkerError: Rank {last} raised ValueError.*in raises.*ValueError: bad scan",
     "abandons": r"(?s)WorkerError: Rank {last} raised ValueError.*in abandons.*ValueError: bad scan",
     "killed": r"WorkerError: (The job lost rank {last} on node\d|Rank {last} was killed)",

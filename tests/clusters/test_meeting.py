@@ -15,7 +15,7 @@ from safeddp.launcher import meeting
 from safeddp.launcher.clusters import Venue
 from safeddp.launcher.placement import Patience
 from safeddp.monitor.pulses import Peer, Pulses
-from tests.helpers import ROOT, failure, run_python, write_script
+from tests.helpers import failure
 
 pytestmark = pytest.mark.internals
 PATIENCE = Patience.of(timeout=20, warn_after=20)
@@ -115,30 +115,3 @@ def test_a_rank_that_said_farewell_while_rank_zero_was_busy_is_not_lost():
     assert "The job lost rank 1 on node1" in str(pulses.check())
     pulses.forget(1)
     assert pulses.check() is None
-
-
-GPUS = """
-import os, sys, safeddp
-safeddp.launch
-for step, visible in enumerate([["GPU-a", "GPU-b"], ["GPU-a,GPU-b"] * 2, ["GPU-a"] * 2]):
-    for task in range(2):
-        if os.fork() == 0:
-            os.environ.update(SLURM_JOB_ID=str(os.getppid()), SLURM_STEP_ID=str(step))
-            os.environ.update(SLURM_PROCID=str(task), SLURM_LOCALID=str(task), CUDA_VISIBLE_DEVICES=visible[task])
-            os.environ.update(SLURM_STEP_NUM_TASKS="2", SLURM_STEP_TASKS_PER_NODE="2")
-            try:
-                found = safeddp.launch(lambda local_rank: str(safeddp.context().device))[0]
-            except safeddp.LaunchError as error:
-                found = error
-            os.write(1, f"step {step} task {task}: {found}\\n".encode())
-            sys.exit()
-    os.wait(), os.wait()
-"""
-
-
-def test_each_task_binds_its_own_gpu_and_a_shared_one_is_refused(tmp_path):
-    env = {"PYTHONPATH": f"{ROOT}/tests/launcher/fake_cuda:{ROOT}"}
-    output = run_python(write_script(tmp_path, GPUS), env=env)[1]
-    for step, task, found in [(0, 0, "cuda:0"), (0, 1, "cuda:0"), (1, 0, "cuda:0"), (1, 1, "cuda:1")]:
-        assert f"step {step} task {task}: {found}\n" in output
-    assert output.count("NCCL needs one GPU per rank, but ranks 0-1 all have GPU-a on") == 2

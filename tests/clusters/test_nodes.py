@@ -11,12 +11,13 @@ from tests.clusters.outcomes import JOB, REPORTS, check_healthy, check_report, c
 from tests.helpers import wait_until
 
 pytestmark = pytest.mark.timeout(300)
+FAULTS = [name for name in REPORTS if name not in ("stalls", "skips_backward")]  # those two need NCCL
 HARMLESS = ["outlives_rank_zero", "leaves_abruptly"]
 
 
-def torchrun(node, index, *args):
+def torchrun(node, index, *args, env=None):
     options = ["--nnodes=2", f"--node-rank={index}", "--master-addr=node0", "--master-port=29500"]
-    return node.start(sys.executable, "-m", "torch.distributed.run", *options, JOB[1], *args)
+    return node.start(sys.executable, "-m", "torch.distributed.run", *options, JOB[1], *args, env=env)
 
 
 def one_task_each(nodes, *args):
@@ -29,7 +30,7 @@ def under_torchrun(tmp_path_factory):
     machines.require()
     folder = tmp_path_factory.mktemp("torchrun")
     with machines.two_nodes(folder) as nodes:
-        for process in [torchrun(node, index, "healthy", *HARMLESS, *REPORTS) for index, node in enumerate(nodes)]:
+        for process in [torchrun(node, index, "healthy", *HARMLESS, *FAULTS) for index, node in enumerate(nodes)]:
             finish(process, limit=280)
     return folder
 
@@ -46,7 +47,7 @@ def test_a_rank_that_ends_early_with_nothing_owed_raises_no_alarm(under_torchrun
 
 
 @pytest.mark.internals
-@pytest.mark.parametrize("scenario", REPORTS)
+@pytest.mark.parametrize("scenario", FAULTS)
 def test_a_fault_is_reported_across_nodes(under_torchrun, scenario):
     check_report(under_torchrun, scenario, 2, 2, {"returns": [1, 2], "killed": [1], "late": [1]}.get(scenario, [2]))
 

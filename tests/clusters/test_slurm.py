@@ -1,5 +1,6 @@
 """A real SLURM with two nodes."""
 
+import json
 import re
 import shutil
 import sys
@@ -7,11 +8,13 @@ from pathlib import Path
 
 import pytest
 import torch
+from torch.testing import assert_close
 
 from tests.clusters import machines
 from tests.clusters.machines import finish
 from tests.clusters.outcomes import JOB, check_healthy, check_report
 from tests.helpers import ROOT, wait_until, write_script
+from tests.test_lightning import fit
 
 pytestmark = pytest.mark.timeout(400)
 
@@ -51,14 +54,17 @@ def test_two_steps_with_one_port_stay_apart_and_the_batch_script_waits_for_nobod
     check_healthy(tmp_path, [[[0, 0, 2, 2], [1, 1, 2, 2]]], [False])
 
 
-@pytest.mark.parametrize(("option", "second"), [("--gpus-per-task=1", "1 cuda:0"), ("--gpus-per-node=2", "0,1 cuda:1")])
-def test_each_task_binds_the_gpu_that_slurm_gave_it(slurm, option, second):
-    code = (
-        "import os, safeddp; c = safeddp.init(); print(f'{c.rank}: {os.environ[\"CUDA_VISIBLE_DEVICES\"]} {c.device}')"
-    )
-    path = f"{ROOT}/tests/launcher/fake_cuda:{ROOT}"
-    lines = finish(slurm("srun", "-N1", "-n2", option, sys.executable, "-c", code, PYTHONPATH=path)).splitlines()
-    assert f"1: {second}" in lines
+def test_lightning_under_srun_equals_one_process(slurm, tmp_path):
+    source = """
+    import json
+    from tests.test_lightning import fit
+    print("RESULT", json.dumps(fit("safeddp", 1, num_nodes=2)[:3]))
+    """
+    options = ["-N2", "--ntasks-per-node=1", f"--chdir={tmp_path}"]
+    started = slurm("srun", *options, sys.executable, write_script(tmp_path, source))
+    expected, output = fit("auto", 1)[:3], finish(started)
+    assert_close(list(map(json.loads, re.findall("RESULT (.*)", output))), [expected] * 2, atol=1e-6, rtol=0)
+    assert "SafeDDPWarning" not in output
 
 
 def test_a_prompt_and_a_batch_script_are_alone_whatever_they_inherit(slurm, tmp_path):

@@ -43,7 +43,7 @@ class ListAUROC(tm.Metric):
         self.labels.append(labels)
 
     def compute(self):
-        return torch.tensor(auc(torch.cat(self.scores), torch.cat(self.labels)))
+        return torch.tensor(auc(torch.cat(self.scores).cpu(), torch.cat(self.labels).cpu()))
 
 
 def classes(kind, **options):

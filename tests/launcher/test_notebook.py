@@ -16,6 +16,13 @@ class Kernel:
         self.manager, self.client = manager.start_new_kernel(startup_timeout=100, cwd=str(folder))
         self.process = psutil.Process(self.manager.provisioner.pid)
 
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.client.stop_channels()
+        self.manager.shutdown_kernel(now=True)
+
     def run(self, code, on_text=lambda text: None):
         """Return all that the cell shows, as text."""
         shown = []
@@ -36,13 +43,10 @@ def kernel(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(ROOT))
         started = Kernel(tmp_path_factory.mktemp("kernel"))
-    try:
+    with started:
         # A fork after this would hang in OpenMP.
         assert started.run("import torch, safeddp; torch.set_num_threads(2); torch.ones(2000, 2000).exp().sum();") == ""
         yield started
-    finally:
-        started.client.stop_channels()
-        started.manager.shutdown_kernel(now=True)
 
 
 def test_the_tutorial(kernel):

@@ -1,0 +1,89 @@
+"""What users run, on NCCL ranks: the tutorials, a notebook, Lightning, `run` and `doctor`."""
+
+import json
+import re
+import runpy
+import sys
+
+import nibabel as nib
+import pytest
+import torch
+from torch.testing import assert_close
+
+from tests.helpers import ROOT, command, write_script
+from tests.test_lightning import fit
+from tests.test_tutorials import mean_dice, write_cases
+
+pytestmark = [pytest.mark.gpu, pytest.mark.timeout(500)]
+
+
+def tutorial(name, *args):
+    sys.path.insert(0, str(ROOT / "tutorials"))
+    sys.argv = [f"{name}.py", *map(str, args)]
+    runpy.run_path(str(ROOT / f"tutorials/{name}.py"), run_name="__main__")
+
+
+def output_of_tutorial(machine, name, *args):
+    tasks = machine.start_tasks(tutorial, name, "--epochs", 1, "--out", "out", *args)
+    assert [task.status(450) for task in tasks] == [0, 0], [task.log for task in tasks]
+    assert "SafeDDPWarning" not in tasks[0].log
+    return tasks[0].log
+
+
+def test_the_swinunetr_tutorial(gpus, tmp_path):
+    (tmp_path / "dataset.json").write_text(json.dumps({"training": write_cases(tmp_path, 3)}))
+    output_of_tutorial(gpus, "swinunetr", "--data", "dataset.json")
+    pair = [nib.load(tmp_path / name).get_fdata() for name in ("label0.nii.gz", "out/predictions/000_image0.nii.gz")]
+    assert torch.load(tmp_path / "out/last.pt", "cpu")["dice"] == pytest.approx(mean_dice([pair], 2), abs=1e-5)
+
+
+def test_the_mil_tutorial(gpus):
+    assert float(re.search(r"validation AUC ([\d.]+)", output_of_tutorial(gpus, "mil"))[1]) > 0.6
+
+
+def test_the_lightning_tutorial(two_gpus):
+    output = output_of_tutorial(two_gpus, "lightning_segmentation")
+    assert "GPU available: True (cuda), used: True" in output
+    assert float(re.search(r"Validation Dice (\d\.\d+)", output)[1]) > 0.3
+
+
+@pytest.mark.internals
+def test_lightning_equals_one_process(two_gpus):
+    expected = fit("auto", 1)[:3]
+    for task in two_gpus.start_tasks(lambda: fit("safeddp", 2, accelerator="cuda")[:3]):
+        assert_close(task.result(), expected, atol=1e-6, rtol=0)
+        assert not re.search(r"\[W\d|device_id|SafeDDPWarning", task.log), task.log
+
+
+def test_a_notebook_that_has_used_cuda(two_gpus, tmp_path, monkeypatch):
+    from tests.launcher.test_notebook import Kernel
+
+    for name, value in {"PYTHONPATH": str(ROOT), **two_gpus.env}.items():
+        monkeypatch.setenv(name, value)
+    code = """
+import torch, safeddp
+weights = (torch.ones(2).cuda() + 1).cpu()
+
+def worker(rank):
+    total = weights.cuda()
+    torch.distributed.all_reduce(total)
+    return str(total.device), total.tolist()
+
+print(torch.cuda.is_initialized(), safeddp.launch(worker))
+"""
+    with Kernel(tmp_path) as kernel:
+        assert kernel.run(code) == "True [('cuda:0', [4.0, 4.0]), ('cuda:1', [4.0, 4.0])]\n"
+
+
+def test_doctor_runs_over_nccl(two_gpus):
+    status, output = command("doctor", "--json", env=two_gpus.env, limit=300)
+    report = json.loads(output)
+    assert (status, report["self_test"]["backend"], report["self_test"]["devices"]) == (0, "nccl", "cuda:0 cuda:1")
+    assert set(report["protections"].values()) == {"works"}
+
+
+def test_under_run_choosing_gpus_after_the_rank_has_one_is_an_error(one_gpu, tmp_path):
+    script = write_script(tmp_path, "import os; os.environ['CUDA_VISIBLE_DEVICES'] = '62,63'")
+    status, output = command("run", script, env={**one_gpu.env, "RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"})
+    assert status == 1
+    assert "sets CUDA_VISIBLE_DEVICES to '62,63', but this rank has its GPU already" in output
