@@ -92,6 +92,8 @@ def replaced_in_place(function: Callable[[Any], Any], data: Any) -> Iterator[Any
             for key, child in _children(container):
                 if id(child) in originals:
                     _put(container, key, originals[id(child)][0])
+        originals.clear()  # `visit` refers to itself, and would keep each batch until the next garbage collection
+        changed.clear()
 
 
 def to_device(data: Any, device: torch.device) -> Any:

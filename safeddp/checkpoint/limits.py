@@ -60,3 +60,4 @@ def require_bounded(content: object, where: str) -> None:
         return size, depth
 
     measure(content)
+    measured.clear()  # `measure` refers to itself, and so lasts until the next garbage collection

@@ -69,12 +69,16 @@ def storable(state: object, where: str, on_shard: Callable[[Any, str], object]) 
         if id(value) not in done:
             sharding.require_supported(value, where)
             open_places[id(value)] = where
-            result = on_shard(value, where) if sharding.is_shard(value) else _plain_form(value, where, convert)
+            is_shard = sharding.is_shard(value)
+            result = on_shard(value, where) if is_shard else _plain_form(value, where, convert)  # noqa: F821
             del open_places[id(value)]
             done[id(value)] = result, value
         return done[id(value)][0]
 
-    return convert(state, where)
+    try:
+        return convert(state, where)
+    finally:  # it refers to itself, and would keep the model and its copies until the next garbage collection
+        del convert
 
 
 def _plain_form(value: Any, where: str, convert: Callable[[Any, str], Any]) -> Any:

@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 import traceback
+import weakref
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
@@ -95,7 +96,9 @@ class Recorder:
 
 class Stream:
     def __init__(self, recorder: Recorder, key: int, group: dist.ProcessGroup) -> None:
-        self.recorder, self.key, self.group = recorder, key, group
+        self.recorder, self.key = recorder, key
+        # Streams are in cycles. A destroyed group must not wait for the collector, which may run in a forked worker.
+        self._group = weakref.ref(group)
         self.members, self.is_default = dist.get_process_group_ranks(group), group is dist.group.WORLD
         self.doubted: int | None = None  # a collective that was only counted here, and that another node has recorded
         self.journals = {rank: recorder.journals[rank] for rank in self.members if rank in recorder.journals}
@@ -108,6 +111,12 @@ class Stream:
         self._peers = [peer for rank, peer in self.journals.items() if rank != recorder.rank]
         self._peers_rings: list[tuple[Journal, mmap.mmap, int]] = []  # of those that have opened the group so far
         self.advance(0)
+
+    @property
+    def group(self) -> dist.ProcessGroup:
+        group = self._group()
+        assert group is not None  # its tap holds it
+        return group
 
     @property
     def named_members(self) -> list[int] | None:
@@ -190,7 +199,8 @@ class Stream:
         return found
 
     def _is_in_doubt(self, index: int) -> bool:
-        return len({journal.read(self.key, index) is None for journal in self.journals.values()}) > 1
+        begun = [self.journals[rank] for rank, count in self.counts().items() if count > index]
+        return len({journal.read(self.key, index) is None for journal in begun}) > 1
 
     def report(self, index: int) -> None:
         if any(map(self._is_in_doubt, range(max(index - DEPTH // 4, 0), index))):

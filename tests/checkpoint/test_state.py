@@ -1,5 +1,7 @@
 import argparse
+import gc
 import random
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -127,3 +129,21 @@ def test_a_missing_entry_and_a_newer_format_are_named(tmp_path):
     torch.save({"__safeddp__": {"version": 99}}, tmp_path / "last.pt")
     with pytest.raises(safeddp.CheckpointError, match="needs a newer safeddp"):
         safeddp.load_checkpoint(tmp_path / "last.pt")
+
+
+def test_saving_restoring_and_methods_keep_nothing_for_the_garbage_collector(tmp_path):
+    class Network(nn.Linear):
+        def encode(self, batch):
+            return self(batch["image"])
+
+    model, batch = safeddp.prepare(Network(1, 1)), {"image": torch.ones(1)}
+    kept = [weakref.ref(each) for each in (model, batch["image"])]
+    gc.disable()
+    try:
+        model.encode(batch)
+        safeddp.save_checkpoint(tmp_path / "last.pt", {"model": model}, collective=True)
+        kept.append(weakref.ref(safeddp.load_checkpoint(tmp_path / "last.pt", {"model": model})["model"]["weight"]))
+        del model, batch
+        assert [each() for each in kept] == [None] * 3
+    finally:
+        gc.enable()

@@ -1,6 +1,5 @@
 """A real SLURM with two nodes."""
 
-import json
 import re
 import shutil
 import sys
@@ -56,14 +55,14 @@ def test_two_steps_with_one_port_stay_apart_and_the_batch_script_waits_for_nobod
 
 def test_lightning_under_srun_equals_one_process(slurm, tmp_path):
     source = """
-    import json
+    import os, torch
     from tests.test_lightning import fit
-    print("RESULT", json.dumps(fit("safeddp", 1, num_nodes=2)[:3]))
+    torch.save(fit("safeddp", 1, num_nodes=2)[:3], "result" + os.environ["SLURM_PROCID"])
     """
     options = ["-N2", "--ntasks-per-node=1", f"--chdir={tmp_path}"]
     started = slurm("srun", *options, sys.executable, write_script(tmp_path, source))
     expected, output = fit("auto", 1)[:3], finish(started)
-    assert_close(list(map(json.loads, re.findall("RESULT (.*)", output))), [expected] * 2, atol=1e-6, rtol=0)
+    assert_close([torch.load(tmp_path / f"result{rank}") for rank in range(2)], [expected] * 2, atol=1e-6, rtol=0)
     assert "SafeDDPWarning" not in output
 
 
