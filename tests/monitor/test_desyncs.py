@@ -72,7 +72,9 @@ def in_different_groups(rank):
 def in_groups_whose_keys_collide(rank):
     dist.new_group([0])  # so that the ranks have different slots left
     for _ in range(61):  # with the default group, the private one and that, the next is the 65th
-        dist.destroy_process_group(dist.new_group())
+        group = dist.new_group()
+        dist.barrier()  # gloo fails if a peer leaves while this rank is still connecting
+        dist.destroy_process_group(group)
     for _ in range(3):
         group = dist.new_group()
     dist.all_reduce(torch.ones(1, dtype=torch.int32 if rank else torch.float32), group=group)
