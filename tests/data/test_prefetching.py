@@ -69,14 +69,22 @@ def test_a_position_that_another_prefetcher_has_moved_earns_a_warning():
 
 
 class FirstIsSlow(list):
+    def __init__(self, mark):
+        super().__init__(range(8))
+        self.mark = mark
+
     def __getitem__(self, index):
-        time.sleep(0.5 * (index == 0))
+        if index == 0:
+            wait_until(self.mark.exists)  # the other worker may take long to start
+            time.sleep(1)
+        elif index == 3:
+            self.mark.touch()
         return index
 
 
-def test_batches_stay_in_order_so_that_a_resume_loses_no_case():
+def test_batches_stay_in_order_so_that_a_resume_loses_no_case(tmp_path):
     options = {"shuffle": False, "num_workers": 2, "in_order": False}
-    assert [int(each) for each in torch.utils.data.DataLoader(FirstIsSlow(range(8)), **options)] != list(range(8))
+    assert [int(each) for each in torch.utils.data.DataLoader(FirstIsSlow(tmp_path / "a"), **options)] != list(range(8))
     with caught_warnings() as caught:
-        assert [int(each) for each in safeddp.train_loader(FirstIsSlow(range(8)), **options)] == list(range(8))
+        assert [int(each) for each in safeddp.train_loader(FirstIsSlow(tmp_path / "b"), **options)] == list(range(8))
     assert "in_order=False is ignored" in caught[0]
