@@ -203,7 +203,7 @@ class Stream:
         return len({journal.read(self.key, index) is None for journal in begun}) > 1
 
     def report(self, index: int) -> None:
-        if any(map(self._is_in_doubt, range(max(index - DEPTH // 4, 0), index))):
+        if self._queues and any(map(self._is_in_doubt, range(max(index - DEPTH // 4, 0), index))):
             time.sleep(1)  # the first mismatch may be there, and the rank that only counted it is looking it up
         calls = self.calls(index)
         earlier = {rank: self.journals[rank].read(self.key, index - 1) for rank in calls}

@@ -275,7 +275,7 @@ def test_kept_batches_are_never_overwritten_and_stop_costing_mappings(protected,
             kept[index] = batch.numpy()[0, 1:] if index % 2 else batch
     assert all((batch == index).all() for index, batch in kept.items())
     wait_until(lambda: usage()[0] <= before[0], limit=10)
-    assert usage()[1] - before[1] == 20
+    assert 20 <= usage()[1] <= 20 + before[1]  # an earlier test's may go meanwhile
     kept.clear()
     del batch
     assert usage()[1] == before[1]

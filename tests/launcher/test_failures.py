@@ -76,7 +76,8 @@ def leftovers(folder):
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
+def folder(tmp_path_factory, monkeypatch):
+    tmp_path = tmp_path_factory.mktemp("job")  # short, since stock's sockets go there
     (tmp_path / "tmp").mkdir()
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
     monkeypatch.setenv("TMPDIR", str(tmp_path / "tmp"))
