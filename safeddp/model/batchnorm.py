@@ -89,7 +89,12 @@ class SyncedStock(Synced):
         group = self._peers()
         if group is None:
             return layer._unsynced_forward(input)
-        return graph_break(_run_synced)(layer, torch.compiler.is_compiling(), _synced_forward, layer, input, group)
+        return graph_break(_run_synced)(layer, _is_compiled(), _synced_forward, layer, input, group)
+
+
+def _is_compiled() -> bool:
+    # Older torch gives up on this layer's frames, and runs them uncompiled inside the compiled call.
+    return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
 
 
 @cache
@@ -148,9 +153,7 @@ class SyncedCustom(Synced):
         group = self._peers()
         if group is None:
             return own_forward(*args, **kwargs)
-        return graph_break(_run_synced)(
-            self, torch.compiler.is_compiling(), _redirected, group, own_forward, args, kwargs
-        )
+        return graph_break(_run_synced)(self, _is_compiled(), _redirected, group, own_forward, args, kwargs)
 
 
 class _Redirect(TorchFunctionMode):

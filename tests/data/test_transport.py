@@ -278,7 +278,7 @@ def test_kept_batches_are_never_overwritten_and_stop_costing_mappings(protected,
     assert 20 <= usage()[1] <= 20 + before[1]  # an earlier test's may go meanwhile
     kept.clear()
     del batch
-    assert usage()[1] == before[1]
+    assert usage()[1] <= before[1]
 
 
 def through_a_queue(batch):

@@ -260,7 +260,6 @@ def test_an_overflow_on_one_rank_leaves_the_running_statistics_as_without_that_s
 
 
 def compiled_operations(options):
-    safeddp.model.batchnorm._warn_of_graph_breaks.cache_clear()  # the pool may have had its one warning
     from monai.networks.nets import UNet
 
     from safeddp.model import batchnorm
