@@ -19,7 +19,7 @@ from scans import KEYS, LOAD, scans
 from timing import interleave, ratio
 
 import safeddp
-from safeddp import limits
+from safeddp.system import limits
 
 RANKS, SHAPE, CASES = 4, (128, 128, 128), 32
 CACHED = CASES * len(KEYS) * np.prod(SHAPE) * 4

@@ -18,7 +18,7 @@ from timing import interleave, ratio
 
 import safeddp
 from safeddp import ranks
-from safeddp.monitor import taps
+from safeddp.monitor.local import hooks
 
 
 def monitor():
@@ -37,7 +37,7 @@ class Switch:
         try:
             return measure()
         finally:
-            if taps.HAS_HOOKS:
+            if hooks.HAS_HOOKS:
                 self.kind(dist.group.WORLD, self.stream)
             else:
                 self.kind.open[dist.group.WORLD] = self.tap

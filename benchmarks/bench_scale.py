@@ -11,13 +11,13 @@ from datetime import timedelta
 
 import timing  # noqa: F401  # for its environment
 
-from safeddp import network
-from safeddp.monitor.board import NOTHING, VERDICT, Board
-from safeddp.monitor.hub import Hub
-from safeddp.monitor.link import post_replies, read_statuses
-from safeddp.monitor.statuses import OVERLAP, Progress, Status
+from safeddp.monitor.remote.client import post_replies, read_statuses
+from safeddp.monitor.remote.coordinator import Coordinator
+from safeddp.monitor.remote.status import OVERLAP, Progress, Status
+from safeddp.monitor.remote.store import NOTHING, VERDICT, StatusStore
+from safeddp.system import network
 
-RATE, ROUNDS, PATIENCE = 100, 9, timedelta(seconds=30)
+RATE, ROUNDS, TIMEOUTS = 100, 9, timedelta(seconds=30)
 
 
 def status(rank, beat, per_round, wrong):
@@ -28,11 +28,11 @@ def status(rank, beat, per_round, wrong):
 
 
 def measure(size):
-    server = network.serve_store(network.LOOPBACK, 0, PATIENCE)
-    board = Board(network.LOOPBACK, server.port, "job", size)
-    stores = [board.connect(PATIENCE) for _ in range(size)]
+    server = network.serve_store(network.LOOPBACK, 0, TIMEOUTS)
+    board = StatusStore(network.LOOPBACK, server.port, "job", size)
+    stores = [board.connect(TIMEOUTS) for _ in range(size)]
     stores[0].set(VERDICT, NOTHING)
-    hub, times, traffic = Hub(board.tick, 120, lambda: 3600, print), [], []
+    coordinator, times, traffic = Coordinator(board.tick, 120, lambda: 3600, print), [], []
     for beat in range(1, ROUNDS + 2):
         sent = 0
         for rank, store in enumerate(stores):
@@ -43,14 +43,16 @@ def measure(size):
             sent += len(text)
         start = time.process_time(), time.perf_counter()  # the store's own thread is in this process too
         statuses = read_statuses(stores[0], size)
-        hub.look(statuses, beat * board.tick)
-        post_replies(stores[0], hub, statuses, None)
+        coordinator.look(statuses, beat * board.tick)
+        post_replies(stores[0], coordinator, statuses, None)
         stores[0].check([VERDICT])
         times.append((time.process_time() - start[0], time.perf_counter() - start[1]))
         traffic.append(
             sent + sum(len(b"".join(store.multi_get([f"reply/{rank}", VERDICT]))) for rank, store in enumerate(stores))
         )
-        assert (hub.question is not None) == (beat > ROUNDS)  # the one wrong collective is found, and nothing else
+        assert (coordinator.question is not None) == (
+            beat > ROUNDS
+        )  # the one wrong collective is found, and nothing else
     return board.tick, statistics.median(traffic), *map(statistics.median, zip(*times, strict=True))
 
 

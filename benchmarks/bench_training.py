@@ -33,8 +33,8 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
 import safeddp
-from safeddp import limits
 from safeddp.launcher.placement import memory_environment
+from safeddp.system import limits
 
 PR_SET_THP_DISABLE = 41
 PEERS = ["stock", "Fabric", "Accelerate"]

@@ -8,13 +8,13 @@ from safeddp.errors import CheckpointError, DesyncError, LaunchError, SafeDDPErr
 if TYPE_CHECKING:
     from safeddp.checkpoint.state import load_checkpoint, save_checkpoint
     from safeddp.checkpoint.weights import LoadReport, load_weights
-    from safeddp.data.cache import SharedCacheDataset
+    from safeddp.data.cache.dataset import SharedCacheDataset
     from safeddp.data.loaders import eval_loader, train_loader
     from safeddp.data.sharing import SharingReport, setup_sharing
     from safeddp.evaluation.gathering import gather
     from safeddp.evaluation.metrics import aggregate
     from safeddp.launcher.api import init, launch
-    from safeddp.launcher.stopping import should_stop
+    from safeddp.launcher.session.stopping import should_stop
     from safeddp.model.batchnorm import convert_sync_batchnorm
     from safeddp.model.plain import to_tensor, with_plain_inputs
     from safeddp.model.prepared import prepare, unwrap
@@ -54,13 +54,13 @@ __all__ = [
 _HOMES = {
     "checkpoint.state": ("load_checkpoint", "save_checkpoint"),
     "checkpoint.weights": ("LoadReport", "load_weights"),
-    "data.cache": ("SharedCacheDataset",),
+    "data.cache.dataset": ("SharedCacheDataset",),
     "data.loaders": ("eval_loader", "train_loader"),
     "data.sharing": ("SharingReport", "setup_sharing"),
     "evaluation.gathering": ("gather",),
     "evaluation.metrics": ("aggregate",),
     "launcher.api": ("init", "launch"),
-    "launcher.stopping": ("should_stop",),
+    "launcher.session.stopping": ("should_stop",),
     "model.batchnorm": ("convert_sync_batchnorm",),
     "model.plain": ("to_tensor", "with_plain_inputs"),
     "model.prepared": ("prepare", "unwrap"),

@@ -15,17 +15,19 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from safeddp import protections, ranks
-from safeddp.data.shares import Share
+from safeddp import ranks
+from safeddp.data.samplers import Share
 from safeddp.errors import SafeDDPError
-from safeddp.launcher import clusters, placement, tasks
-from safeddp.launcher.group import Group
-from safeddp.launcher.session import start_in_this_process
-from safeddp.messages import warn
+from safeddp.launcher import placement
+from safeddp.launcher.cluster import environments, tasks
+from safeddp.launcher.session.group import Group
+from safeddp.launcher.session.session import start_in_this_process
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.model.plain import with_plain_inputs
 from safeddp.model.prepared import distribute
-from safeddp.network import LOOPBACK
+from safeddp.patching import registry
+from safeddp.system.network import LOOPBACK
+from safeddp.utils.messages import warn
 
 # The two packages hold the same code, and each refuses the other's classes, so follow the one that the script uses.
 if (
@@ -66,17 +68,17 @@ class SafeDDPStrategy(DDPStrategy):
         lost_after: float | timedelta = placement.LOST_AFTER,
         **kwargs: Any,
     ) -> None:
-        self._patience = placement.Patience.of(
+        self._timeouts = placement.Timeouts.of(
             timeout=timeout,
             warn_after=warn_after,
             join_timeout=timeout if join_timeout is None else join_timeout,
             lost_after=lost_after,
         )
-        self._sync_batchnorm, self._disable = sync_batchnorm, protections.disabled(disable)
+        self._sync_batchnorm, self._disable = sync_batchnorm, registry.disabled(disable)
         self._backend_given = kwargs.get("process_group_backend")
-        defaults = placement.Patience(join_timeout=self._patience.timeout if join_timeout is None else timedelta())
-        self._given = [name for name, value in vars(self._patience).items() if value != getattr(defaults, name)]
-        super().__init__(timeout=self._patience.timeout, **kwargs)
+        defaults = placement.Timeouts(join_timeout=self._timeouts.timeout if join_timeout is None else timedelta())
+        self._given = [name for name, value in vars(self._timeouts).items() if value != getattr(defaults, name)]
+        super().__init__(timeout=self._timeouts.timeout, **kwargs)
 
     def setup_distributed(self) -> None:
         reset_seed()
@@ -85,8 +87,8 @@ class SafeDDPStrategy(DDPStrategy):
         warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")  # about padding
         if ranks.assigned() is None:  # not under launch, nor a second fit or test
             place = placement.Placement(self.global_rank, self.world_size, self.local_rank, self.num_processes)
-            settings = placement.Settings(self._process_group_backend, self._patience)
-            part = tasks.Part([place], place.local_size, None if dist.is_initialized() else self._venue())
+            settings = placement.Settings(self._process_group_backend, self._timeouts)
+            part = tasks.TaskPlan([place], place.local_size, None if dist.is_initialized() else self._endpoint())
             start_in_this_process(part, settings, self._disable, device=self.root_device)
         elif (ignored := self._ignored_options()) and self.global_rank == 0:
             warn(
@@ -95,23 +97,25 @@ class SafeDDPStrategy(DDPStrategy):
             )
 
     def _ignored_options(self) -> list[str]:
-        running = Group.running.patience if Group.running else None
-        ignored = [name for name in self._given if getattr(self._patience, name) != getattr(running, name, None)]
-        if self._disable - protections.disabled():
+        running = Group.running.timeouts if Group.running else None
+        ignored = [name for name in self._given if getattr(self._timeouts, name) != getattr(running, name, None)]
+        if self._disable - registry.disabled():
             ignored.append("disable")
         if self._backend_given and dist.is_initialized() and self._backend_given not in dist.get_backend():
             ignored.append("process_group_backend")
         return ignored
 
-    def _venue(self) -> clusters.Venue:
+    def _endpoint(self) -> environments.Endpoint:
         cluster: Any = self.cluster_environment
         os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
-        task = clusters.find_task(os.environ)
-        if task is not None and task.starter.job and task.place.world_size == self.world_size:
-            return clusters.venue_of(task, os.environ)  # Lightning gives all steps of a SLURM job one port
-        venue = clusters.named_venue(os.environ)
+        task = environments.find_task(os.environ)
+        if task is not None and task.environment.job and task.place.world_size == self.world_size:
+            return environments.endpoint_of(task, os.environ)  # Lightning gives all steps of a SLURM job one port
+        endpoint = environments.endpoint_from_env(os.environ)
         return (
-            replace(venue, hosts=(LOOPBACK,)) if self.world_size == self.num_processes and not venue.served else venue
+            replace(endpoint, hosts=(LOOPBACK,))
+            if self.world_size == self.num_processes and not endpoint.served
+            else endpoint
         )
 
     def model_to_device(self) -> None:

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from safeddp import pickling
 from safeddp.errors import SafeDDPError
-from safeddp.messages import by_rank
+from safeddp.utils import pickling
+from safeddp.utils.messages import by_rank
 
 T = TypeVar("T")
 _SHARED_BYTES = 1024

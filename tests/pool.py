@@ -10,7 +10,7 @@ import time
 import torch
 
 import safeddp
-from safeddp import pickling
+from safeddp.utils import pickling
 
 
 def serve(local_rank, connections):

@@ -18,14 +18,15 @@ from torch import nn
 from torch.testing import assert_close
 
 import safeddp
-from safeddp import memfiles, patches, protections
-from safeddp.launcher.group import Group
-from safeddp.monitor.board import Board
-from safeddp.monitor.link import Link
+from safeddp.launcher.session.group import Group
+from safeddp.monitor.remote.client import StatusClient
+from safeddp.monitor.remote.store import StatusStore
+from safeddp.patching import patches, registry
+from safeddp.system import memfd
 from tests.helpers import caught_warnings, python, wait_until
 
 pytestmark = pytest.mark.internals
-NAMES = [*protections.TABLE, ",".join(protections.TABLE)]
+NAMES = [*registry.TABLE, ",".join(registry.TABLE)]
 CASES = [MetaTensor(torch.arange(16.0).add(index).sin().reshape(1, 4, 4)) for index in range(8)]
 
 
@@ -76,18 +77,18 @@ def main(folder):
     rank, results = int(os.environ["RANK"]), {}
     for name in NAMES:
         with caught_warnings() as caught, safeddp.init(disable=name, timeout=60):
-            results[name] = [work(folder / "last.pt"), caught, Group.running.monitor._link is not None]
+            results[name] = [work(folder / "last.pt"), caught, Group.running.monitor._client is not None]
     with pytest.MonkeyPatch.context() as patch, caught_warnings() as caught:
         if rank == 0:
-            patch.setattr(memfiles, "memfd_create", no_memfd)
+            patch.setattr(memfd, "memfd_create", no_memfd)
         with safeddp.init(timeout=60):
             safeddp.setup_sharing()
             results["no memfd"] = [work(folder / "last.pt"), caught, sorted(patches.unavailable())]
     for unlucky in range(2):
         with pytest.MonkeyPatch.context() as patch, safeddp.init(timeout=60):
             if rank == unlucky:
-                failed = fail_once(patch, Board, "connect", lambda: None)
-                fail_once(patch, Link, "_exchange", reset)
+                failed = fail_once(patch, StatusStore, "connect", lambda: None)
+                fail_once(patch, StatusClient, "_exchange", reset)
                 wait_until(failed.__len__)
             results[f"outage {unlucky}"] = safeddp.gather([rank])
     (folder / f"{rank}.json").write_text(json.dumps(results))

@@ -7,7 +7,7 @@ import re
 import pytest
 
 import safeddp
-from safeddp import protections
+from safeddp.patching import registry
 from tests.helpers import ROOT, run_python
 
 LAYERS = [
@@ -61,7 +61,7 @@ def test_imports_point_down():
 
 def test_the_docs_list_the_table_of_protections():
     rows = re.findall(r"^\| `(\w+)` \| (.+) \| (.+) \|$", (ROOT / "docs/protections.md").read_text(), re.MULTILINE)
-    assert {name: (target, reason) for name, target, reason in rows} == protections.TABLE
+    assert {name: (target, reason) for name, target, reason in rows} == registry.TABLE
 
 
 def test_a_worker_error_survives_pickling():

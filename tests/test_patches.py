@@ -9,13 +9,13 @@ import torch
 import torchmetrics  # noqa: F401
 
 import safeddp
-from safeddp import patches, protections
 from safeddp.cli import run
-from safeddp.messages import by_rank, name_ranks
+from safeddp.patching import patches, registry
+from safeddp.utils.messages import by_rank, name_ranks
 from tests.helpers import caught_warnings
 
 pytestmark = pytest.mark.internals
-UNDER_INIT = [name for name in protections.TABLE if name != "mp_spawn"]  # the command's tests have that one
+UNDER_INIT = [name for name in registry.TABLE if name != "mp_spawn"]  # the command's tests have that one
 
 
 def originals():

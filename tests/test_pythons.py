@@ -7,7 +7,7 @@ import types
 
 import pytest
 
-from safeddp import memfiles
+from safeddp.system import memfd
 from tests.helpers import ROOT
 
 pytestmark = pytest.mark.internals
@@ -29,17 +29,17 @@ def test_every_system_call_and_constant_that_the_source_names_exists_here():
 def test_a_memory_file_needs_neither_pythons_function_nor_libcs(monkeypatch, libc):
     monkeypatch.delattr(os, "memfd_create", raising=False)
     if libc != "current":
-        monkeypatch.setattr(memfiles, "_libc", types.SimpleNamespace(syscall=memfiles._libc.syscall))
-    assert memfiles.why_unavailable() is None
-    address = memfiles.create("test")
-    with open(address.fd, "wb", buffering=0) as writer, open(memfiles.reopen(*address), "rb") as reader:
+        monkeypatch.setattr(memfd, "_libc", types.SimpleNamespace(syscall=memfd._libc.syscall))
+    assert memfd.why_unavailable() is None
+    address = memfd.create("test")
+    with open(address.fd, "wb", buffering=0) as writer, open(memfd.reopen(*address), "rb") as reader:
         writer.write(b"shared")
         assert (reader.read(), os.get_inheritable(address.fd)) == (b"shared", False)
 
 
 def test_a_refusal_comes_with_its_reason(monkeypatch):
     with pytest.raises(OSError, match="Invalid argument"):
-        memfiles.memfd_create("x" * 300)
-    monkeypatch.setattr(memfiles, "_libc", types.SimpleNamespace(syscall=memfiles._libc.syscall))
-    monkeypatch.setitem(memfiles._SYSCALL_NUMBERS, memfiles.platform.machine(), 9999)  # as on a kernel before 3.17
-    assert "Function not implemented" in memfiles.why_unavailable()
+        memfd.memfd_create("x" * 300)
+    monkeypatch.setattr(memfd, "_libc", types.SimpleNamespace(syscall=memfd._libc.syscall))
+    monkeypatch.setitem(memfd._SYSCALL_NUMBERS, memfd.platform.machine(), 9999)  # as on a kernel before 3.17
+    assert "Function not implemented" in memfd.why_unavailable()

@@ -24,7 +24,7 @@ import torch.distributed as dist
 
 from safeddp import ranks
 from safeddp.errors import CheckpointError
-from safeddp.messages import is_library, warn
+from safeddp.utils.messages import is_library, warn
 
 Position = dict[str, int]  # for each group, the collectives that a rank has started
 TICK_SECONDS = 0.2

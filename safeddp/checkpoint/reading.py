@@ -15,7 +15,7 @@ import torch
 
 from safeddp.checkpoint.unpickler import REFUSAL, plain_data_allowed
 from safeddp.errors import CheckpointError
-from safeddp.messages import warn
+from safeddp.utils.messages import warn
 
 TRUNCATED = "is truncated: its download or its writing did not finish. Get it again."
 _LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"

@@ -13,13 +13,13 @@ from torch import nn
 
 from safeddp import ranks
 from safeddp.checkpoint import limits, pending, sharding, swinunetr
-from safeddp.checkpoint.choosing import some_keys
+from safeddp.checkpoint.matching.selection import some_keys
 from safeddp.checkpoint.reading import as_path, read
 from safeddp.checkpoint.values import metadata_of, plain_state, storable
 from safeddp.checkpoint.writing import write
 from safeddp.errors import CheckpointError
-from safeddp.messages import by_rank
 from safeddp.model.prepared import unwrap
+from safeddp.utils.messages import by_rank
 
 T = TypeVar("T")
 OWN_ENTRY = "__safeddp__"

@@ -16,9 +16,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from safeddp import patches
 from safeddp.checkpoint.numpy_values import NumpyBuilder
 from safeddp.checkpoint.safe_globals import safe_globals
+from safeddp.patching import patches
 
 REFUSAL = "safeddp does not load "  # torch.load keeps only an error's text
 # With these as attributes, numpy or torch would take an object's word for an address, or run what the file chose.

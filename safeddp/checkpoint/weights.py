@@ -11,18 +11,20 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from safeddp import patches, ranks
-from safeddp.checkpoint import keys, limits, pending, sharding, swinunetr
-from safeddp.checkpoint.advice import explain, patterns_for
-from safeddp.checkpoint.choosing import Candidate, Rename, choose, entries, may_be_state
+from safeddp import ranks
+from safeddp.checkpoint import limits, pending, sharding, swinunetr
+from safeddp.checkpoint.matching import keys
+from safeddp.checkpoint.matching.hints import explain, patterns_for
+from safeddp.checkpoint.matching.selection import Candidate, Rename, choose, entries, may_be_state
 from safeddp.checkpoint.reading import as_path, read
 from safeddp.checkpoint.state import OWN_ENTRY
 from safeddp.checkpoint.values import metadata_of
 from safeddp.errors import CheckpointError
-from safeddp.messages import some, warn
 from safeddp.model.plain import require_module, to_tensor
 from safeddp.model.prepared import unwrap
-from safeddp.nests import map_tensors
+from safeddp.patching import patches
+from safeddp.utils.messages import some, warn
+from safeddp.utils.tree import map_tensors
 
 
 @dataclass(frozen=True)

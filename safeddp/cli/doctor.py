@@ -11,10 +11,11 @@ import tempfile
 import textwrap
 from typing import Any
 
-from safeddp import limits
 from safeddp.cli import remedies
 from safeddp.errors import LaunchError
-from safeddp.launcher import clusters, placement
+from safeddp.launcher import placement
+from safeddp.launcher.cluster import environments
+from safeddp.system import limits
 
 PACKAGES = ("safeddp", "torch", "monai", "numpy", "lightning", "pytorch-ignite", "torchmetrics")
 # Only these are shown, since any other variable may hold a secret.
@@ -49,24 +50,32 @@ def _gpus() -> dict[str, Any]:
 
 def _cluster(gpus: int) -> dict[str, Any]:
     try:
-        task = clusters.find_task(os.environ)
+        task = environments.find_task(os.environ)
         if task is None or task.place.world_size == 1:
-            starter = (
-                task.starter.name
+            environment = (
+                task.environment.name
                 if task
                 else "sbatch or salloc, with no srun"
                 if "SLURM_JOB_ID" in os.environ
                 else None
             )
-            return {"started_by": starter, "ranks": f"launch starts {max(gpus, 1)} on this node, and waits for nobody"}
-        place, venue = task.place, clusters.venue_of(task, os.environ)
+            return {
+                "started_by": environment,
+                "ranks": f"launch starts {max(gpus, 1)} on this node, and waits for nobody",
+            }
+        place, endpoint = task.place, environments.endpoint_of(task, os.environ)
     except LaunchError as error:
         return {"error": str(error)}
     index = placement.device_index(place.local_rank, gpus)
     ranks = f"this task is rank {place.rank} of {place.world_size}, on {'cpu' if index is None else f'cuda:{index}'}"
     if place.local_size == 1 and gpus > 1:
         ranks = f"this task is node {place.rank} of {place.world_size}, and launch starts {gpus} here"
-    return {"started_by": task.starter.name, "ranks": ranks, "tasks_on_node": place.local_size, "meets_at": str(venue)}
+    return {
+        "started_by": task.environment.name,
+        "ranks": ranks,
+        "tasks_on_node": place.local_size,
+        "meets_at": str(endpoint),
+    }
 
 
 def _limits() -> dict[str, Any]:

@@ -16,10 +16,11 @@ from typing import Any
 from safeddp.cli import run
 from safeddp.cli.scripts import Script, supply_flags
 from safeddp.errors import LaunchError
-from safeddp.imports import after_import
-from safeddp.launcher import clusters, hooks
+from safeddp.launcher import hooks
+from safeddp.launcher.cluster import environments
+from safeddp.patching.import_hooks import after_import
 from safeddp.rehearsal import findings
-from safeddp.rehearsal.stage import Plan, hidden_gpus, set_up
+from safeddp.rehearsal.setup import Plan, hidden_gpus, set_up
 
 NODE_FLAGS = ("--node_rank", "--node-rank", "--nr", "--machine_rank", "--machine-rank", "--rank")
 NODES_FLAGS = ("--nnodes", "--nodes", "--num_nodes", "--num-nodes", "--num_machines", "--world_size", "--world-size")
@@ -32,7 +33,7 @@ def node(orders_path: str) -> None:
     plan, script, nprocs, options = pickle.loads(Path(orders_path).read_bytes())
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    index = os.environ[clusters.REHEARSAL.rank]
+    index = os.environ[environments.REHEARSAL.rank]
     script = script._replace(arguments=[word.replace("{node}", index) for word in script.arguments])
     if nprocs is None and plan.nodes > 1:
         values = {NODE_FLAGS: int(index), NODES_FLAGS: plan.nodes}
@@ -77,7 +78,7 @@ def main(
         file=sys.stderr,
         flush=True,
     )
-    inherited = {name: value for name, value in os.environ.items() if name not in clusters.JOB_VARIABLES}
+    inherited = {name: value for name, value in os.environ.items() if name not in environments.JOB_VARIABLES}
     env = {
         **inherited,
         "CUDA_VISIBLE_DEVICES": hidden_gpus(gpus),
@@ -92,7 +93,7 @@ def main(
         try:
             for index in range(nodes):
                 command = [sys.executable, "-c", _NODE, str(orders), *sys.path]
-                started.append(subprocess.Popen(command, env={**env, clusters.REHEARSAL.rank: str(index)}))
+                started.append(subprocess.Popen(command, env={**env, environments.REHEARSAL.rank: str(index)}))
             status = _wait(started)
         except KeyboardInterrupt:
             status = findings.INTERRUPTED

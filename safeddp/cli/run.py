@@ -9,11 +9,12 @@ from functools import partial
 from typing import Any
 
 import safeddp
-from safeddp import protections
 from safeddp.cli.scripts import Script, supply_flags
 from safeddp.errors import LaunchError, SafeDDPError
-from safeddp.imports import after_import
-from safeddp.launcher import clusters, hooks
+from safeddp.launcher import hooks
+from safeddp.launcher.cluster import environments
+from safeddp.patching import registry
+from safeddp.patching.import_hooks import after_import
 
 LOCAL_RANK_FLAGS = ("--local_rank", "--local-rank")
 NO_RANKS = (
@@ -24,11 +25,11 @@ SPAWN_IS_OFF = "mp_spawn is switched off, so any ranks that the script spawned r
 
 
 def why_no_ranks() -> str:
-    return SPAWN_IS_OFF if "mp_spawn" in protections.disabled() else NO_RANKS
+    return SPAWN_IS_OFF if "mp_spawn" in registry.disabled() else NO_RANKS
 
 
 def switch_off(names: list[str]) -> None:
-    os.environ.update(protections.disabling(protections.disabled(names)))
+    os.environ.update(registry.disabling(registry.disabled(names)))
 
 
 def _as_rank(local_rank: int, script: Script) -> None:
@@ -55,7 +56,7 @@ class _Running:
 def take_over_spawn() -> None:
     import torch
 
-    from safeddp import patches
+    from safeddp.patching import patches
 
     def start_processes(
         original: Callable[..., Any],
@@ -93,7 +94,7 @@ def _once(script: Script) -> None:
         script.execute()
 
 
-def _as_task(script: Script, task: clusters.Task) -> None:
+def _as_task(script: Script, task: environments.Task) -> None:
     from safeddp.launcher.api import init_if_rank
 
     context, has_node = init_if_rank(task, **hooks.options)
@@ -111,8 +112,8 @@ def start(script: Script, nprocs: int | str | None, options: dict[str, Any]) -> 
     if nprocs is not None:
         safeddp.launch(_as_rank, (script,), None if nprocs == "auto" else int(nprocs))
         return
-    task = clusters.find_task(os.environ)
-    if task is None or task.starter is clusters.REHEARSAL or clusters.counts_nodes(task, os.environ):
+    task = environments.find_task(os.environ)
+    if task is None or task.environment is environments.REHEARSAL or environments.counts_nodes(task, os.environ):
         _once(script)
     else:
         _as_task(script, task)

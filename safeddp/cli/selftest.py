@@ -14,8 +14,8 @@ import torch.distributed as dist
 from torch import nn
 
 import safeddp
-from safeddp import patches, protections
 from safeddp.cli import run
+from safeddp.patching import patches, registry
 
 OPTIONAL = {"metric_states": "torchmetrics", "ignite_rank": "ignite.distributed"}
 KEPT_BATCHES = 24
@@ -32,13 +32,13 @@ def _states(broken: dict[str, str]) -> dict[str, str]:
     broken.update(patches.unavailable())
 
     def state(name: str) -> str:
-        if name in protections.disabled():
+        if name in registry.disabled():
             return "switched off"
         if name not in patches.applied() or name in broken:
             return "broken"
         return "not needed" if name in absent else "works"
 
-    return {name: state(name) for name in protections.TABLE}
+    return {name: state(name) for name in registry.TABLE}
 
 
 def _train_a_step() -> None:

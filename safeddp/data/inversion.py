@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from typing import Any
 
-from safeddp import patches
+from safeddp.patching import patches
 
 
 def copies_may_invert(module: Any, was_spawned: bool = False) -> AbstractContextManager[None]:

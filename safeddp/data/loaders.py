@@ -14,13 +14,13 @@ from monai.utils import get_seed
 from torch.utils.data import IterableDataset
 
 from safeddp import ranks
-from safeddp.data.samples import SeededDataset, SeededIndices, show_real_dataset
-from safeddp.data.seeding import randomizables
-from safeddp.data.shares import EvalSampler, TrainSampler
-from safeddp.data.twins import doubtful_twin
-from safeddp.data.views import LoaderView, WorkerInit
+from safeddp.data.samplers import EvalSampler, TrainSampler
+from safeddp.data.seeding.paired import doubtful_twin
+from safeddp.data.seeding.per_rank import randomizables
+from safeddp.data.seeding.per_sample import SeededDataset, SeededIndices, show_real_dataset
+from safeddp.data.workers.hooks import LoaderView, WorkerInit
 from safeddp.errors import CheckpointError, SafeDDPError
-from safeddp.messages import by_rank, warn
+from safeddp.utils.messages import by_rank, warn
 
 
 class TrainLoader(DataLoader):

@@ -7,13 +7,14 @@ from dataclasses import dataclass
 
 import torch.multiprocessing
 
-from safeddp import limits, patches
-from safeddp.data import failures
-from safeddp.data.collation import small_arrays_in_one_step
 from safeddp.data.inversion import copies_may_invert
-from safeddp.data.prefetching import thread_buffer_keeps_position
-from safeddp.data.transport import batches_in_parcels
+from safeddp.data.thread_buffer import thread_buffer_keeps_position
+from safeddp.data.transport.collation import small_arrays_in_one_step
+from safeddp.data.transport.hooks import batches_in_parcels
+from safeddp.data.workers import failures
 from safeddp.errors import SafeDDPError
+from safeddp.patching import patches
+from safeddp.system import limits
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ import torch
 
 from safeddp import ranks
 from safeddp.errors import SafeDDPError
-from safeddp.messages import by_rank
 from safeddp.model.plain import to_tensor
-from safeddp.nests import map_tensors, to_device
+from safeddp.utils.messages import by_rank
+from safeddp.utils.tree import map_tensors, to_device
 
 NO_CASES = "aggregate() found no cases in this {} on any rank. Call the metric on each batch first, and reset() after."
 

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from safeddp import patches, ranks
+from safeddp import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.evaluation.gathering import NO_CASES, compact, join
 from safeddp.model.plain import to_tensor
-from safeddp.nests import to_device
+from safeddp.patching import patches
+from safeddp.utils.tree import to_device
 
 
 @contextlib.contextmanager

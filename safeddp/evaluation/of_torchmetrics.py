@@ -9,11 +9,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from safeddp import patches, ranks
+from safeddp import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.evaluation.gathering import NO_CASES, compact
 from safeddp.model.plain import to_tensor
-from safeddp.nests import to_device
+from safeddp.patching import patches
+from safeddp.utils.tree import to_device
 
 
 def _has_cases(metric: Any) -> bool:

@@ -9,7 +9,7 @@ from datetime import timedelta
 from typing import Any, NamedTuple
 
 from safeddp.errors import LaunchError
-from safeddp.messages import by_rank, name_ranks
+from safeddp.utils.messages import by_rank, name_ranks
 
 RUN_ID_PREFIX = "safeddp-"
 TIMEOUT, WARN_AFTER, JOIN_TIMEOUT, LOST_AFTER = 3600, 120, 600, 30
@@ -27,7 +27,7 @@ class Placement:
 
 
 @dataclass(frozen=True)
-class Patience:
+class Timeouts:
     """How long a job waits for a collective, before a notice, for a node to arrive, and for a silent one."""
 
     timeout: timedelta = timedelta(seconds=TIMEOUT)
@@ -36,7 +36,7 @@ class Patience:
     lost_after: timedelta = timedelta(seconds=LOST_AFTER)
 
     @classmethod
-    def of(cls, **seconds: Any) -> "Patience":
+    def of(cls, **seconds: Any) -> "Timeouts":
         return cls(**{name: as_timeout(value, name) for name, value in seconds.items()})
 
 
@@ -45,7 +45,7 @@ class Settings:
     """What all ranks of a job are asked."""
 
     backend: str
-    patience: Patience
+    timeouts: Timeouts
 
 
 def rank_count(nprocs: Any, gpus: int) -> int:

@@ -14,13 +14,14 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
-from safeddp import patches, ranks
-from safeddp.compiling import graph_break
+from safeddp import ranks
 from safeddp.errors import SafeDDPError
-from safeddp.messages import name_ranks, some, warn
 from safeddp.model.mixins import Mixin, mix_into
 from safeddp.model.plain import require_module, strip, with_metadata
 from safeddp.model.statistics import overflow_skipped, synced_batch_norm
+from safeddp.patching import patches
+from safeddp.patching.dynamo import graph_break
+from safeddp.utils.messages import name_ranks, some, warn
 
 M = TypeVar("M", bound=nn.Module)
 

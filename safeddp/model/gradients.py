@@ -14,7 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp.compiling import runs_eagerly
+from safeddp.patching.dynamo import runs_eagerly
 
 # What the next backward is: one that the reducer joins, one that has begun so, or one under no_sync.
 _Expected = Literal["joined", "joining", "local"] | None

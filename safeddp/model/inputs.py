@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from safeddp.compiling import runs_eagerly
-from safeddp.nests import map_tensors
+from safeddp.patching.dynamo import runs_eagerly
+from safeddp.utils.tree import map_tensors
 
 
 @cache

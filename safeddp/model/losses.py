@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.nn.modules.loss import _Loss
 
-from safeddp import patches
 from safeddp.model.plain import strip, with_metadata
+from safeddp.patching import patches
 
 
 def _call(original: Any, loss: Any, /, *args: Any, **kwargs: Any) -> Any:

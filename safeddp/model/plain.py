@@ -5,10 +5,10 @@ from typing import Any, TypeVar
 import torch
 from torch import nn
 
-from safeddp.compiling import runs_eagerly
 from safeddp.errors import SafeDDPError
 from safeddp.model.mixins import Mixin, mix_into
-from safeddp.nests import map_tensors
+from safeddp.patching.dynamo import runs_eagerly
+from safeddp.utils.tree import map_tensors
 
 M = TypeVar("M", bound=nn.Module)
 

@@ -10,16 +10,17 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp import patches, ranks
-from safeddp.compiling import runs_eagerly
+from safeddp import ranks
 from safeddp.errors import SafeDDPError
-from safeddp.messages import some, user_line, warn
 from safeddp.model.batchnorm import Synced, convert_sync_batchnorm
 from safeddp.model.gradients import Gradients, after_backward, when_reached
 from safeddp.model.plain import require_module, with_plain_inputs
 from safeddp.model.steps import steps_are_checked
 from safeddp.model.wrapper import Wrapper
-from safeddp.nests import tensors_in
+from safeddp.patching import patches
+from safeddp.patching.dynamo import runs_eagerly
+from safeddp.utils.messages import some, user_line, warn
+from safeddp.utils.tree import tensors_in
 
 _DDP_OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters
 _BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")  # torch 2.14's name for the option, and the older one

@@ -8,7 +8,7 @@ from typing import Protocol
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from safeddp.compiling import runs_eagerly
+from safeddp.patching.dynamo import runs_eagerly
 
 
 class Checked(Protocol):

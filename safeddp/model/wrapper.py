@@ -10,12 +10,12 @@ import torch
 from torch import nn
 
 from safeddp import ranks
-from safeddp.compiling import graph_break, runs_eagerly
 from safeddp.errors import SafeDDPError
 from safeddp.model import steps
 from safeddp.model.inputs import start_moving
 from safeddp.model.plain import as_plain
-from safeddp.nests import replaced_in_place
+from safeddp.patching.dynamo import graph_break, runs_eagerly
+from safeddp.utils.tree import replaced_in_place
 
 _OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module), "module"}
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection, Iterator, Mapping
 
-from safeddp.messages import by_rank, name_ranks
-from safeddp.monitor.journal import Call
+from safeddp.monitor.local.journal import Call
+from safeddp.utils.messages import by_rank, name_ranks
 
 RETURNED = Call("returned")
 UNRECORDED = Call("a collective inside torch, such as DDP's")

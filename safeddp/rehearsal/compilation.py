@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 
-from safeddp import patches
-from safeddp.imports import after_import
-from safeddp.messages import is_framework_code
+from safeddp.patching import patches
+from safeddp.patching.import_hooks import after_import
+from safeddp.utils.messages import is_framework_code
 
 
 def _run_graph_eagerly(

@@ -9,8 +9,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safeddp.errors import DesyncError, LaunchError, WorkerError
-from safeddp.messages import describe_stack
 from safeddp.rehearsal import tracebacks
+from safeddp.utils.messages import describe_stack
 
 INTERRUPTED = 130
 BEGUN, CUT = "begun", "cut"  # events that any process may mark: ranks have started; --steps has shortened a pass

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp import patches, protections
 from safeddp.errors import LaunchError
-from safeddp.launcher.devices import require_present
-from safeddp.messages import user_line
+from safeddp.launcher.session.devices import require_present
 from safeddp.model.batchnorm import convert_sync_batchnorm
+from safeddp.patching import patches, registry
 from safeddp.rehearsal import findings
+from safeddp.utils.messages import user_line
 
 _ON_GLOO = {"backend": "gloo", "pg_options": None, "device_id": None}
 _LOOPBACK = "127.0.0.1"
@@ -41,7 +41,7 @@ def _new_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> An
 @contextlib.contextmanager
 def on_gloo(folder: str, gpus_in_job: int) -> Iterator[None]:
     """These lie beneath the protections, so they get what those pass on, or the script's own calls with those off."""
-    spawn_is_off = "mp_spawn" in protections.disabled()
+    spawn_is_off = "mp_spawn" in registry.disabled()
 
     def init_process_group(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs).arguments

@@ -10,9 +10,10 @@ import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
 
-from safeddp import patches, ranks
-from safeddp.launcher.devices import gpu_named, own_gpu, require_own, require_present
-from safeddp.messages import is_framework, warn
+from safeddp import ranks
+from safeddp.launcher.session.devices import gpu_named, own_gpu, require_own, require_present
+from safeddp.patching import patches
+from safeddp.utils.messages import is_framework, warn
 
 CPU = torch.device("cpu")
 

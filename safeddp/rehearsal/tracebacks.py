@@ -3,7 +3,7 @@
 import re
 from typing import NamedTuple
 
-from safeddp.messages import Line
+from safeddp.utils.messages import Line
 
 _FRAME = re.compile(r'^  File "(.+)", line (\d+)(?:,? in (.+))?$', re.MULTILINE)
 _FRAME_AND_SOURCE = re.compile(r"^  File .*\n(?:    .*\n|  \[Previous line .*\n)*", re.MULTILINE)

@@ -6,8 +6,8 @@ import resource
 
 import pytest
 
-from safeddp import protections
 from safeddp.cli import doctor
+from safeddp.patching import registry
 from tests.clusters.test_environment import STEP
 from tests.helpers import ROOT, command, write_script
 
@@ -30,7 +30,7 @@ def output(tmp_path_factory):
 def test_the_self_test_runs_alone_inside_a_step_and_every_protection_works(output):
     report = json.loads(output)
     assert report["self_test"]["passed"]
-    assert report["protections"] == {**dict.fromkeys(protections.TABLE, "works"), "thread_gpu": "switched off"}
+    assert report["protections"] == {**dict.fromkeys(registry.TABLE, "works"), "thread_gpu": "switched off"}
     assert report["self_test"]["shared_cache"] == "works"
     assert report["cluster"]["ranks"] == "this task is rank 6 of 7, on cpu"
     assert report["cluster"]["meets_at"].startswith("gpu08:")
@@ -56,9 +56,9 @@ def test_a_failed_self_test_and_a_bad_variable_are_reported():
 
 def test_what_is_switched_on_but_does_not_work_is_found_by_using_it(tmp_path):
     source = """
-    import contextlib, safeddp.data.sharing, safeddp.memfiles
+    import contextlib, safeddp.data.sharing, safeddp.system.memfd
     safeddp.data.sharing.batches_in_parcels = contextlib.nullcontext
-    safeddp.memfiles.reopen = lambda *args: None
+    safeddp.system.memfd.reopen = lambda *args: None
     """
     write_script(tmp_path, source, "sitecustomize.py")
     report = json.loads(command("doctor", "--json", env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})[1])

@@ -8,7 +8,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeddp import LaunchError
-from safeddp.launcher import clusters, placement
+from safeddp.launcher import placement
+from safeddp.launcher.cluster import environments
 from safeddp.launcher.placement import Placement
 
 STEP = {
@@ -36,7 +37,7 @@ NODE_LISTS = {
 
 @pytest.mark.parametrize("text", NODE_LISTS)
 def test_node_lists(text, tmp_path):
-    assert clusters.expand_nodes(text) == NODE_LISTS[text]
+    assert environments.expand_nodes(text) == NODE_LISTS[text]
     if shutil.which("scontrol"):
         (tmp_path / "conf").write_text("ClusterName=a\nSlurmctldHost=localhost\n")
         command = [shutil.which("scontrol"), "show", "hostnames", text]
@@ -45,7 +46,7 @@ def test_node_lists(text, tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("env", "starter", "place"),
+    ("env", "environment", "place"),
     [
         (STEP, "srun", Placement(6, 7, 0, 1)),
         ({**STEP, "SLURM_PROCID": "3", "SLURM_NODEID": "1", "SLURM_LOCALID": "1"}, "srun", Placement(3, 7, 1, 2)),
@@ -56,9 +57,9 @@ def test_node_lists(text, tmp_path):
         ({**STEP, **MPI}, "mpirun", Placement(3, 4, 1, 2)),
     ],
 )
-def test_the_innermost_starter_gives_the_place(env, starter, place):
-    task = clusters.find_task(env)
-    assert (task.starter.name, task.place) == (starter, place)
+def test_the_innermost_starter_gives_the_place(env, environment, place):
+    task = environments.find_task(env)
+    assert (task.environment.name, task.place) == (environment, place)
 
 
 @pytest.mark.parametrize(
@@ -71,7 +72,7 @@ def test_the_innermost_starter_gives_the_place(env, starter, place):
     ids=["plain", "sbatch", "child of a rank"],
 )
 def test_who_waits_for_nobody(env):
-    assert clusters.find_task(env) is None
+    assert environments.find_task(env) is None
 
 
 @pytest.mark.parametrize(
@@ -94,19 +95,19 @@ def test_who_waits_for_nobody(env):
 )
 def test_a_bad_environment_is_named_with_its_values(env, message):
     with pytest.raises(LaunchError, match=message):
-        clusters.venue_of(clusters.find_task(env), env)
+        environments.endpoint_of(environments.find_task(env), env)
 
 
 def test_each_step_and_restart_has_its_own_venue():
-    def venue(**changes):
-        return clusters.venue_of(clusters.find_task(STEP), {**STEP, **changes})
+    def endpoint(**changes):
+        return environments.endpoint_of(environments.find_task(STEP), {**STEP, **changes})
 
-    assert venue().hosts == ("gpu08",)
-    assert venue(SLURM_PROCID="0") == venue()
-    others = [venue(), venue(SLURM_JOB_ID="8"), venue(SLURM_STEP_ID="1"), venue(SLURM_RESTART_COUNT="1")]
+    assert endpoint().hosts == ("gpu08",)
+    assert endpoint(SLURM_PROCID="0") == endpoint()
+    others = [endpoint(), endpoint(SLURM_JOB_ID="8"), endpoint(SLURM_STEP_ID="1"), endpoint(SLURM_RESTART_COUNT="1")]
     assert len({each.job for each in others}) == len({each.ports[0] for each in others}) == 4
-    chosen = venue(MASTER_ADDR="head", MASTER_PORT="1234")
-    assert (chosen.hosts, chosen.ports) == (("head",), venue().ports)
+    chosen = endpoint(MASTER_ADDR="head", MASTER_PORT="1234")
+    assert (chosen.hosts, chosen.ports) == (("head",), endpoint().ports)
 
 
 @given(st.lists(st.integers(1, 8), min_size=1, max_size=6))

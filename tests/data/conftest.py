@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import safeddp
-from safeddp import patches
+from safeddp.patching import patches
 
 
 @pytest.fixture

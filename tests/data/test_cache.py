@@ -19,8 +19,8 @@ from monai import transforms as T
 from monai.data import CacheDataset, DataLoader, MetaTensor
 
 import safeddp
-from safeddp import limits, memfiles
-from safeddp.data import cache
+from safeddp.data.cache.dataset import SAMPLE
+from safeddp.system import limits, memfd
 from tests.helpers import caught_warnings, failure
 
 pytestmark = pytest.mark.internals
@@ -108,7 +108,7 @@ def fill_and_spoil(apart):
     counted, before = Counted(), cached_bytes()
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as shown:
         if apart and safeddp.context().rank == 2:
-            patch.setattr(memfiles, "reopen", lambda *args: None)  # as in a container of its own
+            patch.setattr(memfd, "reopen", lambda *args: None)  # as in a container of its own
         dataset = safeddp.SharedCacheDataset(list(range(7)), [counted, spoil], copy_cache=False)
     files = {inode: size for inode, size in cached_bytes().items() if inode not in before}
     return counted.calls, files, "7/7" in shown.getvalue(), [list(dataset), list(dataset)]
@@ -194,7 +194,7 @@ def test_a_cache_that_will_not_fit_is_refused_early_with_a_rate_that_does(tmp_pa
     counted = Counted()
     message = failure(safeddp.SharedCacheDataset, range(1000), counted, progress=False)
     assert "needs about 1.12 GiB, but this job has 0.0373 GiB" in message
-    assert counted.calls == cache.SAMPLE
+    assert counted.calls == SAMPLE
     rate = float(re.search(r"cache_rate=([\d.]+),", message)[1])
     assert 20 < safeddp.SharedCacheDataset(range(1000), counted, cache_rate=rate, progress=False).cache_num < 33
 

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from torch.utils.data import default_collate
 
-from safeddp.data.collation import small_arrays_in_one_step
+from safeddp.data.transport.collation import small_arrays_in_one_step
 
 pytestmark = pytest.mark.internals
 DTYPES = st.sampled_from(["?", "u1", "u2", "i2", "i8", "f2", "f4", "f8", "g", "c8", ">f4", "S3"])

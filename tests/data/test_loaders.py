@@ -6,7 +6,7 @@ from monai.data import DataLoader
 from torch.utils.data import DistributedSampler
 
 import safeddp
-from safeddp.data.shares import TrainSampler, eval_share
+from safeddp.data.samplers import TrainSampler, eval_share
 from tests.helpers import caught_warnings, failure
 
 sizes = {"length": st.integers(1, 40), "world_size": st.integers(1, 9)}

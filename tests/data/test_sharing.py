@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import safeddp
-from safeddp import patches
+from safeddp.patching import patches
 
 
 def test_the_soft_limit_is_raised_and_the_limits_are_reported():

@@ -19,10 +19,10 @@ from monai.data import DataLoader as MonaiLoader
 from torch.utils.data import DataLoader, TensorDataset
 
 import safeddp
-from safeddp import patches
-from safeddp.data import slabs
-from safeddp.data.packing import pack
-from safeddp.data.parcels import Receiver, Sender
+from safeddp.data.transport import slabs
+from safeddp.data.transport.batches import Receiver, Sender
+from safeddp.data.transport.serialize import pack
+from safeddp.patching import patches
 from tests.data.datasets import Cached, Curriculum, Faulty, Filled, Stream, usage
 from tests.helpers import failure, wait_until
 

@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import safeddp
-from safeddp import patches
+from safeddp.patching import patches
 from tests.helpers import failure
 
 pytestmark = pytest.mark.internals

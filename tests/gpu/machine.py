@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 import safeddp
-from safeddp import pickling
+from safeddp.utils import pickling
 from tests.helpers import python, wait_until
 
 

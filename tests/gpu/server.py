@@ -12,8 +12,8 @@ PRELOADED = ["safeddp.launcher.api", "torch._dynamo", "monai", "lightning", "ign
 
 
 def run_task(folder):
-    from safeddp import pickling
     from safeddp.launcher import hooks
+    from safeddp.utils import pickling
     from tests.gpu.probes import take_own_host_id
 
     for fd, path, flags in ((0, os.devnull, os.O_RDONLY), (1, folder / "log", os.O_WRONLY | os.O_APPEND)):

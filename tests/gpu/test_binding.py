@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import safeddp
-from safeddp.launcher import visibility
+from safeddp.launcher.session import visible_gpus
 from tests.gpu.probes import contexts, ones
 from tests.helpers import caught_warnings, failure, save_as_if_from_gpu
 
@@ -169,7 +169,7 @@ def test_choosing_another_gpu_in_the_worker_is_an_error_until_stock_would_ignore
     ],
 )
 def test_what_a_late_choice_would_have_done(before, after, index, expected):
-    assert visibility.effect(before, after, index) == expected
+    assert visible_gpus.effect(before, after, index) == expected
 
 
 def add_one(rank, tensor):

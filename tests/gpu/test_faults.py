@@ -15,7 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import safeddp
-from safeddp.monitor import taps
+from safeddp.monitor.local import hooks
 from tests.gpu.probes import keep_gpu_busy, ones
 from tests.helpers import failure, wait_until
 from tests.monitor import test_desyncs as desyncs
@@ -91,7 +91,7 @@ def test_a_desync_is_reported(gpus, fault):
 
 def test_a_skipped_backward_is_reported_without_torchs_hooks(gpus):
     def task():
-        taps.HAS_HOOKS = False
+        hooks.HAS_HOOKS = False
         safeddp.launch(on_gpu, (skipped_backward_and_logged_loss,))
 
     report = report_of(gpus.start_tasks(task))

@@ -11,7 +11,7 @@ import torch
 from torch.utils.data._utils import signal_handling
 
 import safeddp
-from safeddp import patches
+from safeddp.patching import patches
 from tests.helpers import alive, python, wait_until, write_script
 
 pytestmark = pytest.mark.internals

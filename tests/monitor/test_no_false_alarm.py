@@ -13,9 +13,10 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import safeddp
-from safeddp import patches, ranks
-from safeddp.monitor import journal
+from safeddp import ranks
+from safeddp.monitor.local import journal
 from safeddp.monitor.reports import deadlocked
+from safeddp.patching import patches
 from tests.helpers import caught_warnings
 
 pytestmark = pytest.mark.internals

@@ -12,8 +12,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safeddp import protections
-from safeddp.rehearsal import cuts, findings
+from safeddp.patching import registry
+from safeddp.rehearsal import findings, step_limit
 from tests.helpers import ROOT, command, run_python, save_as_if_from_gpu, write_script
 
 SCRIPT = Path(__file__).with_name("gpu_script.py")
@@ -59,7 +59,7 @@ def assert_trained_as_one_process(folder):
 def test_it_works_with_the_protections_off(tmp_path, kept):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
-    off = ",".join(set(protections.TABLE) - {kept})
+    off = ",".join(set(registry.TABLE) - {kept})
     status, summary = rehearse(tmp_path, "--steps", 3, "--disable", off, SCRIPT, "--check_group", "--url", url)
     assert (status, summary[:27]) == (0, "0 fault(s) and 0 warning(s)"), summary
     assert "safeddp's layers stand in" in summary
@@ -186,7 +186,7 @@ def test_a_script_that_starts_no_ranks_has_not_been_rehearsed(tmp_path):
 def test_a_cut_keeps_equal_lengths_equal_and_unequal_ones_unequal(arrivals, steps):
     decided = {}
     for lengths in arrivals:  # ranks that come late cannot change what the others have begun
-        before, decided = decided, cuts.cut_lengths(decided, lengths, steps)
+        before, decided = decided, step_limit.cut_lengths(decided, lengths, steps)
         assert decided.items() >= before.items()
     assert len(set(decided.values())) == len(decided)
     assert all(1 <= cut <= min(length, steps + len(decided)) for length, cut in decided.items())
@@ -197,7 +197,7 @@ def test_a_cut_pass_ends_with_the_real_last_batch_and_a_stream_stays_whole(tmp_p
         def __iter__(self):
             return iter(range(5))
 
-    with cuts.passes_cut(str(tmp_path), 2):
+    with step_limit.passes_cut(str(tmp_path), 2):
         assert len(list(torch.utils.data.DataLoader(range(1)))) == 1
         assert not findings.is_marked(tmp_path, findings.CUT)
         loader = torch.utils.data.DataLoader(range(9), 2)
@@ -212,9 +212,9 @@ def test_a_cut_pass_ends_with_the_real_last_batch_and_a_stream_stays_whole(tmp_p
 
 
 def test_loaders_that_ranks_make_at_different_lines_stay_uneven(tmp_path, monkeypatch):
-    monkeypatch.setattr(cuts, "PEER_SECONDS", 0)
-    monkeypatch.setattr(cuts.ranks, "world", lambda: (0, 2))
-    with cuts.passes_cut(str(tmp_path), 3):
+    monkeypatch.setattr(step_limit, "PEER_SECONDS", 0)
+    monkeypatch.setattr(step_limit.ranks, "world", lambda: (0, 2))
+    with step_limit.passes_cut(str(tmp_path), 3):
         first = torch.utils.data.DataLoader(range(20))
         second = torch.utils.data.DataLoader(range(18))
         assert (len(first), len(second)) == (3, 2)

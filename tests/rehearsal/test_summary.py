@@ -6,8 +6,9 @@ import traceback
 import pytest
 import torch
 
-from safeddp import WorkerError, messages
+from safeddp import WorkerError
 from safeddp.rehearsal import findings, groups, tracebacks
+from safeddp.utils import messages
 from tests.helpers import write_script
 
 

@@ -33,9 +33,9 @@ def _parameters(function):
 
 def interface():
     """Return the public names with their arguments, fields or bases, the commands' flags, and the protections."""
-    from safeddp import protections
     from safeddp.cli.main import _parsers
     from safeddp.lightning import SafeDDPStrategy
+    from safeddp.patching import registry
 
     public = {name: getattr(safeddp, name) for name in safeddp.__all__} | {"SafeDDPStrategy": SafeDDPStrategy}
     errors = {name for name, each in public.items() if inspect.isclass(each) and issubclass(each, BaseException)}
@@ -48,7 +48,7 @@ def interface():
             if dataclasses.is_dataclass(each)
         },
         "flags": {name: sorted(parser._option_string_actions) for name, parser in _parsers()[1].items()},
-        "protections": list(protections.TABLE),
+        "protections": list(registry.TABLE),
     }
 
 

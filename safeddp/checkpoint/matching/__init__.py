@@ -1,0 +1,1 @@
+"""Matching a checkpoint's entries and keys to a model's."""

@@ -1,0 +1,1 @@
+"""`SharedCacheDataset`: one cache for all of a node's ranks."""

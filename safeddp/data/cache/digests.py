@@ -1,0 +1,168 @@
+"""A digest of an object's content, which is the same in every process that built the object in the same way."""
+
+import argparse
+import enum
+import hashlib
+import inspect
+import logging
+import os
+import random
+import sys
+from collections.abc import Iterable, Iterator, Mapping
+from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from monai.data import ImageReader
+
+from safeddp.utils.messages import is_library_file
+
+_ATOMS = (type(None), bool, int, float, complex, str, bytes, range, os.PathLike, np.generic, enum.Enum, torch.dtype)
+# These differ between ranks by design, and do not decide what a deterministic transform returns.
+_IGNORED = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator, torch.device, logging.Logger)
+_MAX_DEPTH = 40
+
+
+def digest(value: object) -> str:
+    return _Walk().digest(value, frozenset(), 0).hex()
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+        elif isinstance(constant, str):  # as in getattr(args, "name")
+            yield constant
+
+
+def _own_methods(kind: type) -> list[FunctionType]:
+    """Return the methods that the script gave a class. Unlike a library's, they may read its globals."""
+    own = (each for each in kind.__mro__ if each.__module__.partition(".")[0] not in ("monai", "torch", "builtins"))
+    return [method for each in own for method in vars(each).values() if isinstance(method, FunctionType)]
+
+
+def _is_data(value: object) -> bool:
+    return isinstance(
+        value, (*_ATOMS, list, tuple, dict, np.ndarray, torch.Tensor, argparse.Namespace, SimpleNamespace)
+    )
+
+
+def _is_the_scripts(value: type | ModuleType) -> bool:
+    module = value if isinstance(value, ModuleType) else sys.modules.get(value.__module__)
+    path = getattr(module, "__file__", None)
+    if path is None:
+        return getattr(module, "__name__", "") == "__main__"  # a notebook
+    return not is_library_file(path) and "-packages" not in path
+
+
+def _is_the_scripts_code(function: FunctionType) -> bool:
+    return not is_library_file(function.__code__.co_filename) and "-packages" not in function.__code__.co_filename
+
+
+def _settings_of(value: Any) -> SimpleNamespace:
+    """Return the data that can be read as attributes of one of the script's modules, classes or objects."""
+    classes = (value if isinstance(value, type) else type(value)).__mro__
+    owners = [*filter(_is_the_scripts, reversed(classes)), value]
+    found = {name: each for owner in owners for name, each in getattr(owner, "__dict__", {}).items()}
+    return SimpleNamespace(
+        **{name: each for name, each in found.items() if not name.startswith("__") and _is_setting(each)}
+    )
+
+
+def _is_setting(value: object) -> bool:
+    return _is_data(value) or isinstance(value, FunctionType) or _is_the_scripts(type(value))
+
+
+def _globals_of(function: FunctionType) -> dict[str, Any]:
+    """Return the data, the settings and the neighbouring functions that a function of the script names."""
+    if not _is_the_scripts_code(function):
+        return {}
+    found = {}
+    for name in function.__globals__.keys() & _names_in(function.__code__):
+        value = function.__globals__[name]
+        if _is_data(value) or isinstance(value, FunctionType) or (callable(value) and _is_setting(value)):
+            found[name] = value
+        elif _is_the_scripts(value if isinstance(value, (type, ModuleType)) else type(value)):
+            found[name] = _settings_of(value)
+    return found
+
+
+class _Walk:
+    def __init__(self) -> None:
+        self._known: dict[tuple[int, frozenset[str]], tuple[object, bytes]] = {}  # the object, so its id stays its own
+        self._open: set[int] = set()
+
+    def digest(self, value: Any, names: frozenset[str], depth: int) -> bytes:
+        """`names` are the attributes that the surrounding code reads. Empty, any may be read."""
+        if isinstance(value, _ATOMS):
+            return hashlib.sha256(repr(value).encode(errors="replace")).digest()
+        if isinstance(value, _IGNORED) or id(value) in self._open or depth > _MAX_DEPTH:
+            return b""
+        if (id(value), names) not in self._known:
+            self._open.add(id(value))
+            parts = list(self._parts(value, names, depth + 1))
+            self._open.remove(id(value))
+            whole = hashlib.sha256(b"".join([type(value).__qualname__.encode(), *parts])).digest()
+            self._known[id(value), names] = value, whole if parts else b""
+        return self._known[id(value), names][1]
+
+    def _parts(self, value: Any, names: frozenset[str], depth: int) -> Iterable[bytes]:
+        def each_of(*items: Any) -> list[bytes]:
+            return [self.digest(item, names, depth) for item in items]
+
+        if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_meta:
+            plain = value.detach().as_subclass(torch.Tensor).cpu().reshape(-1).contiguous().resolve_conj()
+            return each_of(value.dtype, value.shape, plain.view(torch.uint8).numpy(), getattr(value, "meta", None))
+        if isinstance(value, np.ndarray):
+            if value.dtype.hasobject:
+                return each_of(value.tolist())
+            return [f"{value.dtype} {value.shape}".encode(), hashlib.sha256(value.tobytes()).digest()]
+        if isinstance(value, (list, tuple)):
+            return [b"sequence", *each_of(*value)]
+        if isinstance(value, (set, frozenset)):
+            return [b"set", *sorted(each_of(*value))]
+        if isinstance(value, Mapping):
+            # Left out with its key is what has no content to compare, such as a lock that is made on first use.
+            pairs = (each_of(key, each) for key, each in value.items())
+            return [b"mapping", *sorted(key + each for key, each in pairs if each)]
+        if isinstance(value, (argparse.Namespace, SimpleNamespace)):  # a script's `args` holds its rank too
+            return each_of({name: each for name, each in vars(value).items() if not names or name in names})
+        if isinstance(value, (type, ModuleType)):
+            return [value.__name__.encode()]
+        if isinstance(value, MethodType):
+            return each_of(value.__self__, value.__name__)
+        if isinstance(value, CodeType):
+            return each_of(value.co_name, value.co_code, value.co_consts, value.co_names)
+        if isinstance(value, FunctionType):
+            used = _globals_of(value)
+            functions = [value, *(each for each in used.values() if isinstance(each, FunctionType))]
+            names |= {name for each in functions for name in _names_in(each.__code__)}
+            cells = [_content_of(cell) for cell in value.__closure__ or ()]
+            return each_of(value.__code__, value.__defaults__, value.__kwdefaults__, cells, used)
+        if isinstance(value, ImageReader):  # which also remembers the last files that it read
+            options = {*inspect.signature(type(value)).parameters}
+            return each_of({name: each for name, each in vars(value).items() if name in options})
+        methods = _own_methods(type(value))
+        names |= {name for method in methods for name in _names_in(method.__code__)}
+        state = _state_of(value)
+        # The methods' own globals come with them, and so do the class attributes that any of them reads.
+        shared = _settings_of(type(value)) if methods else None
+        return [] if state is None else each_of(state, shared, [each for each in methods if _is_the_scripts_code(each)])
+
+
+def _content_of(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # not filled yet
+        return None
+
+
+def _state_of(value: Any) -> Any:
+    """Return what pickle would keep of an object, or None for a handle such as a lock or a file."""
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # each kind of handle refuses in its own way
+        return getattr(value, "__dict__", None) or None
+    return reduced if isinstance(reduced, str) else [reduced[1:3], *(list(each or ()) for each in reduced[3:5])]

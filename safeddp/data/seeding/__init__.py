@@ -1,0 +1,1 @@
+"""Seeding MONAI's random transforms, per rank and per sample."""

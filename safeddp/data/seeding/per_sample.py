@@ -1,0 +1,112 @@
+"""Seeding each sample by itself, so that its augmentation is the same for any number of workers or ranks."""
+
+import contextlib
+import random
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from monai.transforms import Randomizable
+from torch.utils.data import Subset, get_worker_info
+
+from safeddp.data.seeding.paired import positions_in_step
+from safeddp.data.seeding.per_rank import mix, randomizables
+
+
+class Request(NamedTuple):
+    """What the loader asks of its dataset. The seed travels with it, so persistent workers need not know the epoch."""
+
+    seed: int
+    indices: Any
+
+
+class SeededIndices:
+    """A loader's batches of indices, as requests."""
+
+    def __init__(self, indices: Any, sampler: Any) -> None:
+        self._indices, self._sampler = indices, sampler
+
+    def __len__(self) -> int:
+        return len(self._indices)
+
+    def __iter__(self) -> Iterator[Request]:
+        seed = mix(self._sampler.seed, self._sampler.epoch)
+        return iter([Request(seed, indices) for indices in self._indices])
+
+
+class SeededDataset:
+    def __init__(self, dataset: Any, global_seed: int | None, in_background: Callable[[], bool] | None = None) -> None:
+        """`global_seed` is that of MONAI's `set_determinism`. `in_background` is for loading with no workers."""
+        self.dataset, self._global_seed, self._in_background = dataset, global_seed, in_background
+        self._seeds_globals = True
+        # Each owner, its position and its generator. Found on first use, so in the worker and after worker_init_fn.
+        self._owners: list[tuple[Any, int, Any]] = []
+
+    def __getitem__(self, request: Request) -> Any:
+        with self._borrowing():
+            self._seed(request.seed, request.indices)
+            return self.dataset[request.indices]
+
+    def __getitems__(self, request: Request) -> Any:
+        with self._borrowing():
+            inner = self.dataset
+            while isinstance(inner, Subset):
+                inner = inner.dataset
+            if getattr(inner, "__getitems__", None):  # it makes whole batches, so a batch is all that can be seeded
+                self._seed(request.seed, request.indices[0])
+                return self.dataset.__getitems__(request.indices)
+            samples = []
+            for index in request.indices:
+                self._seed(request.seed, index)
+                samples.append(self.dataset[index])
+            return samples
+
+    def _seed(self, epoch_seed: int, index: int) -> None:
+        seed = mix(epoch_seed, index)
+        if self._seeds_globals:
+            # Each gets other bits, since torch and numpy draw the same numbers from the same seed.
+            torch.default_generator.manual_seed(seed >> 15)  # torch.manual_seed would reseed the GPU's generator too
+            random.seed(seed)
+            np.random.seed(seed & 0xFFFFFFFF)  # numpy takes longer seeds too, but six times as slowly
+        for owner, position, generator in self._owners[not self._seeds_globals :]:
+            generator.seed((seed >> 30 ^ position) & 0xFFFFFFFF)
+            owner.R = generator  # each time, since a dataset may replace it to keep image and label in step
+
+    @contextlib.contextmanager
+    def _borrowing(self) -> Iterator[None]:
+        """In the training process, put all generators back afterwards."""
+        if not self._owners:
+            # The class's own generator comes first. It is global, and serves transforms that are made on the fly.
+            found = [(Randomizable, mix()), *positions_in_step(randomizables(self.dataset), self._global_seed)]
+            self._owners = [(owner, position, np.random.RandomState(0)) for owner, position in found]
+        if get_worker_info() is not None:
+            yield
+            return
+        # The loop draws from the global generators meanwhile, so a background thread must leave them alone.
+        self._seeds_globals = not (self._in_background and self._in_background())
+        before = [owner.R for owner, _, _ in self._owners]
+        try:
+            with _global_generators_restored() if self._seeds_globals else contextlib.nullcontext():
+                yield
+        finally:
+            for (owner, _, _), generator in zip(self._owners, before, strict=True):
+                owner.R = generator
+
+
+@contextlib.contextmanager
+def _global_generators_restored() -> Iterator[None]:
+    states = torch.get_rng_state(), random.getstate()
+    name, keys, *rest = np.random.get_state()
+    try:
+        yield
+    finally:
+        torch.set_rng_state(states[0])
+        random.setstate(states[1])
+        np.random.set_state((name, np.asarray(keys).tolist(), *rest))  # type: ignore[arg-type]  # a list is faster
+
+
+def show_real_dataset() -> None:
+    """In a worker, make `get_worker_info().dataset` the user's own."""
+    info: Any = get_worker_info()
+    object.__setattr__(info, "dataset", info.dataset.dataset)

@@ -1,0 +1,1 @@
+"""Carrying batches from DataLoader workers, and datasets to them, through memfds."""

@@ -1,0 +1,1 @@
+"""DataLoader workers: how they start, fail and react to signals."""

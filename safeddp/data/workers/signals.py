@@ -1,0 +1,85 @@
+"""Keeping a DataLoader's workers alive through the signals that a scheduler sends to every process of a job.
+
+A worker that died of one would make its rank raise before it has saved.
+"""
+
+import contextlib
+import os
+import signal
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from functools import cache
+from multiprocessing import forkserver, resource_tracker
+from typing import Any
+
+import torch
+from torch.utils.data import dataloader
+
+from safeddp.data.workers.hooks import LoaderView, WorkerInit, has_thread_workers
+from safeddp.patching import patches
+
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+# What a loader sends its own workers, now that they outlast SIGTERM. Neither schedulers nor scripts use it.
+_TERMINATE = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else signal.SIGXFSZ
+_HELD = (*SIGNALS, signal.SIGUSR2, _TERMINATE)
+
+
+def _outlast_signals() -> None:
+    unhandled = [signal.SIGUSR2] if signal.getsignal(signal.SIGUSR2) is signal.SIG_DFL else []
+    for number in (*SIGNALS, *unhandled):
+        signal.signal(number, lambda *_: None)  # not SIG_IGN, which programs that it starts would inherit
+    signal.signal(_TERMINATE, lambda *_: os._exit(0))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD)
+
+
+@cache
+def _workers_fork_server(pid: int) -> forkserver.ForkServer:
+    """Return a server for loader workers alone. Its signals stay blocked, which other children must not inherit."""
+    server = forkserver.ForkServer()
+    # Or each worker imports them at each epoch, for many seconds, unless the script does so at its top.
+    slow = [name for name in ("safeddp.data.workers.signals", "monai") if name in sys.modules]
+    server.set_forkserver_preload([*forkserver._forkserver._preload_modules, *slow])  # type: ignore[attr-defined]
+    return server
+
+
+@contextlib.contextmanager
+def _signals_held(start_method: str) -> Iterator[None]:
+    """Processes that start inside inherit the blocked signals: workers, their fork server and the resource tracker."""
+    with contextlib.ExitStack() as stack:
+        stack.callback(signal.pthread_sigmask, signal.SIG_SETMASK, signal.pthread_sigmask(signal.SIG_BLOCK, _HELD))
+        if start_method != "fork":
+            resource_tracker.ensure_running()
+            signal.pthread_sigmask(signal.SIG_BLOCK, _HELD)  # starting the tracker unblocks SIGTERM
+        if start_method == "forkserver":
+            connect = _workers_fork_server(os.getpid()).connect_to_new_process
+            stack.callback(setattr, forkserver, "connect_to_new_process", forkserver.connect_to_new_process)
+            forkserver.connect_to_new_process = connect
+        yield
+
+
+def workers_outlast_signals() -> contextlib.AbstractContextManager[None]:
+    def start_workers(original: Any, iterator: Any, /, loader: Any) -> None:
+        if has_thread_workers(loader):
+            original(iterator, loader)
+            return
+        with _signals_held((loader.multiprocessing_context or torch.multiprocessing).get_start_method()):
+            try:
+                original(iterator, LoaderView(loader, worker_init_fn=WorkerInit(_outlast_signals, loader)))
+            finally:
+                for worker in getattr(iterator, "_workers", ()):
+                    worker._popen.terminate = _terminator(worker._popen)
+
+    return patches.wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", start_workers)
+
+
+def _terminator(popen: Any) -> Callable[[], None]:
+    reference = weakref.ref(popen)  # in a cycle, its pipes would stay open until the next garbage collection
+
+    def terminate() -> None:
+        process: Any = reference()
+        process._send_signal(_TERMINATE)
+        if process.wait(1) is None:  # it is inside C code, where Python's handler cannot run
+            process.kill()
+
+    return terminate

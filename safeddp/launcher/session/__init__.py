@@ -1,0 +1,1 @@
+"""Setting a process up as a rank, and undoing that."""

@@ -1,0 +1,301 @@
+"""Starting a node's ranks, watching them, and ending them all when one fails."""
+
+import contextlib
+import multiprocessing
+import os
+import pickle
+import selectors
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing import spawn, util
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from safeddp.errors import SafeDDPError
+from safeddp.launcher import hooks, placement
+from safeddp.launcher.cluster import rendezvous
+from safeddp.launcher.cluster.tasks import TaskPlan
+from safeddp.launcher.session import stopping
+from safeddp.launcher.spawn import janitor
+from safeddp.launcher.spawn.channel import RankSpec, crash_file
+from safeddp.launcher.spawn.failures import Failure, describe_death, verdict
+from safeddp.launcher.spawn.output import Log, Relay, streams_are_inheritable
+from safeddp.launcher.spawn.payload import Packed
+from safeddp.launcher.spawn.rank_process import Rank
+from safeddp.system import limits, network
+from safeddp.utils import pickling
+from safeddp.utils.messages import warn
+
+# A death is polled for: forked loader workers keep a dead rank's pipes open, and older kernels have no pidfd.
+POLL_SECONDS = 0.05
+
+# The rank reads all before it imports anything, so the launcher is never blocked on it. Collecting garbage during the
+# imports would take a fifth of their time.
+BOOTSTRAP = """\
+import gc, pickle, sys
+gc.disable()
+sys.path[:], orders, work = pickle.load(sys.stdin.buffer)
+from safeddp.launcher.spawn.rank_main import main
+main(pickle.loads(orders), work)
+"""
+
+
+class Job:
+    """The processes and files of one `launch`. Leaving the `with` block removes them all."""
+
+    def __init__(self, log_folder: Path | None) -> None:
+        self._log_folder = log_folder
+        self._ranks: list[Rank] = []
+        self._signal: int | None = None
+        self._oom_kills = limits.oom_kills()
+        self._late_death: SafeDDPError | None = None  # it holds nobody up, so the others may finish, and save, first
+
+    def __enter__(self) -> "Job":
+        with contextlib.ExitStack() as stack:
+            stack.callback(self._die_as_the_ranks_did)
+            self._folder = tempfile.mkdtemp(prefix="safeddp-")
+            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
+            self._selector = stack.enter_context(selectors.DefaultSelector())
+            stack.callback(self._close_pipes)
+            self._start_janitor(stack)
+            stack.callback(self._kill_ranks)
+            self._cleanup = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._cleanup.close()
+
+    def _pass_on(self, number: int) -> None:
+        self._signal = number
+        for rank in self._ranks:
+            rank.process.send_signal(number)
+
+    def _suspend(self, number: int, frame: object) -> None:
+        """Ctrl-Z. The terminal does not reach the ranks, which have sessions of their own."""
+        groups = [rank.process.pid for rank in self._ranks if not rank.over]
+        for pid in groups:
+            _kill_group(pid, signal.SIGSTOP)
+        try:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)  # returns after fg or bg
+        finally:
+            signal.signal(number, self._suspend)
+            for pid in groups:
+                _kill_group(pid, signal.SIGCONT)
+
+    def _die_as_the_ranks_did(self) -> None:
+        """A script that does not call should_stop() ends by the scheduler's signal, as it would without safeddp."""
+        number = self._signal
+        ended_by_it = number and any(
+            rank.process.returncode == -number and rank.outcome.failure for rank in self._ranks
+        )
+        if number and ended_by_it and signal.getsignal(number) is signal.SIG_DFL:
+            signal.raise_signal(number)
+
+    def _start_janitor(self, stack: contextlib.ExitStack) -> None:
+        orders_read, self._janitor_fd = os.pipe()
+        tracker_read, self._tracker_fd = os.pipe()
+        try:
+            # Ignoring warnings silences "leaked semaphores": those of a killed rank are expected, and are removed.
+            command = [sys.executable, "-I", "-S", "-W", "ignore", janitor.__file__, self._folder]
+            process = subprocess.Popen(
+                [*command, str(orders_read), str(tracker_read)],
+                pass_fds=(orders_read, tracker_read),
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+            )
+            stack.callback(_wait_briefly, process)
+        finally:
+            os.close(orders_read)
+            os.close(tracker_read)
+            stack.callback(os.close, self._janitor_fd)
+            stack.callback(os.close, self._tracker_fd)
+
+    def start(self, work: Packed, part: TaskPlan, settings: placement.Settings, env: dict[str, str]) -> None:
+        endpoint = self._endpoint = part.endpoint
+        cpus = min(limits.usable_cpus(), torch.get_num_threads())
+        address = (endpoint.hosts[0], endpoint.ports[0]) if endpoint else (network.LOOPBACK, _free_port())
+        env = {
+            **env,
+            **placement.thread_environment(env, cpus, part.cpu_sharers),
+            **placement.memory_environment(env, torch.cuda.device_count() == 0, limits.huge_pages_on_request()),
+            **placement.job_environment(env, os.path.basename(self._folder).removeprefix("safeddp-"), address),
+        }
+        pending = []
+        for place in part.places:
+            process, report_fd = self._start_rank(place, env, work.descriptors)
+            start_method = multiprocessing.get_start_method(allow_none=True)
+            orders = RankSpec(
+                place,
+                settings,
+                endpoint,
+                self._folder,
+                _preparation(place.local_rank),
+                start_method,
+                report_fd,
+                self._tracker_fd,
+                work.descriptors,
+                hooks.before_rank,
+            )
+            pending.append((process, orders))
+        for process, orders in pending:
+            assert process.stdin is not None
+            # If the rank has died already, wait() says how.
+            with contextlib.suppress(BrokenPipeError), process.stdin:
+                # A writable buffer arrives as a bytearray, which the rank can free once it has its arguments.
+                pickle.dump((sys.path, pickle.dumps(orders), bytearray(work.data)), process.stdin, protocol=5)
+
+    def _start_rank(
+        self, place: placement.Placement, env: dict[str, str], descriptors: list[int]
+    ) -> tuple["subprocess.Popen[bytes]", int]:
+        log = Log(self._log_folder, place.rank)
+        with contextlib.ExitStack() as write_ends:
+
+            def pipe(receiver: Callable[[bytes], None]) -> int:
+                read_end, write_end = os.pipe()
+                self._selector.register(read_end, selectors.EVENT_READ, receiver)
+                write_ends.callback(os.close, write_end)
+                return write_end
+
+            report_fd = pipe(lambda chunk: self._ranks[place.local_rank].receive(chunk))
+            relayed = self._log_folder is not None or not streams_are_inheritable()
+            process = subprocess.Popen(
+                [spawn.get_executable(), *util._args_from_interpreter_flags(), "-c", BOOTSTRAP],  # type: ignore[attr-defined]
+                env={**env, **placement.rank_environment(place)},
+                pass_fds=(report_fd, self._tracker_fd, *descriptors),
+                stdin=subprocess.PIPE,
+                stdout=pipe(Relay("stdout", log)) if relayed else None,
+                stderr=pipe(Relay("stderr", log)) if relayed else None,
+                start_new_session=True,  # one signal then reaches the rank and its loader workers
+            )
+            self._ranks.append(Rank(place, process, log))
+            self._tell_janitor(process.pid)
+        return process, report_fd
+
+    def _tell_janitor(self, pid: int) -> None:
+        with contextlib.suppress(BrokenPipeError):
+            os.write(self._janitor_fd, f"{pid:+}\n".encode())
+
+    def wait(self) -> list[Any]:
+        """Return the ranks' results, or raise for the first that failed."""
+        if threading.current_thread() is threading.main_thread():
+            self._cleanup.enter_context(stopping.handling(self._pass_on))
+            if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
+                self._cleanup.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, self._suspend))
+        while True:
+            self._read(POLL_SECONDS)
+            for rank in self._ranks:
+                if not rank.over and rank.process.poll() is not None:
+                    self._note_exit(rank)
+                if rank.error is not None:
+                    raise self._announced(rank.error)
+            outcomes = [rank.outcome for rank in self._ranks]
+            error = verdict(outcomes, time.monotonic())
+            if error is not None:
+                raise self._announced(error)
+            if all(rank.over and not rank.outcome.failure for rank in self._ranks):
+                if self._late_death is not None:
+                    raise self._late_death
+                return [rank.result() for rank in self._ranks]
+
+    def _announced(self, error: SafeDDPError) -> SafeDDPError:
+        """Tell the other nodes. If one of them has failed first, return its error."""
+        board = next((rank.board for rank in self._ranks if rank.board), None)
+        if board is None and self._endpoint is not None:
+            rendezvous.give_up(self._endpoint, error)
+        return board.announce(error) if board else error
+
+    def _read(self, timeout: float) -> bool:
+        events = self._selector.select(timeout)
+        for key, _ in events:
+            chunk = os.read(key.fd, 1 << 20)
+            if chunk:
+                key.data(chunk)
+            else:
+                self._selector.unregister(key.fd)
+                os.close(key.fd)
+        return bool(events)
+
+    def _drain(self) -> None:
+        """Read what the pipes hold now. The bound is for a rank that never stops printing."""
+        for _ in range(32):
+            if not self._read(0):
+                return
+
+    def _note_exit(self, rank: Rank) -> None:
+        self._drain()
+        code = rank.process.returncode
+        if code != 0:  # after a clean exit, a program that the script left running on purpose may go on
+            _kill_group(rank.process.pid)
+        rank.over = True
+        self._tell_janitor(-rank.process.pid)
+        if code == 0:
+            rank.outcome.finished = rank.outcome.failure is None
+            return
+        summary = describe_death(code, limits.oom_kills() != self._oom_kills)
+        path = Path(crash_file(self._folder, rank.local_rank))
+        stack = path.read_text(errors="replace").partition("\nExtension modules:")[0] if path.exists() else ""
+        rank.log.write(f"Rank {rank.outcome.rank} {summary}.\n{stack}".encode())
+        if rank.outcome.finished:
+            if code > 0 or -code == self._signal:
+                warn(f"Rank {rank.outcome.rank} finished its work, and then {summary}.")
+            else:
+                death = Failure(time.monotonic(), f"returned, and then {summary}", stack, 128 - code)
+                self._late_death = self._late_death or death.error(rank.outcome.rank)
+        elif rank.outcome.failure is None:
+            rank.outcome.failure = Failure(time.monotonic(), summary, stack, code if code > 0 else 128 - code)
+
+    def _kill_ranks(self) -> None:
+        left = [rank for rank in self._ranks if not rank.over]
+        # All are stopped first, or the last to be killed would print errors about the loss of the first.
+        for sent in (signal.SIGSTOP, signal.SIGKILL):
+            for rank in left:
+                _kill_group(rank.process.pid, sent)
+        for rank in left:
+            _wait_briefly(rank.process, 10)  # a rank holds its GPU until it is reaped
+            self._tell_janitor(-rank.process.pid)
+        self._drain()
+        for rank in self._ranks:
+            rank.log.write(b"")  # a silent rank has a log too
+
+    def _close_pipes(self) -> None:
+        for key in list(self._selector.get_map().values()):
+            os.close(key.fd)
+
+
+def _kill_group(pid: int, sent: signal.Signals = signal.SIGKILL) -> None:
+    with contextlib.suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, sent)
+
+
+def _wait_briefly(process: "subprocess.Popen[bytes]", seconds: float = 1) -> None:
+    with contextlib.suppress(subprocess.TimeoutExpired):
+        process.wait(seconds)
+
+
+def _free_port() -> int:
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return int(probe.getsockname()[1])
+
+
+def _preparation(local_rank: int) -> dict[str, Any]:
+    # Not spawn.get_preparation_data(), which fixes the caller's start method as a side effect.
+    return {
+        "name": f"SpawnProcess-{local_rank + 1}",
+        "authkey": bytes(multiprocessing.current_process().authkey),
+        "sys_argv": sys.argv,
+        "orig_dir": multiprocessing.process.ORIGINAL_DIR,  # type: ignore[attr-defined]
+        **pickling.main_origin(),
+    }

@@ -1,0 +1,159 @@
+"""`torch.cuda` and `torch.accelerator` as a script sees them in a rehearsal.
+
+torch and MONAI keep seeing the truth, since pinned memory and the optimizers break if they believe in a GPU.
+"""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator, Mapping
+from types import ModuleType, SimpleNamespace
+from typing import Any
+
+import torch
+
+from safeddp.launcher import hooks
+from safeddp.launcher.session.devices import gpu_named, own_gpu, require_present
+from safeddp.patching import patches
+from safeddp.utils.messages import is_framework
+
+NAME, MEMORY = "Virtual GPU", 80 * 2**30
+_DTYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
+_NO_EFFECT = ["init", "synchronize", "empty_cache", "ipc_collect", "set_stream", "set_rng_state", "set_rng_state_all"]
+_NO_EFFECT += ["reset_peak_memory_stats", "reset_max_memory_allocated", "set_per_process_memory_fraction"]
+_AMOUNTS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "utilization")
+
+_selected: int | None = None
+
+
+def _nothing(*args: Any, **kwargs: Any) -> None:
+    pass
+
+
+def _about_a_gpu(answer: Any) -> Callable[..., Any]:
+    def ask(device: Any = None) -> Any:
+        require_present(device, "asks about")
+        return answer
+
+    return ask
+
+
+class Stream(contextlib.nullcontext[None]):
+    """CPU work is done when its call returns, so there is never anything to wait for."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__()
+
+    synchronize = wait_stream = wait_event = _nothing
+
+    def record_event(self, event: "Event | None" = None) -> "Event":
+        return event or Event()
+
+
+class Event:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self.record()
+
+    synchronize = wait = _nothing
+
+    def record(self, stream: Any = None) -> None:
+        self._when = time.perf_counter()
+
+    def query(self) -> bool:
+        return True
+
+    def elapsed_time(self, end: "Event") -> float:
+        return (end._when - self._when) * 1000
+
+
+def _select(device: Any) -> contextlib.AbstractContextManager[None]:
+    require_present(device, "selects")
+    return contextlib.nullcontext()
+
+
+def _set_device(original: Callable[..., None], /, device: Any) -> None:
+    """The protection `own_gpu` lies above this. Without it, a rank may select any GPU of its node."""
+    global _selected
+    require_present(device, "selects")
+    if gpu_named(device) is not None:
+        _selected = gpu_named(device)
+
+
+def _current_device() -> int:
+    return own_gpu() if _selected is None else _selected
+
+
+def _common() -> dict[str, Any]:
+    return {
+        **dict.fromkeys(_NO_EFFECT, _nothing),
+        **dict.fromkeys(_AMOUNTS, _about_a_gpu(0)),
+        "is_available": lambda: True,
+        "device_count": lambda: hooks.virtual_gpus,
+        "current_stream": Stream,
+    }
+
+
+def _cuda() -> dict[str, Any]:
+    properties = SimpleNamespace(name=NAME, total_memory=MEMORY, major=8, minor=0, multi_processor_count=108)
+    return {
+        **_common(),
+        **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _DTYPES},
+        **dict.fromkeys(("Stream", "stream", "default_stream"), Stream),
+        "Event": Event,
+        "nvtx": SimpleNamespace(range_push=_nothing, range_pop=_nothing, mark=_nothing, range=Stream),
+        "current_device": _current_device,
+        "device": _select,
+        "get_device_name": _about_a_gpu(NAME),
+        "get_device_properties": _about_a_gpu(properties),
+        "get_device_capability": _about_a_gpu((properties.major, properties.minor)),
+        "mem_get_info": _about_a_gpu((MEMORY, MEMORY)),
+        "memory_summary": lambda *args, **kwargs: NAME,
+        "get_rng_state": _about_a_gpu(torch.zeros(16, dtype=torch.uint8)),
+        "is_bf16_supported": lambda *args, **kwargs: True,
+    }
+
+
+def _accelerator() -> dict[str, Any]:
+    return {
+        **_common(),
+        "current_accelerator": lambda check_available=False: torch.device("cuda"),
+        "current_device_index": _current_device,
+        "device_index": _select,
+    }
+
+
+@contextlib.contextmanager
+def _showing(module: ModuleType, virtual: Mapping[str, Any]) -> Iterator[None]:
+    real: Any = type(module)
+
+    def find(self: ModuleType, name: str) -> Any:
+        return (
+            virtual[name]
+            if name in virtual and not is_framework(sys._getframe(1))
+            else real.__getattribute__(self, name)
+        )
+
+    module.__class__ = type(real.__name__, (real,), {"__getattribute__": find})
+    try:
+        yield
+    finally:
+        module.__class__ = real
+
+
+def virtual_attributes() -> dict[ModuleType, dict[str, Any]]:
+    return {
+        torch.cuda: _cuda(),
+        torch.accelerator: _accelerator(),
+        torch.distributed: {"is_nccl_available": lambda: True},
+    }
+
+
+@contextlib.contextmanager
+def virtual_for_scripts(virtual: Mapping[ModuleType, Mapping[str, Any]]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        # For every caller, since MONAI and Ignite also select a GPU on the script's behalf.
+        stack.enter_context(patches.wrapped(torch.cuda, "set_device", _set_device))
+        stack.enter_context(patches.wrapped(torch.accelerator, "set_device_index", _set_device))
+        for module, attributes in virtual.items():
+            stack.enter_context(_showing(module, attributes))
+        yield

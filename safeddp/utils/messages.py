@@ -1,0 +1,164 @@
+"""The parts of a message: the user's own line, and readable lists."""
+
+import linecache
+import os
+import re
+import sys
+import sysconfig
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
+from types import FrameType
+from typing import NamedTuple
+
+from safeddp.errors import SafeDDPWarning
+
+_FRAMEWORKS = {"safeddp", "torch", "monai", "ignite", "torchmetrics", "lightning", "pytorch_lightning", "tqdm"}
+_FRAMEWORKS |= {"lightning_fabric", "lightning_utilities"}
+_COMMAND_LINE_TOOLS = {"absl", "click", "fire", "hydra", "jsonargparse", "typer"}  # they only call the program
+_GENERATED = ("<string>", "<eval_with_key>")  # as by eval, python -c and torch.fx
+_STDLIB = sysconfig.get_path("stdlib") + os.sep
+_SAFEDDP = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/.]+)")
+
+listeners: list[Callable[[str, str], object]] = []  # each gets every warning's line and text, whatever the filters
+
+
+class Line(NamedTuple):
+    filename: str
+    number: int
+    function: str
+
+
+@cache
+def _installed_package(filename: str) -> str | None:
+    found = _INSTALLED.match(filename)
+    return found[1] if found else None
+
+
+def _is_console_script(filename: str) -> bool:
+    """Tell whether this is the stub that an installer writes for a command, which only calls its entry point."""
+    if filename.endswith(".py") or filename.startswith("<"):
+        return False
+    source = "".join(linecache.getlines(filename))
+    return bool(re.search(r"sys\.exit\(.+\(\)\)\s*\Z", source)) and not re.search(r"^(def|class) ", source, re.M)
+
+
+@cache
+def is_framework_code(module: str, filename: str) -> bool:
+    """Tell whether code belongs to Python, safeddp, torch, or a framework on torch such as MONAI."""
+    if module.partition(".")[0] in _FRAMEWORKS or filename.startswith(("<frozen", _SAFEDDP)):
+        return True
+    return filename.startswith(_STDLIB) and "-packages" not in filename
+
+
+def is_framework(frame: FrameType) -> bool:
+    return is_framework_code(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
+
+
+@cache
+def _is_library(module: str, filename: str) -> bool:
+    package = _installed_package(filename) or ""
+    if is_framework_code(module, filename) or package in _FRAMEWORKS or package in _COMMAND_LINE_TOOLS:
+        return True
+    return filename.startswith(_GENERATED) or _is_console_script(filename)
+
+
+def is_library(frame: FrameType) -> bool:
+    """Tell whether a frame is neither the user's nor part of an installed training program."""
+    return _is_library(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
+
+
+def is_library_file(filename: str) -> bool:
+    """The same from a path alone."""
+    return _is_library("", filename)
+
+
+def _index_to_show(stack: Sequence[tuple[str, str]]) -> int | None:
+    """Choose the frame to show from each one's module and file, innermost first.
+
+    It is the user's innermost, or else the innermost of the program being run, which is the outermost package.
+    """
+    for index, (module, filename) in enumerate(stack):
+        if not _is_library(module, filename) and _installed_package(filename) is None:
+            return index
+    packages = [_installed_package(filename) for _, filename in stack]
+    programs = [each for each in packages if each not in (None, "safeddp", "torch", *_COMMAND_LINE_TOOLS)]
+    return packages.index(programs[-1]) if programs else None
+
+
+def describe_line(filename: str, line: int, function: str) -> str:
+    """Return e.g. `train.py:88 in validate    dice.aggregate()`, and say so if the file is an installed one."""
+    source, package = linecache.getline(filename, line).strip(), _installed_package(filename)
+    owner = f" (installed package {package})" if package else ""
+    return f"{os.path.basename(filename)}:{line} in {function}{owner}    {source}".rstrip()
+
+
+def describe_stack(stack: Sequence[Line]) -> str:
+    """Describe the line that `user_line` would choose from a traceback's, which are outermost first."""
+    index = _index_to_show([("", line.filename) for line in reversed(stack)])
+    return "" if index is None else describe_line(*stack[-1 - index])
+
+
+def _calling_frame() -> tuple[FrameType, bool]:
+    """Return the frame to show and True, or else the outermost frame and False."""
+    frames = [sys._getframe(1)]
+    while frames[-1].f_back:
+        frames.append(frames[-1].f_back)
+    index = _index_to_show([(each.f_globals.get("__name__", ""), each.f_code.co_filename) for each in frames])
+    return frames[-1 if index is None else index], index is not None
+
+
+def user_line() -> str:
+    """Describe the line of the user's code, or of the installed program, that led to this call. Empty if none did."""
+    frame, found = _calling_frame()
+    return describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if found else ""
+
+
+def warner() -> Callable[[str], None]:
+    """Return a function that warns at the user's current line, whenever and from whichever thread it is called."""
+    frame, found = _calling_frame()
+    registry = frame.f_globals.setdefault("__warningregistry__", {})
+    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<unknown>"), registry
+    function = frame.f_code.co_name
+
+    def give(message: str) -> None:
+        for listener in listeners:
+            listener(describe_line(*place[:2], function) if found else "", message)
+        warnings.warn_explicit(message, SafeDDPWarning, *place)
+
+    return give
+
+
+def warn(message: str) -> None:
+    """Warn at the user's line. Python's default filter shows the same text there once."""
+    warner()(message)
+
+
+def name_ranks(ranks: Iterable[int]) -> str:
+    """Return e.g. `rank 2` or `ranks 0, 2-5`."""
+    ordered = sorted(set(ranks))
+    runs: list[list[int]] = []
+    for rank in ordered:
+        if runs and runs[-1][1] == rank - 1:
+            runs[-1][1] = rank
+        else:
+            runs.append([rank, rank])
+    text = ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+    return f"rank {text}" if len(ordered) == 1 else f"ranks {text}"
+
+
+def by_rank(texts: Iterable[tuple[int, str]]) -> str:
+    """Return one indented line for each distinct text, led by the ranks that it holds for."""
+    groups: dict[str, list[int]] = {}
+    for rank, text in texts:
+        groups.setdefault(text, []).append(rank)
+    rows = [(name_ranks(ranks), text) for text, ranks in groups.items()]
+    width = max(len(who) for who, _ in rows)
+    return "\n".join(f"  {who:<{width}}   {text}" for who, text in rows)
+
+
+def some(names: Sequence[str], limit: int = 8) -> str:
+    """Join the first few names, and count the rest."""
+    rest = f" and {len(names) - limit} more" if len(names) > limit else ""
+    return ", ".join(names[:limit]) + rest
