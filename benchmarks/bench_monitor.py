@@ -22,25 +22,25 @@ from safeddp.monitor.local import hooks
 
 
 def monitor():
-    return ranks.on_exchange.__self__
+    return ranks.session().monitor.default_hook
 
 
 class Switch:
     """Turns the default group's recording off and on, so that both are measured in one process, in turns."""
 
     def __init__(self):
-        self.kind, self.stream = type(monitor()), monitor().stream
-        self.tap = monitor()
+        self.kind, self.history = type(monitor()), monitor().history
+        self.hook = monitor()
 
     def without(self, measure):
-        self.tap.close()
+        self.hook.close()
         try:
             return measure()
         finally:
             if hooks.HAS_HOOKS:
-                self.kind(dist.group.WORLD, self.stream)
+                self.kind(dist.group.WORLD, self.history)
             else:
-                self.kind.open[dist.group.WORLD] = self.tap
+                self.kind.open[dist.group.WORLD] = self.hook
 
 
 def collectives(count, group=None):
@@ -82,9 +82,9 @@ def costs(local_rank, million):
         return time.perf_counter() - start
 
     found = interleave({"stock": lambda: switch.without(step), "monitor": step}, 150)
-    before = switch.stream.count
+    before = switch.history.count
     step()
-    count, seconds = switch.stream.count - before, statistics.median(found["stock"])
+    count, seconds = switch.history.count - before, statistics.median(found["stock"])
     lines.append(
         f"UNet step of {seconds * 1e3:.0f} ms and {count} collectives: {ratio(found['monitor'], found['stock'])} "
         f"of stock's time; the CPU cost comes to {count * extra['monitor'] / seconds / 1e4:.2f}%"

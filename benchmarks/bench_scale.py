@@ -29,21 +29,21 @@ def status(rank, beat, per_round, wrong):
 
 def measure(size):
     server = network.serve_store(network.LOOPBACK, 0, TIMEOUTS)
-    board = StatusStore(network.LOOPBACK, server.port, "job", size)
-    stores = [board.connect(TIMEOUTS) for _ in range(size)]
+    where = StatusStore(network.LOOPBACK, server.port, "job", size)
+    stores = [where.connect(TIMEOUTS) for _ in range(size)]
     stores[0].set(VERDICT, NOTHING)
-    coordinator, times, traffic = Coordinator(board.tick, 120, lambda: 3600, print), [], []
+    coordinator, times, traffic = Coordinator(where.tick, 120, lambda: 3600, print), [], []
     for beat in range(1, ROUNDS + 2):
         sent = 0
         for rank, store in enumerate(stores):
-            own = status(rank, beat, round(RATE * board.tick), wrong=beat > ROUNDS and rank == size - 1)
+            own = status(rank, beat, round(RATE * where.tick), wrong=beat > ROUNDS and rank == size - 1)
             text = own._replace(groups={1: own.groups[1]._replace(size=size)}).dumps()
             store.set(f"status/{rank}", text)
             store.check([VERDICT])
             sent += len(text)
         start = time.process_time(), time.perf_counter()  # the store's own thread is in this process too
         statuses = read_statuses(stores[0], size)
-        coordinator.look(statuses, beat * board.tick)
+        coordinator.look(statuses, beat * where.tick)
         post_replies(stores[0], coordinator, statuses, None)
         stores[0].check([VERDICT])
         times.append((time.process_time() - start[0], time.perf_counter() - start[1]))
@@ -53,7 +53,7 @@ def measure(size):
         assert (coordinator.question is not None) == (
             beat > ROUNDS
         )  # the one wrong collective is found, and nothing else
-    return board.tick, statistics.median(traffic), *map(statistics.median, zip(*times, strict=True))
+    return where.tick, statistics.median(traffic), *map(statistics.median, zip(*times, strict=True))
 
 
 if __name__ == "__main__":

@@ -1,45 +1,36 @@
 """`SafeDDPStrategy`, for Lightning's Trainer. Importing this module also registers it under the name "safeddp"."""
 
-import importlib.util
 import itertools
 import os
-import sys
 import warnings
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from datetime import timedelta
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
 from safeddp import ranks
-from safeddp.data.samplers import Share
+from safeddp.compat import lightning as compat
+from safeddp.compat.lightning import DDPStrategy, StrategyRegistry, reset_seed
+from safeddp.compat.private import require
+from safeddp.data.samplers import RankSampler
 from safeddp.errors import SafeDDPError
-from safeddp.launcher import placement
+from safeddp.launcher import api, placement
 from safeddp.launcher.cluster import environments, tasks
-from safeddp.launcher.session.group import Group
-from safeddp.launcher.session.session import start_in_this_process
+from safeddp.launcher.options import Settings, Timeouts
+from safeddp.launcher.platform import Platform
+from safeddp.launcher.session.session import Session
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.model.plain import with_plain_inputs
 from safeddp.model.prepared import distribute
 from safeddp.patching import registry
 from safeddp.system.network import LOOPBACK
+from safeddp.utils import timing
 from safeddp.utils.messages import warn
-
-# The two packages hold the same code, and each refuses the other's classes, so follow the one that the script uses.
-if (
-    TYPE_CHECKING
-    or "lightning" in sys.modules
-    or ("pytorch_lightning" not in sys.modules and importlib.util.find_spec("lightning"))
-):
-    from lightning.fabric.utilities.seed import reset_seed
-    from lightning.pytorch.strategies import DDPStrategy, StrategyRegistry
-else:
-    from lightning_fabric.utilities.seed import reset_seed
-    from pytorch_lightning.strategies import DDPStrategy, StrategyRegistry
 
 
 class SafeDDPStrategy(DDPStrategy):
@@ -53,6 +44,10 @@ class SafeDDPStrategy(DDPStrategy):
         join_timeout: Seconds for all ranks to arrive. By default `timeout`, since each runs the whole script first.
         lost_after: Seconds for which a node may be unreachable.
         kwargs: Those of `DDPStrategy`, and so of `DistributedDataParallel`.
+
+    Example:
+        trainer = Trainer(devices=4, strategy=SafeDDPStrategy())
+        trainer.fit(module, datamodule)
     """
 
     strategy_name = "safeddp"
@@ -61,14 +56,15 @@ class SafeDDPStrategy(DDPStrategy):
         self,
         *,
         sync_batchnorm: bool = True,
-        timeout: float | timedelta = 3600,
-        warn_after: float = 120,
+        timeout: float | timedelta = timing.TIMEOUT,
+        warn_after: float = timing.WARN_AFTER,
         disable: Iterable[str] = (),
         join_timeout: float | timedelta | None = None,
-        lost_after: float | timedelta = placement.LOST_AFTER,
+        lost_after: float | timedelta = timing.LOST_AFTER,
         **kwargs: Any,
     ) -> None:
-        self._timeouts = placement.Timeouts.of(
+        require(compat.STRATEGY)
+        self._timeouts = Timeouts.of(
             timeout=timeout,
             warn_after=warn_after,
             join_timeout=timeout if join_timeout is None else join_timeout,
@@ -76,20 +72,23 @@ class SafeDDPStrategy(DDPStrategy):
         )
         self._sync_batchnorm, self._disable = sync_batchnorm, registry.disabled(disable)
         self._backend_given = kwargs.get("process_group_backend")
-        defaults = placement.Timeouts(join_timeout=self._timeouts.timeout if join_timeout is None else timedelta())
+        defaults = Timeouts(join_timeout=self._timeouts.timeout if join_timeout is None else timedelta())
         self._given = [name for name, value in vars(self._timeouts).items() if value != getattr(defaults, name)]
         super().__init__(timeout=self._timeouts.timeout, **kwargs)
 
     def setup_distributed(self) -> None:
         reset_seed()
         self.set_world_ranks()
-        self._process_group_backend = self._get_process_group_backend()
+        compat.backend.set(self, compat.choose_backend(self))
         warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")  # about padding
-        if ranks.assigned() is None:  # not under launch, nor a second fit or test
+        if ranks.session() is None:  # not under launch, nor a second fit or test
             place = placement.Placement(self.global_rank, self.world_size, self.local_rank, self.num_processes)
-            settings = placement.Settings(self._process_group_backend, self._timeouts)
-            part = tasks.TaskPlan([place], place.local_size, None if dist.is_initialized() else self._endpoint())
-            start_in_this_process(part, settings, self._disable, device=self.root_device)
+            platform = api.default_launcher().platform
+            settings = Settings(compat.backend.of(self), self._timeouts, platform)
+            plan = tasks.TaskPlan(
+                [place], place.local_size, None if dist.is_initialized() else self._endpoint(platform)
+            )
+            Session.in_this_process(plan, settings, self._disable, self.root_device)
         elif (ignored := self._ignored_options()) and self.global_rank == 0:
             warn(
                 f"SafeDDPStrategy's {', '.join(ignored)} cannot take effect, because launch, init or an earlier "
@@ -97,7 +96,7 @@ class SafeDDPStrategy(DDPStrategy):
             )
 
     def _ignored_options(self) -> list[str]:
-        running = Group.running.timeouts if Group.running else None
+        running = session.group.timeouts if isinstance(session := ranks.session(), Session) else None
         ignored = [name for name in self._given if getattr(self._timeouts, name) != getattr(running, name, None)]
         if self._disable - registry.disabled():
             ignored.append("disable")
@@ -105,10 +104,10 @@ class SafeDDPStrategy(DDPStrategy):
             ignored.append("process_group_backend")
         return ignored
 
-    def _endpoint(self) -> environments.Endpoint:
+    def _endpoint(self, platform: Platform) -> environments.Endpoint:
         cluster: Any = self.cluster_environment
         os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
-        task = environments.find_task(os.environ)
+        task = platform.find_task()
         if task is not None and task.environment.job and task.place.world_size == self.world_size:
             return environments.endpoint_of(task, os.environ)  # Lightning gives all steps of a SLURM job one port
         endpoint = environments.endpoint_from_env(os.environ)
@@ -127,11 +126,12 @@ class SafeDDPStrategy(DDPStrategy):
         for network in _networks(module):
             with_plain_inputs(network)
 
-    def _setup_model(self, model: nn.Module) -> Any:
-        return distribute(model, {"device_ids": self.determine_ddp_device_ids(), **self._ddp_kwargs})
+    def _setup_model(self, model: nn.Module) -> nn.parallel.DistributedDataParallel:
+        return distribute(model, {"device_ids": self.determine_ddp_device_ids(), **compat.ddp_options.of(self)})
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
-        # self.log weights a mean by the ranks' mean count of cases, which Lightning rounds down when shares are uneven.
+        # self.log weights a mean by the ranks' mean count of cases, which Lightning rounds down when shares are uneven:
+        # https://github.com/Lightning-AI/pytorch-lightning/issues/21859
         if isinstance(tensor, Tensor) and not tensor.is_floating_point() and reduce_op in ("mean", "avg"):
             tensor = tensor.float()
         if isinstance(tensor, Tensor) and tensor.is_cpu and dist.is_initialized() and dist.get_backend(group) == "nccl":
@@ -141,7 +141,7 @@ class SafeDDPStrategy(DDPStrategy):
     def process_dataloader(self, dataloader: Any) -> Any:
         module: Any = self.lightning_module
         share = getattr(dataloader, "sampler", None)
-        if isinstance(share, Share) and share.made_early:  # a Trainer starts its group only in fit()
+        if isinstance(share, RankSampler) and share.made_early:  # a Trainer starts its group only in fit()
             share.join_group()
         if module.trainer.evaluating or module.trainer.sanity_checking:
             batches = getattr(dataloader, "batch_sampler", None)

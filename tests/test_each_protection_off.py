@@ -18,10 +18,10 @@ from torch import nn
 from torch.testing import assert_close
 
 import safeddp
-from safeddp.launcher.session.group import Group
+from safeddp import ranks
 from safeddp.monitor.remote.client import StatusClient
 from safeddp.monitor.remote.store import StatusStore
-from safeddp.patching import patches, registry
+from safeddp.patching import protections, registry
 from safeddp.system import memfd
 from tests.helpers import caught_warnings, python, wait_until
 
@@ -77,13 +77,13 @@ def main(folder):
     rank, results = int(os.environ["RANK"]), {}
     for name in NAMES:
         with caught_warnings() as caught, safeddp.init(disable=name, timeout=60):
-            results[name] = [work(folder / "last.pt"), caught, Group.running.monitor._client is not None]
+            results[name] = [work(folder / "last.pt"), caught, ranks.session().monitor._client is not None]
     with pytest.MonkeyPatch.context() as patch, caught_warnings() as caught:
         if rank == 0:
             patch.setattr(memfd, "memfd_create", no_memfd)
         with safeddp.init(timeout=60):
             safeddp.setup_sharing()
-            results["no memfd"] = [work(folder / "last.pt"), caught, sorted(patches.unavailable())]
+            results["no memfd"] = [work(folder / "last.pt"), caught, sorted(protections.unavailable())]
     for unlucky in range(2):
         with pytest.MonkeyPatch.context() as patch, safeddp.init(timeout=60):
             if rank == unlucky:
@@ -101,18 +101,18 @@ def results(tmp_path_factory):
         port = str(free.getsockname()[1])
     env = {"WORLD_SIZE": "2", "LOCAL_WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port}
     with contextlib.ExitStack() as stack:
-        ranks = [
+        tasks = [
             stack.enter_context(python("-m", __name__, folder, env={**env, "RANK": rank, "LOCAL_RANK": rank}))
             for rank in "01"
         ]
-        outputs = [each.communicate(timeout=170)[0] for each in ranks]
-        assert [each.returncode for each in ranks] == [0, 0], outputs
+        outputs = [each.communicate(timeout=170)[0] for each in tasks]
+        assert [each.returncode for each in tasks] == [0, 0], outputs
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(2)]
 
 
 @pytest.fixture(scope="module")
 def alone(tmp_path_factory):
-    with patches.restoring():
+    with protections.restoring():
         return work(tmp_path_factory.mktemp("alone") / "last.pt")
 
 

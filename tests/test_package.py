@@ -61,7 +61,9 @@ def test_imports_point_down():
 
 def test_the_docs_list_the_table_of_protections():
     rows = re.findall(r"^\| `(\w+)` \| (.+) \| (.+) \|$", (ROOT / "docs/protections.md").read_text(), re.MULTILINE)
-    assert {name: (target, reason) for name, target, reason in rows} == registry.TABLE
+    assert {name: (target, reason) for name, target, reason in rows} == {
+        name: (entry.target, entry.reason) for name, entry in registry.TABLE.items()
+    }
 
 
 def test_a_worker_error_survives_pickling():

@@ -10,7 +10,8 @@ import torchmetrics  # noqa: F401
 
 import safeddp
 from safeddp.cli import run
-from safeddp.patching import patches, registry
+from safeddp.patching import protections, registry
+from safeddp.patching.patcher import Patcher
 from safeddp.utils.messages import by_rank, name_ranks
 from tests.helpers import caught_warnings
 
@@ -36,11 +37,11 @@ def test_each_entry_applies_on_this_torch_and_can_be_switched_off(name):
     before = originals()
     with safeddp.init():
         safeddp.should_stop()
-        assert name in patches.applied()
+        assert name in protections.applied()
     with safeddp.init(disable=[name]):
         safeddp.should_stop()
-        assert set(patches.applied()) == set(UNDER_INIT) - {name}
-    assert patches.applied() == []
+        assert set(protections.applied()) == set(UNDER_INIT) - {name}
+    assert protections.applied() == []
     assert originals() == before
 
 
@@ -48,7 +49,7 @@ def test_the_environment_switches_entries_off(monkeypatch):
     monkeypatch.setenv("SAFEDDP_DISABLE", "own_gpu, load_location")
     with safeddp.init():
         safeddp.should_stop()
-        assert set(UNDER_INIT) - set(patches.applied()) == {"own_gpu", "load_location"}
+        assert set(UNDER_INIT) - set(protections.applied()) == {"own_gpu", "load_location"}
     monkeypatch.setenv("SAFEDDP_DISABLE", "own_gpus")
     with pytest.raises(safeddp.LaunchError, match=r"SAFEDDP_DISABLE names 'own_gpus'.*mean 'own_gpu'"):
         safeddp.init()
@@ -58,7 +59,7 @@ def test_a_moved_private_name_costs_one_protection_and_one_warning(monkeypatch):
     monkeypatch.delattr(torch.serialization, "_get_restore_location")
     with caught_warnings() as caught, safeddp.init():
         safeddp.should_stop()
-        assert set(UNDER_INIT) - set(patches.applied()) == {"load_location"}
+        assert set(UNDER_INIT) - set(protections.applied()) == {"load_location"}
     assert len(caught) == 1
     assert "'load_location' is off" in caught[0]
 
@@ -82,8 +83,14 @@ def test_an_entry_waits_for_its_module_to_be_imported(tmp_path, monkeypatch):
     (tmp_path / "late_module.py").write_text("value = 1")
     monkeypatch.syspath_prepend(tmp_path)
     finders = list(sys.meta_path)
-    with patches.restoring():
-        patches.apply_on_import("thread_loader_errors", "late_module", lambda late: patches.replaced(late, "value", 2))
+    entry = registry.TABLE["thread_loader_errors"]._replace(after_import="late_module")
+    monkeypatch.setitem(registry.TABLE, "thread_loader_errors", entry)
+    monkeypatch.setattr(
+        f"safeddp.{entry.installer.replace(':', '.')}",
+        lambda patch: patch.replace(sys.modules["late_module"], "value", 2),
+    )
+    with protections.restoring():
+        protections.apply("thread_loader_errors")
         assert "late_module" not in sys.modules
         module = __import__("late_module")
         assert module.value == 2
@@ -106,13 +113,13 @@ def stolen_keywords(wrapper, target):
 
 
 def test_every_wrapper_takes_its_targets_keywords_and_no_others(monkeypatch):
-    found, wrapped = {}, patches.wrapped
+    found, wrap = {}, Patcher.wrap
 
-    def checked(owner, name, wrapper):
+    def checked(patch, owner, name, wrapper):
         found[owner.__name__, name, len(found)] = stolen_keywords(wrapper, getattr(owner, name))
-        return wrapped(owner, name, wrapper)
+        return wrap(patch, owner, name, wrapper)
 
-    monkeypatch.setattr(patches, "wrapped", checked)
+    monkeypatch.setattr(Patcher, "wrap", checked)
     with safeddp.init():
         run.take_over_spawn()
     assert len(found) > 30

@@ -31,10 +31,9 @@ def test_a_memory_file_needs_neither_pythons_function_nor_libcs(monkeypatch, lib
     if libc != "current":
         monkeypatch.setattr(memfd, "_libc", types.SimpleNamespace(syscall=memfd._libc.syscall))
     assert memfd.why_unavailable() is None
-    address = memfd.create("test")
-    with open(address.fd, "wb", buffering=0) as writer, open(memfd.reopen(*address), "rb") as reader:
-        writer.write(b"shared")
-        assert (reader.read(), os.get_inheritable(address.fd)) == (b"shared", False)
+    file = memfd.MemFile.create("test")
+    file.append(b"shared")
+    assert (memfd.reopen(file.address).read(0, 6).tobytes(), os.get_inheritable(file.fd)) == (b"shared", False)
 
 
 def test_a_refusal_comes_with_its_reason(monkeypatch):

@@ -8,7 +8,7 @@ MAX_DEPTH = 100  # of containers in containers
 MAX_REPEATS = 10_000_000  # values that a walk meets again, through shared containers
 MAX_KEY_LENGTH = 1_000
 MAX_KEY_PARTS = 1_000_000  # in all keys that load_weights searches; "encoder.0.weight" has three
-MAX_READINGS = 100_000  # entries and prefixes that match one of the model's names
+MAX_MATCHES = 100_000  # entries and prefixes that match one of the model's names
 SEARCH_DEPTH = 4  # of dicts under the top one, in which load_weights looks
 CONTAINERS = (Mapping, list, tuple, set, frozenset)
 

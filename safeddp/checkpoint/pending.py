@@ -15,7 +15,7 @@ import time
 import traceback
 import weakref
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -23,13 +23,14 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from safeddp import ranks
+from safeddp.compat import torch_distributed
+from safeddp.compat.private import usable
 from safeddp.errors import CheckpointError
+from safeddp.utils import timing
 from safeddp.utils.messages import is_library, warn
+from safeddp.utils.threads import start_thread
 
 Position = dict[str, int]  # for each group, the collectives that a rank has started
-TICK_SECONDS = 0.2
-UNWATCHED_SECONDS = 30.0  # for rank 0 to begin its save, where no thread of ours can say that it went on without
-_CLOCK_SECONDS = 2  # some file systems round a file's time
 _LEFT = "left the group"
 
 
@@ -70,40 +71,34 @@ class _Saves:
         return json.loads(self.store.get(key)) if self.store.check([key]) else None
 
 
-@dataclass
-class _Job:
-    timeout: Callable[[], float]
-    counts: Callable[[], dict[str, int]]
-    saves: _Saves | None = None  # those of the latest group, which a script may destroy before it loads
-
-
-_job: _Job | None = None
 _by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Saves]" = weakref.WeakKeyDictionary()
+# Those of a session's latest group, which the script may destroy before it loads.
+_by_session: "weakref.WeakKeyDictionary[ranks.ActiveSession, _Saves]" = weakref.WeakKeyDictionary()
 
 
 def _saves() -> _Saves | None:
-    group = dist.group.WORLD if ranks.has_group() else None
+    group, session = dist.group.WORLD if ranks.has_group() else None, ranks.session()
     if group is None:
-        return _job.saves if _job else None
-    if group.size() == 1:
+        return _by_session.get(session) if session else None
+    if group.size() == 1 or not usable(torch_distributed.SAVE_WAIT):
         return None
     if group not in _by_group:
-        store = dist.PrefixStore("safeddp/saves", dist.distributed_c10d._get_default_store())
-        _by_group.setdefault(group, _Saves(store))
+        _by_group.setdefault(group, _Saves(dist.PrefixStore("safeddp/saves", torch_distributed.default_store())))
     return _by_group[group]
 
 
 def _position() -> Position:
     if not ranks.has_group():
         return {_LEFT: 1}
-    position, size, counted = {_LEFT: 0}, dist.get_world_size(), _job.counts() if _job else {}
-    for group in list(dist.distributed_c10d._world.pg_map):
+    session = ranks.session()
+    position, size, counted = {_LEFT: 0}, dist.get_world_size(), session.collective_counts() if session else {}
+    for group in list(torch_distributed.world.value.pg_map):
         name = f"{'all' if group.size() == size else 'some'}/{group.group_name}"
         if group.group_name in counted:  # better than gloo's own number, which includes each rank's sends and receives
             position[f"{name}/counted"] = counted[group.group_name]
         else:
             with contextlib.suppress(RuntimeError):  # some backends have none
-                position[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
+                position[name] = torch_distributed.sequence_number(group)
     return position
 
 
@@ -165,7 +160,7 @@ def wait_for_save(path: Path) -> None:
     if made is not None and made.modified is not None:
         with contextlib.suppress(OSError):  # reading says what is wrong
             os.listdir(path.resolve().parent)  # makes NFS drop what it has cached of the folder
-            if path.stat().st_mtime < made.modified - _CLOCK_SECONDS:
+            if path.stat().st_mtime < made.modified - timing.FILE_CLOCK_RESOLUTION:
                 warn(
                     f"On rank {ranks.context().rank}, {path} is older than the file that rank 0 saved, so this node "
                     "may have its own copy. Save to a shared folder, or use load_checkpoint, which only rank 0 reads."
@@ -173,8 +168,9 @@ def wait_for_save(path: Path) -> None:
 
 
 def _wait(saves: _Saves, key: str, called: Save, path: Path) -> Save | None:
-    start, rank = time.monotonic(), ranks.context().rank
-    timeout = _job.timeout() if _job else dist.default_pg_timeout.total_seconds()
+    start, rank, session = time.monotonic(), ranks.context().rank, ranks.session()
+    is_watched = session is not None and session in _by_session
+    timeout = (session.timeout if session and is_watched else dist.default_pg_timeout).total_seconds()
     since = {**dict.fromkeys(_position(), -1), **called.position}  # a rank 0 that has a newer group is past too
     while True:
         # The position first: a save that came before it is then surely recorded.
@@ -186,13 +182,14 @@ def _wait(saves: _Saves, key: str, called: Save, path: Path) -> Save | None:
         if made is None and (ended or is_past(position, since)):
             return None
         waited = time.monotonic() - start
-        if made is None and _job is None:
+        if made is None and not is_watched:
             if is_past(_of_all_ranks(_position()), since):  # the ranks have met since
                 return None
-            if waited > UNWATCHED_SECONDS:
+            if waited > timing.UNWATCHED_SAVE_WAIT:
                 warn(
-                    f"Rank {rank} called save_checkpoint for {path}, but rank 0 did not in {UNWATCHED_SECONDS:g} s, "
-                    "so this may load an older file. Save with collective=True, or call safeddp.init()."
+                    f"Rank {rank} called save_checkpoint for {path}, but rank 0 did not in "
+                    f"{timing.UNWATCHED_SAVE_WAIT:g} s, so this may load an older file. Save with collective=True, or "
+                    "call safeddp.init()."
                 )
                 return None
         if waited > timeout:
@@ -203,57 +200,54 @@ def _wait(saves: _Saves, key: str, called: Save, path: Path) -> Save | None:
             )
         if not saves.store.check(["position wanted"]):
             saves.put("position wanted", True)
-        time.sleep(min(TICK_SECONDS, 0.005 + waited / 4))
+        time.sleep(min(timing.TICK, 0.005 + waited / 4))
 
 
-@contextlib.contextmanager
-def loads_wait_for_saves(timeout: Callable[[], float], counts: Callable[[], dict[str, int]]) -> Iterator[None]:
-    """For the life of a rank whose group is up, answer the ranks that wait, even while this one is blocked.
+def _end_answers(saves: _Saves | None) -> None:
+    if saves is not None and saves.answers:
+        saves.answers = False
+        saves.put("position", [{}, True])
 
-    `counts` gives, by a group's name, how many collectives this rank has started, for the groups where that is known.
-    """
-    global _job
-    job, stopping = _Job(timeout, counts, _saves()), threading.Event()
 
-    def end(saves: _Saves) -> None:
-        if saves.answers:
-            saves.answers = False
-            saves.put("position", [{}, True])
-
-    def tick() -> None:
+def _answer(session: ranks.ActiveSession) -> None:
+    """On rank 0, post its position if a rank that waits has asked for it."""
+    with contextlib.suppress(RuntimeError, ValueError):  # the group is just being destroyed or replaced
         saves = _saves()
-        if job.saves is not None and saves is not job.saves:  # the script has made another default group
-            end(job.saves)
-        job.saves = saves
-        if saves is not None and ranks.has_group() and dist.get_rank() == 0 and not saves.answers:
+        if saves is not _by_session.get(session):  # the script has made another default group
+            _end_answers(_by_session.pop(session, None))
+        if saves is None:
+            return
+        _by_session[session] = saves
+        if ranks.has_group() and dist.get_rank() == 0 and not saves.answers:
             saves.answers = True
             saves.put("position", [{}, False])  # an earlier session may have ended in this group
-        if saves is not None and saves.answers and saves.store.check(["position wanted"]):
+        if saves.answers and saves.store.check(["position wanted"]):
             saves.store.delete_key("position wanted")
             position = _position()
             if _saves() is saves:
                 saves.put("position", [position, False])
 
-    def run() -> None:
-        while not stopping.wait(TICK_SECONDS):
-            with contextlib.suppress(RuntimeError, ValueError):  # the group is just being destroyed or replaced
-                tick()
 
-    if job.saves is None:
+@contextlib.contextmanager
+def answering_waiting_loads(session: ranks.ActiveSession) -> Iterator[None]:
+    """Answer the ranks that wait for a save from a thread, since this rank may be blocked in a collective."""
+    stopping = threading.Event()
+
+    def run() -> None:
+        while not stopping.wait(timing.TICK):
+            _answer(session)
+
+    if _saves() is None:
         yield
         return
-    thread = threading.Thread(target=run, name="safeddp-saves", daemon=True)
-    _job = job
-    tick()
-    thread.start()
+    _answer(session)
+    thread = start_thread("saves", run, "a load may wait until the timeout for a save that rank 0 does not make")
     try:
         yield
     finally:
         stopping.set()
-        thread.join(5)
-        if not thread.is_alive():  # or it hangs on a store that cannot be reached
-            with contextlib.suppress(RuntimeError, ValueError):
-                tick()
-            if job.saves is not None:
-                end(job.saves)
-        _job = None
+        thread.join(timing.THREAD_JOIN)
+        if not thread.is_alive():
+            _answer(session)
+            _end_answers(_by_session.get(session))
+        _by_session.pop(session, None)

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 from safeddp.checkpoint.unpickler import REFUSAL, plain_data_allowed
+from safeddp.compat.private import Moved
 from safeddp.errors import CheckpointError
 from safeddp.utils.messages import warn
 
@@ -100,8 +101,8 @@ def _read_torch(path: Path, trust: bool, mapped: bool) -> Any:
     with ExitStack() as stack:
         try:
             stack.enter_context(plain_data_allowed())
-        except AttributeError as moved:
-            warn(f"Only torch's own list of classes loads, because this version has moved a part of it: {moved}")
+        except Moved as moved:
+            warn(f"Only torch's own list of classes loads, because {moved.reason}")
         try:
             return load()
         except Exception as error:

@@ -10,6 +10,8 @@ from torch import Tensor, nn
 
 from safeddp import ranks
 from safeddp.checkpoint.limits import leaves
+from safeddp.compat import torch_distributed
+from safeddp.compat.private import usable
 from safeddp.errors import CheckpointError
 
 
@@ -32,23 +34,28 @@ def is_shard(value: object) -> bool:
 
 def is_consolidated(shard: Any) -> bool:
     """Tell whether the script has itself gathered a ZeroRedundancyOptimizer's state on this rank."""
-    return _is_zero(shard) and bool(shard._all_state_dicts)
+    return _is_zero(shard) and bool(torch_distributed.consolidated_state.of(shard))
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
 
+def _has_flattened(parameters: list[Tensor]) -> bool:
+    if "torch.distributed.fsdp" not in sys.modules or not usable(torch_distributed.FSDP1_CHECK):
+        return False
+    markers = torch_distributed.is_flat_parameter.name, torch_distributed.flattened_marker.value
+    return any(hasattr(each, marker) for each in parameters for marker in markers)
+
+
 def require_supported(value: object, where: str) -> None:
     """Refuse the older kinds of sharding, whose `state_dict` communicates or silently gives one rank's part."""
-    if _is_a(value, "_shard.sharded_tensor", "ShardedTensor"):
+    if isinstance(value, Tensor) and any(each.__name__ == "ShardedTensor" for each in type(value).__mro__):
         raise CheckpointError(f"{where} is a ShardedTensor, which is not supported. Use torch.distributed.checkpoint.")
     if isinstance(value, nn.Module):
         is_fsdp1 = any(_is_a(layer, "fsdp", "FullyShardedDataParallel") for layer in value.modules())
     elif isinstance(value, torch.optim.Optimizer):
-        is_fsdp1 = any(
-            hasattr(each, "_is_flat_param") or hasattr(each, "_fsdp_flattened") for each in _parameters(value)
-        )
+        is_fsdp1 = _has_flattened(_parameters(value))
     else:
         return
     if is_fsdp1 and ranks.world()[1] > 1:
@@ -77,12 +84,12 @@ def gather(shard: Any) -> Tensor | dict[str, Any] | None:
         whole = shard.detach().to(shard.device_mesh.device_type).full_tensor()  # FSDP2 may have offloaded it
         # The copy drops the padding of uneven shards, which would be saved with a view.
         return whole.to("cpu", copy=True) if is_main else None
-    before = shard._all_state_dicts
+    before = torch_distributed.consolidated_state.of(shard)
     try:
         shard.consolidate_state_dict(to=0)
         return shard.state_dict() if is_main else None
     finally:  # or the script's own later state_dict() would return this step's, where torch raises
-        shard._all_state_dicts = before
+        torch_distributed.consolidated_state.set(shard, before)
 
 
 def shard_like(saved: Any, current: Any) -> Any:

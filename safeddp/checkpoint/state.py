@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from safeddp import ranks
+from safeddp import collectives, ranks
 from safeddp.checkpoint import limits, pending, sharding, swinunetr
 from safeddp.checkpoint.matching.selection import some_keys
 from safeddp.checkpoint.reading import as_path, read
@@ -50,9 +50,15 @@ def _restore_random_state(state: Mapping[str, Any]) -> None:
 def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any], *, collective: bool = False) -> None:
     """Have rank 0 write `state` as one ordinary torch file, atomically. Other ranks return at once.
 
-    `state` maps names to values or to objects that have `state_dict()`. With `collective=True` every rank must call,
-    the file also holds each rank's random state, and a failure raises on all of them. Sharded models and
-    optimizers need that, and are saved whole.
+    Args:
+        path: The file to write. Its folder is made if need be.
+        state: Names, each with a value or with an object that has `state_dict()`.
+        collective: Every rank must call. The file then also holds each rank's random state, and a failure raises on
+            all of them. Sharded models and optimizers need this, and are saved whole.
+
+    Example:
+        state = {"model": model, "optimizer": optimizer, "loader": loader}
+        safeddp.save_checkpoint("run/last.pt", state, collective=True)
     """
     file = as_path(path)
     if not isinstance(state, Mapping) or OWN_ENTRY in state:
@@ -84,7 +90,7 @@ def _save_collectively(file: Path, state: Mapping[str, Any]) -> None:
     is_main = ranks.context().is_main
 
     def on_all(compute: Callable[[], T]) -> list[T]:
-        return ranks.exchange(compute, "save_checkpoint()", CheckpointError)
+        return collectives.exchange(compute, "save_checkpoint()", CheckpointError)
 
     def convert(names: Iterable[Any]) -> list[Any]:
         """Put these entries into `content`, with their shards as they are. Return the names of those that have any."""
@@ -132,9 +138,17 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Collective. Return the file's content on the CPU, the same on every rank. Only rank 0 needs to see the file.
 
-    `into` maps names in the file to the objects to restore. If one of them is a `train_loader`, the random state is
-    restored too. No code from the file runs unless `trust=True`. `collective=False` is for one rank alone,
-    which first waits for rank 0 to write the file, if it has called `save_checkpoint` for it.
+    Args:
+        path: The file to read.
+        into: Names in the file, each with the object to restore. If one is a `train_loader`, the random state is
+            restored too.
+        collective: False is for one rank alone. If it has called `save_checkpoint` for this file, it first waits for
+            rank 0 to write it.
+        trust: Let the file run code.
+
+    Example:
+        content = safeddp.load_checkpoint("run/last.pt", into={"model": model, "optimizer": optimizer})
+        best_dice = content["best_dice"]
     """
     file = as_path(path)
     if not collective:
@@ -149,12 +163,12 @@ def load_checkpoint(
             sharding.require_whole(content, str(file))
         return content
 
-    content: Any = ranks.exchange(read_for_all, "load_checkpoint()", CheckpointError)[0]
+    content: Any = collectives.exchange(read_for_all, "load_checkpoint()", CheckpointError)[0]
 
     def restore() -> None:
         _restore(file, content, into or {})
 
-    ranks.exchange(restore, "load_checkpoint()", CheckpointError)
+    collectives.exchange(restore, "load_checkpoint()", CheckpointError)
     return content
 
 

@@ -9,12 +9,13 @@ import torch.nn.functional as F
 from torch import nn
 
 from safeddp.checkpoint.values import metadata_of
+from safeddp.compat.private import require
 from safeddp.model.mixins import Mixin, mix_into
 
 
 class Layout(NamedTuple):
     name: str
-    telltale: str  # the end of a name that only this layout has
+    marker: str  # the end of a name that only this layout has
     rename: Callable[[str], str | None]  # None leaves a tensor out
     lacks: Callable[[str], bool]  # which of SwinUNETR's own names such a file cannot fill
 
@@ -47,10 +48,11 @@ def has_encoder(names: Collection[str]) -> bool:
 
 
 def layout_of(names: Collection[str]) -> Layout | None:
-    return next((layout for layout in LAYOUTS if any(name.endswith(layout.telltale) for name in names)), None)
+    return next((layout for layout in LAYOUTS if any(name.endswith(layout.marker) for name in names)), None)
 
 
-# The sub-grids that 3D PatchMerging joined up to MONAI 1.4. Two are there twice, which 1.5 corrected.
+# The sub-grids that 3D PatchMerging joined up to MONAI 1.4. Two are there twice, which 1.5 corrected:
+# https://github.com/Project-MONAI/MONAI/issues/8284
 _OLD_OFFSETS = ((0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, 1), (0, 1, 0), (0, 0, 1), (1, 1, 1))
 _RECORD = "legacy_patch_merging"
 
@@ -82,6 +84,7 @@ def changed_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def set_legacy(layer: nn.Module, on: bool) -> None:
     if on:
+        require("legacy_patch_merging")
         mix_into(layer, LegacyPatchMerging)
     elif isinstance(layer, LegacyPatchMerging):
         layer.__class__ = type(layer).__bases__[1]

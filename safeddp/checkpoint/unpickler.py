@@ -2,6 +2,7 @@
 
 torch has no hook for checking a call or a state. So the opcodes that name, call and fill our classes are carried out
 here as torch reads them, and never reach it. torch carries out all others, by its own list and the user's.
+That list lacks even numpy's scalars: https://github.com/pytorch/pytorch/issues/138985
 """
 
 import argparse
@@ -9,7 +10,7 @@ import pickle
 import pickletools
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from pickle import UnpicklingError
 from typing import Any
 
@@ -18,7 +19,9 @@ import torch
 
 from safeddp.checkpoint.numpy_values import NumpyBuilder
 from safeddp.checkpoint.safe_globals import safe_globals
-from safeddp.patching import patches
+from safeddp.compat import torch_core
+from safeddp.compat.private import require
+from safeddp.patching.patcher import Patcher
 
 REFUSAL = "safeddp does not load "  # torch.load keeps only an error's text
 # With these as attributes, numpy or torch would take an object's word for an address, or run what the file chose.
@@ -39,7 +42,7 @@ class _CheckedLoad:
         self._unpickler, self._read, self._readline = unpickler, unpickler.read, unpickler.readline
         self._numpy = NumpyBuilder()
         self._ours = safe_globals(self._numpy)
-        self._users = torch._weights_only_unpickler._get_user_allowed_globals()
+        self._users = torch_core.users_globals()
         self._users_ids = {id(each) for each in self._users.values()}
         self._makers = {id(each.value): each.make for each in self._ours.values()}
         self._opcodes = {
@@ -77,7 +80,7 @@ class _CheckedLoad:
 
     def _name(self) -> bool:
         self._lines = [self._readline(), self._readline()]
-        name = ".".join(torch._weights_only_unpickler._read_global_instruction(iter(self._lines).__next__))
+        name = ".".join(torch_core.read_global(iter(self._lines).__next__))
         if name in self._users or name not in self._ours:
             return False
         self._unpickler.stack.append(self._ours[name].value)
@@ -131,9 +134,9 @@ class _CheckedLoad:
         while True:
             if type(args) is not tuple or self._is_only_ours(function) or any(map(self._is_only_ours, args)):
                 raise UnpicklingError("a call whose arguments no saved value needs")
-            if function is torch._utils._rebuild_parameter_with_state:
+            if function is torch_core.rebuild_parameter.value:
                 self._check_attributes(args[-1])
-            if function is not torch._tensor._rebuild_from_type_v2:
+            if function is not torch_core.rebuild_subclass.value:
                 return
             function, kind, args, state = args
             is_subclass = isinstance(kind, type) and issubclass(kind, torch.Tensor)
@@ -159,7 +162,7 @@ def _extended(stock: Any) -> type:
     return Unpickler
 
 
-_lock, _patch, _uses = threading.Lock(), ExitStack(), 0
+_lock, _patch, _uses = threading.Lock(), Patcher(), 0
 
 
 @contextmanager
@@ -168,9 +171,9 @@ def plain_data_allowed() -> Iterator[None]:
     global _uses
     with _lock:
         if not _uses:
-            module = torch._weights_only_unpickler
-            module._get_user_allowed_globals, module._read_global_instruction  # noqa: B018 (fail now if they have moved)
-            _patch.enter_context(patches.replaced(module, "Unpickler", _extended(module.Unpickler)))
+            require("plain_data")
+            owner, name = torch_core.unpickler.locate()
+            _patch.replace(owner, name, _extended(getattr(owner, name)))
         _uses += 1
     try:
         yield
@@ -179,3 +182,7 @@ def plain_data_allowed() -> Iterator[None]:
             _uses -= 1
             if not _uses:
                 _patch.close()
+
+
+def allow_plain_data(patch: Patcher) -> None:
+    patch.enter_context(plain_data_allowed())

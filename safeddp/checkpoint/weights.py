@@ -4,7 +4,6 @@ import copy
 import os
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
@@ -22,7 +21,7 @@ from safeddp.checkpoint.values import metadata_of
 from safeddp.errors import CheckpointError
 from safeddp.model.plain import require_module, to_tensor
 from safeddp.model.prepared import unwrap
-from safeddp.patching import patches
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import some, warn
 from safeddp.utils.tree import map_tensors
 
@@ -43,7 +42,7 @@ def _is_other_state(name: str, value: object) -> bool:
 
 
 def _report(chosen: Candidate, targets: Mapping[str, Any], wanted: Mapping[str, keys.Shape]) -> LoadReport:
-    weights, used = chosen.weights(), {chosen.originals[name] for name in chosen.reading.sources.values()}
+    weights, used = chosen.weights(), {chosen.originals[name] for name in chosen.match.sources.values()}
     fitting = [name for name in targets if name in weights and keys.fits(keys.shape_of(weights[name]), wanted[name])]
     # A tied tensor is filled through any one of its names.
     identity = {name: name if _is_other_state(name, each) else id(each) for name, each in targets.items()}
@@ -73,7 +72,7 @@ def _dead_cross_attention(model: nn.Module) -> tuple[str, ...]:
 def _versions(chosen: Candidate) -> dict[str, dict[str, int]]:
     """Return the layers' versions that the file records, by the model's paths. Some layers read their state by them."""
     recorded, versions = metadata_of(chosen.entry), {}
-    for target, source in chosen.reading.sources.items():
+    for target, source in chosen.match.sources.items():
         ours, theirs = target.split("."), chosen.originals[source].split(".")
         while ours and theirs and ours.pop() == theirs.pop():
             record = recorded.get(".".join(theirs))
@@ -130,12 +129,18 @@ def load_weights(
     If this rank has called `save_checkpoint` for that file, it first waits for rank 0 to write it.
 
     Args:
+        model: The network, prepared or not.
+        source: The path of a torch or safetensors file, or a checkpoint that is loaded already.
         key: The entry or prefix that holds the weights, where the file has several, such as "state_dict.ema".
         rename: Parts of the file's names and what to put for them, or a function from the file's name to the model's.
         allow_missing: Glob patterns for the model's tensors that may stay as they are.
         legacy_patch_merging: Make SwinUNETR merge patches as it did up to MONAI 1.4, which older weights were trained
             with. By default that is done only for weights that record it.
         trust: Let the file run code.
+
+    Example:
+        report = safeddp.load_weights(model, "model_swinvit.pt", legacy_patch_merging=True)
+        print(report.missing)
     """
     require_module(model, "load_weights")
     model = unwrap(model)
@@ -165,7 +170,7 @@ def load_weights(
     }
 
     chosen = choose(content, wanted, others, key, rename)
-    if chosen is None or not chosen.reading.fitting:
+    if chosen is None or not chosen.match.fitting:
         spare = [name for _, entry in entries(content) for name in entry if isinstance(name, str)]
         details = explain(list(targets), chosen.weights() if chosen else {}, wanted, spare)
         raise CheckpointError(f"No tensor in {origin} fits the model.\n{details}")
@@ -195,7 +200,7 @@ def load_weights(
 def _settle_patch_merging(model: nn.Module, chosen: Candidate, asked: bool | None, ours: bool) -> None:
     layers = swinunetr.changed_layers(model)
     for path, layer in layers.items():
-        source = chosen.reading.sources.get(f"{path}.reduction.weight".lstrip("."))
+        source = chosen.match.sources.get(f"{path}.reduction.weight".lstrip("."))
         if asked is not None:
             swinunetr.set_legacy(layer, asked)
         elif source is not None:
@@ -222,8 +227,10 @@ def _summary(model: nn.Module, report: LoadReport, targets: Mapping[str, Any], o
     return f"safeddp: loaded {count} ({percent:.1f}% of the parameters) from {origin}{rest}"
 
 
-def empty_loads_warn() -> AbstractContextManager[None]:
-    def load_state_dict(original: Any, model: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+def warn_of_empty_loads(patch: Patcher) -> None:
+    """torch gives no sign of those: https://github.com/pytorch/pytorch/issues/9530"""
+
+    def load_state_dict(original: Function, model: nn.Module, /, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
         result = original(model, state_dict, *args, **kwargs)
         if result.missing_keys and len(result.unexpected_keys) >= len(state_dict) and ranks.context().is_main:
             warn(
@@ -233,4 +240,4 @@ def empty_loads_warn() -> AbstractContextManager[None]:
             )
         return result
 
-    return patches.wrapped(nn.Module, "load_state_dict", load_state_dict)
+    patch.wrap(nn.Module, "load_state_dict", load_state_dict)

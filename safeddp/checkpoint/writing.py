@@ -8,13 +8,14 @@ import stat
 import zlib
 from pathlib import Path
 
+import psutil
 import torch
 
 from safeddp.errors import CheckpointError
+from safeddp.utils import timing
 
 _SUFFIX = ".safeddp-tmp"
 _ACL = "system.posix_acl_access"
-ABANDONED_SECONDS = 600
 
 
 def _pid_namespace() -> str:
@@ -26,21 +27,13 @@ def _pid_namespace() -> str:
     return f"{zlib.crc32(identity.encode()):08x}"
 
 
-def _has_ended(pid: int) -> bool:
-    with contextlib.suppress(PermissionError, OverflowError):
-        try:
-            os.kill(pid, 0)
-        except ProcessLookupError:
-            return True
-    return False
-
-
 def _remove_leftovers(folder: Path, namespace: str, now: float) -> None:
     """Remove what killed saves left. Locks cannot tell which those are: on Lustre and GPFS they may end at the node."""
     for leftover in folder.glob(f".*{_SUFFIX}"):
         pid = leftover.name.removeprefix(f".{namespace}-").partition("-")[0]
-        with contextlib.suppress(OSError):
-            if (pid.isdecimal() and _has_ended(int(pid))) or now - leftover.lstat().st_mtime > ABANDONED_SECONDS:
+        with contextlib.suppress(OSError, OverflowError):
+            is_old = now - leftover.lstat().st_mtime > timing.ABANDONED_FILE_AGE
+            if is_old or (pid.isdecimal() and not psutil.pid_exists(int(pid))):
                 leftover.unlink()
 
 

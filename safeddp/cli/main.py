@@ -8,12 +8,13 @@ from typing import Any, NoReturn
 
 from safeddp.cli.scripts import Script
 from safeddp.errors import LaunchError
+from safeddp.utils import timing
 
 _SECONDS = {
-    "timeout": "that a collective may wait (3600)",
-    "warn_after": "that a rank may keep others waiting before a notice (120)",
-    "join_timeout": "that the job waits for its nodes to arrive (600)",
-    "lost_after": "for which a node may be unreachable (30)",
+    "timeout": f"that a collective may wait ({timing.TIMEOUT})",
+    "warn_after": f"that a rank may keep others waiting before a notice ({timing.WARN_AFTER})",
+    "join_timeout": f"that the job waits for its nodes to arrive ({timing.JOIN_TIMEOUT})",
+    "lost_after": f"for which a node may be unreachable ({timing.LOST_AFTER})",
 }
 
 
@@ -100,7 +101,9 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     try:
         script = script.resolved()
         from safeddp.cli import rehearse, run
+        from safeddp.utils.logging import configure_log
 
+        configure_log()
         run.switch_off(args.disable or [])
         if args.command == "rehearse":
             sys.exit(rehearse.main(script, args.nprocs, options, args.gpus, args.nodes, args.steps))

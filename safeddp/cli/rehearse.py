@@ -9,47 +9,44 @@ import subprocess
 import sys
 import tempfile
 import time
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 from safeddp.cli import run
 from safeddp.cli.scripts import Script, supply_flags
 from safeddp.errors import LaunchError
-from safeddp.launcher import hooks
 from safeddp.launcher.cluster import environments
 from safeddp.patching.import_hooks import after_import
 from safeddp.rehearsal import findings
-from safeddp.rehearsal.setup import Plan, hidden_gpus, set_up
+from safeddp.rehearsal.platform import ENVIRONMENT, Plan, VirtualPlatform, hidden_gpus
+from safeddp.utils import timing
 
 NODE_FLAGS = ("--node_rank", "--node-rank", "--nr", "--machine_rank", "--machine-rank", "--rank")
 NODES_FLAGS = ("--nnodes", "--nodes", "--num_nodes", "--num-nodes", "--num_machines", "--world_size", "--world-size")
-STRAGGLER_SECONDS = 10  # after one node has failed; the others usually hear of it, and end by themselves
 _PR_SET_PDEATHSIG = 1
 _NODE = "import pickle, sys; sys.path[:] = sys.argv[2:]; from safeddp.cli.rehearse import node; node(sys.argv[1])"
 
 
-def node(orders_path: str) -> None:
-    plan, script, nprocs, options = pickle.loads(Path(orders_path).read_bytes())
+def node(arguments_path: str) -> None:
+    plan, script, nprocs, options = pickle.loads(Path(arguments_path).read_bytes())
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-    index = os.environ[environments.REHEARSAL.rank]
+    index = os.environ[ENVIRONMENT.rank]
     script = script._replace(arguments=[word.replace("{node}", index) for word in script.arguments])
     if nprocs is None and plan.nodes > 1:
         values = {NODE_FLAGS: int(index), NODES_FLAGS: plan.nodes}
         supply_flags(values, lambda flag: print(f"safeddp: node {index} gets {flag}", file=sys.stderr))
-    hooks.virtual_gpus, hooks.before_rank = plan.gpus, partial(set_up, plan)
-    hooks.on_failure = partial(findings.record_error, plan.folder)
+    platform = VirtualPlatform(plan)
+    command = run.Command(script, nprocs, options, platform)
     try:
-        with after_import("torch", lambda torch: set_up(plan)):
-            run.start(script, nprocs, options)
+        with after_import("torch", lambda torch: platform.set_up_rank()):
+            command.run()
     except Exception as error:
         findings.record_error(plan.folder, error)  # if launch has too, the summary shows it once
         sys.exit(run.show(error))
     finally:
-        for finding in findings.about_size(hooks.job_sizes, plan.gpus * plan.nodes):
+        for finding in findings.about_size(command.job_sizes, plan.gpus * plan.nodes):
             findings.record(plan.folder, *finding)
-        if hooks.job_sizes:
+        if command.job_sizes:
             findings.mark(plan.folder, findings.BEGUN)
         else:
             findings.record(plan.folder, "note", "", run.why_no_ranks())
@@ -61,14 +58,14 @@ def _wait(nodes: list["subprocess.Popen[bytes]"]) -> int:
     while True:
         codes = [each.poll() for each in nodes]
         if not status and any(codes):
-            status, deadline = next(filter(None, codes)), time.monotonic() + STRAGGLER_SECONDS
+            status, deadline = next(filter(None, codes)), time.monotonic() + timing.STRAGGLER_WAIT
         if None not in codes or time.monotonic() > deadline:
             return status if status >= 0 else 128 - status
         time.sleep(0.05)
 
 
 def main(
-    script: Script, nprocs: int | str | None, options: dict[str, Any], gpus: int, nodes: int, steps: int | None
+    script: Script, nprocs: int | str | None, options: dict[str, object], gpus: int, nodes: int, steps: int | None
 ) -> int:
     if isinstance(nprocs, int) and nprocs > gpus and options.get("backend") != "gloo":
         raise LaunchError(f"--nprocs is {nprocs}, but NCCL needs one GPU per rank and --gpus is {gpus}.")
@@ -88,12 +85,12 @@ def main(
     started: list[subprocess.Popen[bytes]] = []
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with tempfile.TemporaryDirectory(prefix="safeddp-rehearsal-", ignore_cleanup_errors=True) as folder:
-        orders = Path(folder, "orders")
-        orders.write_bytes(pickle.dumps((Plan(folder, gpus, nodes, steps), script, nprocs, options)))
+        arguments = Path(folder, "arguments")
+        arguments.write_bytes(pickle.dumps((Plan(folder, gpus, nodes, steps), script, nprocs, options)))
         try:
             for index in range(nodes):
-                command = [sys.executable, "-c", _NODE, str(orders), *sys.path]
-                started.append(subprocess.Popen(command, env={**env, environments.REHEARSAL.rank: str(index)}))
+                command = [sys.executable, "-c", _NODE, str(arguments), *sys.path]
+                started.append(subprocess.Popen(command, env={**env, ENVIRONMENT.rank: str(index)}))
             status = _wait(started)
         except KeyboardInterrupt:
             status = findings.INTERRUPTED

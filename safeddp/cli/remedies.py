@@ -4,7 +4,8 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-SUPPORTED = {"torch": ((2, 8), (2, 14)), "monai": ((1, 5), (1, 6))}
+from safeddp.compat.versions import SUPPORTED
+
 GIB = 2**30
 _SHARED_MEMORY = "Run on Linux, with /proc mounted and memfd_create allowed, and with no low `ulimit -f`."
 

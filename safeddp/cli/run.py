@@ -1,20 +1,23 @@
 """`safeddp run`."""
 
 import contextlib
+import importlib
 import os
 import sys
-from collections.abc import Callable, Iterable
-from concurrent import futures
-from functools import partial
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
 import safeddp
 from safeddp.cli.scripts import Script, supply_flags
 from safeddp.errors import LaunchError, SafeDDPError
-from safeddp.launcher import hooks
 from safeddp.launcher.cluster import environments
+from safeddp.launcher.options import Options
+from safeddp.launcher.platform import Platform
 from safeddp.patching import registry
 from safeddp.patching.import_hooks import after_import
+
+if TYPE_CHECKING:
+    from safeddp.cli.launcher import CommandLauncher
 
 LOCAL_RANK_FLAGS = ("--local_rank", "--local-rank")
 NO_RANKS = (
@@ -40,83 +43,59 @@ def _as_rank(local_rank: int, script: Script) -> None:
     script.execute()
 
 
-class _Running:
-    """What `mp.spawn(join=False)` returns, as far as scripts use it."""
-
-    def __init__(self, job: Callable[[], Any]) -> None:
-        self._future = futures.ThreadPoolExecutor(1).submit(job)
-
-    def join(self, timeout: float | None = None, grace_period: float | None = None) -> bool:
-        done = bool(futures.wait([self._future], timeout).done)
-        if done:
-            self._future.result()
-        return done
-
-
 def take_over_spawn() -> None:
-    import torch
+    from safeddp.patching import protections
 
-    from safeddp.patching import patches
-
-    def start_processes(
-        original: Callable[..., Any],
-        /,
-        fn: Callable[..., Any],
-        args: Iterable[Any] = (),
-        nprocs: int = 1,
-        join: bool = True,
-        *_: Any,
-        **__: Any,
-    ) -> _Running | None:
-        if hooks.inside_rank:
-            raise LaunchError("This script spawns its own ranks. Leave --nprocs out.")
-        if nprocs == 0:
-            raise LaunchError(
-                "The script spawns 0 ranks, so nothing would run. It probably counts the GPUs, and none is visible. To "
-                "try it without any, use: safeddp rehearse --gpus 2"
-            )
-        job = partial(safeddp.launch, fn, tuple(args), nprocs)
-        if not join:
-            return _Running(job)
-        job()
-        return None
-
-    patches.apply("mp_spawn", lambda: patches.wrapped(torch.multiprocessing, "start_processes", start_processes))
+    protections.apply("mp_spawn")
 
 
-def _once(script: Script) -> None:
-    def protect(torch: Any) -> None:
-        take_over_spawn()
-        safeddp.setup_sharing()
+class Command:
+    """One run of a script. It leaves importing torch to the script, which may first set variables that torch reads."""
 
-    # Not before the script imports torch, which reads variables that the script may set first.
-    with after_import("torch", protect):
-        script.execute()
+    def __init__(self, script: Script, nprocs: int | str | None, flags: Mapping[str, object], platform: Platform):
+        self._script, self._nprocs, self._flags, self._platform = script, nprocs, flags, platform
+        self._launcher: CommandLauncher | None = None
 
+    @property
+    def job_sizes(self) -> list[int]:
+        return self._launcher.job_sizes if self._launcher else []
 
-def _as_task(script: Script, task: environments.Task) -> None:
-    from safeddp.launcher.api import init_if_rank
+    def _install_launcher(self) -> "CommandLauncher":
+        importlib.import_module("torch")  # first, since a rehearsal acts on that import with modules of ours
+        from safeddp.cli.launcher import CommandLauncher
 
-    context, has_node = init_if_rank(task, **hooks.options)
-    if context is None:
-        _once(script)
-        return
-    with contextlib.ExitStack() as own_rank:
-        own_rank.enter_context(context)
-        hooks.before_launch = own_rank.close if has_node else None
-        _as_rank(context.local_rank, script)
+        self._launcher = self._launcher or CommandLauncher(self._platform, self._flags)
+        return self._launcher
 
+    def run(self) -> None:
+        if self._nprocs is not None:
+            self._install_launcher()
+            safeddp.launch(_as_rank, (self._script,), None if self._nprocs == "auto" else int(self._nprocs))
+            return
+        task = self._platform.find_task()
+        if task is None or not task.environment.starts_ranks or environments.counts_nodes(task, os.environ):
+            self._run_once()
+        else:
+            self._run_as_task(task)
 
-def start(script: Script, nprocs: int | str | None, options: dict[str, Any]) -> None:
-    hooks.options = options
-    if nprocs is not None:
-        safeddp.launch(_as_rank, (script,), None if nprocs == "auto" else int(nprocs))
-        return
-    task = environments.find_task(os.environ)
-    if task is None or task.environment is environments.REHEARSAL or environments.counts_nodes(task, os.environ):
-        _once(script)
-    else:
-        _as_task(script, task)
+    def _run_once(self) -> None:
+        def protect(torch: object) -> None:
+            self._install_launcher()
+            take_over_spawn()
+            safeddp.setup_sharing()
+
+        with after_import("torch", protect):
+            self._script.execute()
+
+    def _run_as_task(self, task: environments.Task) -> None:
+        launcher = self._install_launcher()
+        context, has_node = launcher.init_if_rank(task, Options(disabled=registry.disabled()).with_flags(self._flags))
+        if context is None:
+            self._run_once()
+            return
+        with launcher.own_rank if has_node else contextlib.ExitStack() as own_rank:
+            own_rank.enter_context(context)
+            _as_rank(context.local_rank, self._script)
 
 
 def show(error: Exception) -> int:
@@ -132,15 +111,16 @@ def show(error: Exception) -> int:
     return int(getattr(error, "_status", 1)) if isinstance(error, SafeDDPError) else 1
 
 
-def main(script: Script, nprocs: int | str | None, options: dict[str, Any]) -> int:
+def main(script: Script, nprocs: int | str | None, flags: Mapping[str, object]) -> int:
+    command = Command(script, nprocs, flags, Platform())
     try:
-        start(script, nprocs, options)
+        command.run()
     except Exception as error:
         status = show(error)
         if isinstance(error, SafeDDPError):
             return status
     else:
         status = 0
-    if not hooks.job_sizes:
+    if not command.job_sizes:
         print(f"safeddp: {why_no_ranks()}", file=sys.stderr)
     return status

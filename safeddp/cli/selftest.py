@@ -15,7 +15,7 @@ from torch import nn
 
 import safeddp
 from safeddp.cli import run
-from safeddp.patching import patches, registry
+from safeddp.patching import protections, registry
 
 OPTIONAL = {"metric_states": "torchmetrics", "ignite_rank": "ignite.distributed"}
 KEPT_BATCHES = 24
@@ -29,12 +29,12 @@ def _states(broken: dict[str, str]) -> dict[str, str]:
         except ImportError:
             absent.add(name)
     run.take_over_spawn()
-    broken.update(patches.unavailable())
+    broken.update(protections.unavailable())
 
     def state(name: str) -> str:
         if name in registry.disabled():
             return "switched off"
-        if name not in patches.applied() or name in broken:
+        if name not in protections.applied() or name in broken:
             return "broken"
         return "not needed" if name in absent else "works"
 

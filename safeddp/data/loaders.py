@@ -1,6 +1,5 @@
 """`train_loader` and `eval_loader`."""
 
-import dis
 import math
 import operator
 import sys
@@ -13,11 +12,13 @@ from monai.data import DataLoader, list_data_collate
 from monai.utils import get_seed
 from torch.utils.data import IterableDataset
 
-from safeddp import ranks
+from safeddp import collectives, ranks
+from safeddp.compat import cpython, torch_loaders
+from safeddp.compat.private import usable
 from safeddp.data.samplers import EvalSampler, TrainSampler
-from safeddp.data.seeding.paired import doubtful_twin
-from safeddp.data.seeding.per_rank import randomizables
+from safeddp.data.seeding.paired import ambiguous_pair
 from safeddp.data.seeding.per_sample import SeededDataset, SeededIndices, show_real_dataset
+from safeddp.data.seeding.transforms import randomizables
 from safeddp.data.workers.hooks import LoaderView, WorkerInit
 from safeddp.errors import CheckpointError, SafeDDPError
 from safeddp.utils.messages import by_rank, warn
@@ -31,12 +32,12 @@ class TrainLoader(DataLoader):
     _is_read_ahead = False  # by a thread that the loop takes its batches from
     _told_of_thread = False
     _loop_thread: int | None = None
-    seeds_samples = True  # so launch leaves its workers' seeds alone
+    seeds_samples = True  # so the protection loader_seeds leaves its workers' seeds alone
 
     def __init__(self, dataset: Any, **options: Any) -> None:
         # Not MONAI's, which would reseed the dataset's transforms: here each sample has a seed of its own.
         torch.utils.data.DataLoader.__init__(self, dataset, **{"collate_fn": list_data_collate, **options})
-        self._loop_thread = threading.get_ident()
+        self._loop_thread, self.seeds_samples = threading.get_ident(), usable(torch_loaders.SAMPLE_SEEDS)
 
     def _in_background(self) -> bool:
         return threading.get_ident() not in (self._loop_thread, threading.main_thread().ident)
@@ -53,13 +54,12 @@ class TrainLoader(DataLoader):
         return found
 
     def _get_iterator(self) -> Any:
-        view: Any = LoaderView(
-            self,
-            dataset=SeededDataset(self.dataset, get_seed(), None if self.num_workers else self._loads_in_background),
-            worker_init_fn=WorkerInit(show_real_dataset, self),
-            _index_sampler=SeededIndices(self._index_sampler, self.sampler),
-        )
-        return torch.utils.data.DataLoader._get_iterator(view)
+        stock = torch_loaders.get_iterator.of(torch.utils.data.DataLoader)
+        if not self.seeds_samples:
+            return stock(self)
+        dataset = SeededDataset(self.dataset, get_seed(), None if self.num_workers else self._loads_in_background)
+        indices = {torch_loaders.index_sampler.name: SeededIndices(torch_loaders.index_sampler.of(self), self.sampler)}
+        return stock(LoaderView(self, dataset=dataset, worker_init_fn=WorkerInit(show_real_dataset, self), **indices))
 
     @property
     def epoch(self) -> int:
@@ -141,8 +141,7 @@ class _Pass:
                 self._sampler.set_epoch(self._epoch + 1)
             raise
         if self._count == 0:
-            caller = sys._getframe(1)
-            self._looped = dis.opname[caller.f_code.co_code[caller.f_lasti]] in ("FOR_ITER", "SEND", "YIELD_FROM")
+            self._looped = cpython.is_in_loop_header(sys._getframe(1))
         self._count += 1
         if current:
             self._sampler.handed_out = self._count
@@ -169,13 +168,13 @@ def _generator(seed: int, rank: int) -> torch.Generator:
     return torch.Generator().manual_seed((seed + rank) % 2**64)
 
 
-def _warn_of_doubts(dataset: Any, options: Mapping[str, Any]) -> None:
+def _warn_of_options(dataset: Any, options: Mapping[str, Any]) -> None:
     if not options.get("in_order", True) and options.get("num_workers", 0) > 1:
         warn(
             "in_order=False is ignored: train_loader() counts the cases that are done from the start of the epoch, so "
             "a resumed run would lose those that were overtaken. To hide slow cases, raise prefetch_factor."
         )
-    if get_seed() is not None and (name := doubtful_twin(randomizables(dataset), get_seed())):
+    if get_seed() is not None and (name := ambiguous_pair(randomizables(dataset), get_seed())):
         warn(
             f"Two pipelines of this dataset have a {name}, and both have set_determinism's seed, so they draw alike, "
             "as in torch's DataLoader. That suits an image and its label: give both one other seed with "
@@ -189,8 +188,17 @@ def train_loader(
     """Collective. Return a MONAI DataLoader over this rank's share of `dataset`.
 
     Every rank gets the same number of batches, padded with repeated cases where needed, and the order changes after
-    each finished pass. A sample's augmentation depends only on the seed, the epoch and its index. `seed=None` takes
-    rank 0's `torch.initial_seed()`.
+    each finished pass. A sample's augmentation depends only on the seed, the epoch and its index.
+
+    Args:
+        dataset: The whole map-style dataset, the same on every rank.
+        batch_size: Cases in one rank's batch.
+        seed: For the order and the augmentation. By default rank 0's `torch.initial_seed()`.
+        loader_kwargs: Options of `DataLoader`, such as `num_workers`, but no sampler.
+
+    Example:
+        loader = safeddp.train_loader(dataset, batch_size=2, num_workers=4)
+        for batch in loader: ...
     """
     rank, world_size = ranks.world()
 
@@ -202,7 +210,7 @@ def train_loader(
         own_seed = torch.initial_seed() if seed is None else operator.index(seed)
         return own_seed, f"{length} cases, batch_size={batch_size}, drop_last={bool(loader_kwargs.get('drop_last'))}"
 
-    seeds, layouts = zip(*ranks.exchange(describe, "train_loader()"), strict=True)
+    seeds, layouts = zip(*collectives.exchange(describe, "train_loader()"), strict=True)
     if len(set(layouts)) > 1:
         raise SafeDDPError(
             f"train_loader() needs the whole dataset, with the same options, on every rank.\n"
@@ -211,7 +219,7 @@ def train_loader(
     sampler = TrainSampler(dataset, rank, world_size, loader_kwargs.pop("shuffle", True) is not False, seeds[0])
     options = {"generator": _generator(seeds[0], rank), **loader_kwargs, "sampler": sampler, "in_order": True}
     if rank == 0:
-        _warn_of_doubts(dataset, loader_kwargs)
+        _warn_of_options(dataset, loader_kwargs)
     loader = TrainLoader(dataset, batch_size=batch_size, **options)
     if len(loader) == 0:
         raise SafeDDPError(
@@ -225,6 +233,15 @@ def eval_loader(dataset: Any, batch_size: int | None = 1, **loader_kwargs: Any) 
     """Return a MONAI DataLoader over this rank's contiguous share, with no padding: each case is on one rank, once.
 
     Ranks may get different numbers of batches, or none, so keep collectives out of the loop.
+
+    Args:
+        dataset: The whole map-style dataset, the same on every rank.
+        batch_size: Cases in one rank's batch.
+        loader_kwargs: Options of `DataLoader`, but no sampler, `shuffle` or `drop_last`.
+
+    Example:
+        for batch in safeddp.eval_loader(dataset):
+            dice_metric(model(batch["image"]) > 0, batch["label"].to(device))
     """
     _refuse(loader_kwargs, ("sampler", "batch_sampler", "shuffle", "drop_last"), "eval_loader")
     rank, world_size = ranks.world()

@@ -1,18 +1,25 @@
 """Warnings about a script's own DistributedSampler."""
 
-import contextlib
+import itertools
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch.utils.data import DistributedSampler, dataloader
+from torch.utils.data import DataLoader, DistributedSampler
 
 from safeddp import ranks
+from safeddp.compat import torch_loaders
 from safeddp.data.samplers import TrainSampler
-from safeddp.patching import patches
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import warner
+
+
+class _Pass(NamedTuple):
+    sampler: object
+    warn: Callable[[str], None]  # at the line of the loop
+    batches: Iterator[int]
 
 
 def _distributed_sampler(loader: Any) -> Any:
@@ -23,44 +30,36 @@ def _distributed_sampler(loader: Any) -> Any:
     return None
 
 
-@contextlib.contextmanager
-def _on_each_pass(check: Callable[[Any], str | None], begin: Callable[[Any], Any] = id) -> Iterator[None]:
-    """Call `check(sampler)` at the second step of each pass, as one step alone is a peek. Rank 0 warns, once."""
-    watched: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
-    warned: weakref.WeakSet[Any] = weakref.WeakSet()
+def _on_each_pass(patch: Patcher, check: Callable[[Any], str | None], begin: Callable[[Any], object] = id) -> None:
+    """Call `check(sampler)` at the second batch of each pass, since one batch alone is a peek. Rank 0 warns, once."""
+    watched: weakref.WeakKeyDictionary[object, _Pass] = weakref.WeakKeyDictionary()
+    warned: weakref.WeakSet[object] = weakref.WeakSet()
 
-    def start(original: Any, loader: Any, /) -> Any:
+    def start(original: Function, loader: DataLoader, /) -> object:
         iterator = original(loader)
         sampler = _distributed_sampler(loader) if ranks.context().is_main else None
-        if (
-            isinstance(sampler, Hashable)
-            and sampler is not None
-            and isinstance(iterator, dataloader._BaseDataLoaderIter)
-        ):
+        if isinstance(sampler, Hashable) and sampler is not None and isinstance(iterator, torch_loaders.iterator.value):
             begin(sampler)
-            watched[iterator] = sampler, warner()
+            watched[iterator] = _Pass(sampler, warner(), itertools.count(1))
         return iterator
 
-    def step(original: Any, iterator: Any, /) -> Any:
-        if iterator._num_yielded == 1 and iterator in watched:
-            sampler, warn = watched.pop(iterator)
+    def step(original: Function, iterator: object, /) -> object:
+        if iterator in watched and next(watched[iterator].batches) == 2:
+            sampler, warn, _ = watched.pop(iterator)
             if sampler not in warned and (message := check(sampler)):
                 warned.add(sampler)
                 warn(message)
         return original(iterator)
 
-    with (
-        patches.wrapped(dataloader.DataLoader, "__iter__", start),
-        patches.wrapped(dataloader._BaseDataLoaderIter, "__next__", step),
-    ):
-        yield
+    patch.wrap(DataLoader, "__iter__", start)
+    patch.wrap(torch_loaders.iterator.value, "__next__", step)
 
 
-@contextlib.contextmanager
-def set_epoch_reminder() -> Iterator[None]:
+def warn_of_repeated_order(patch: Patcher) -> None:
+    """https://github.com/pytorch/pytorch/issues/31232"""
     used: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
-    def set_epoch(original: Any, sampler: Any, /, epoch: int) -> None:
+    def set_epoch(original: Function, sampler: Any, /, epoch: int) -> None:
         used.pop(sampler, None)
         original(sampler, epoch)
 
@@ -74,15 +73,15 @@ def set_epoch_reminder() -> Iterator[None]:
             "Call sampler.set_epoch(epoch) before each pass, or use safeddp.train_loader."
         )
 
-    with patches.wrapped(DistributedSampler, "set_epoch", set_epoch), _on_each_pass(check):
-        yield
+    patch.wrap(DistributedSampler, "set_epoch", set_epoch)
+    _on_each_pass(patch, check)
 
 
-@contextlib.contextmanager
-def padding_reminder() -> Iterator[None]:
+def warn_of_padding(patch: Patcher) -> None:
+    """https://github.com/pytorch/pytorch/issues/25162"""
     untrained: weakref.WeakSet[Any] = weakref.WeakSet()  # samplers whose pass has seen no backward yet
 
-    def backward(original: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def backward(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         untrained.clear()
         return original(*args, **kwargs)
 
@@ -101,5 +100,5 @@ def padding_reminder() -> Iterator[None]:
             "loop. If it does, pass disable=['padding_warning']."
         )
 
-    with patches.wrapped(torch.autograd, "backward", backward), _on_each_pass(check, untrained.add):
-        yield
+    patch.wrap(torch.autograd, "backward", backward)
+    _on_each_pass(patch, check, untrained.add)

@@ -1,4 +1,4 @@
-"""Which cases each rank gets."""
+"""The samplers of `train_loader` and `eval_loader`: which cases each rank gets."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
-from safeddp import ranks
+from safeddp import collectives, ranks
 from safeddp.errors import SafeDDPError
 
 
@@ -24,7 +24,7 @@ def train_share(order: Sequence[int], done: int, rank: int, world_size: int) -> 
     return [order[position % len(order)] for position in range(done + rank, stop, world_size)]
 
 
-class Share(DistributedSampler[int]):
+class RankSampler(DistributedSampler[int]):
     """A DistributedSampler, so that frameworks do not divide the share again."""
 
     def __init__(self, dataset: Any, rank: int, world_size: int, shuffle: bool = False, seed: int = 0) -> None:
@@ -34,7 +34,7 @@ class Share(DistributedSampler[int]):
     def join_group(self) -> None:
         """Collective. Take this rank's share of a group that came up after the sampler was made."""
         self.rank, self.num_replicas = ranks.world()
-        self.seed = ranks.exchange(lambda: self.seed, "the loader's set-up")[0]
+        self.seed = collectives.exchange(lambda: self.seed, "the loader's set-up")[0]
         self.num_samples, self.made_early = len(self), False
         self.total_size = self.num_samples * self.num_replicas
 
@@ -46,7 +46,7 @@ class Share(DistributedSampler[int]):
             )
 
 
-class EvalSampler(Share):
+class EvalSampler(RankSampler):
     pads = False
 
     def _share(self) -> range:
@@ -60,8 +60,8 @@ class EvalSampler(Share):
         return len(self._share())
 
 
-class TrainSampler(Share):
-    """It can start in the middle of an epoch."""
+class TrainSampler(RankSampler):
+    """Shuffles all cases alike on every rank, takes this rank's share, and can start in the middle of an epoch."""
 
     start = 0  # cases of this epoch, on all ranks together, that a restored run skips
     handed_out = 0  # batches that this rank's latest pass has given to the loop

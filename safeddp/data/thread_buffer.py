@@ -1,20 +1,39 @@
-"""A train_loader inside MONAI's ThreadBuffer, whose thread takes batches before the loop has trained on them."""
+"""Protections for MONAI's ThreadBuffer, whose thread takes a loader's batches ahead of the loop."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
-from types import ModuleType
-from typing import Any
 
-from safeddp.patching import patches
+from monai.data.thread_buffer import ThreadBuffer
+
+from safeddp.patching.patcher import Function, Patcher
 
 
-def thread_buffer_keeps_position(module: ModuleType) -> AbstractContextManager[None]:
-    def iterate(original: Any, buffer: Any, /) -> Any:
+def raise_thread_errors(patch: Patcher) -> None:
+    """ThreadBuffer lets an error end its thread, and the loop then takes the epoch for finished."""
+
+    def fill(original: Function, buffer: ThreadBuffer, /) -> None:
+        try:
+            original(buffer)
+        except Exception as error:
+            vars(buffer)["_safeddp_error"] = error
+
+    def iterate(original: Function, buffer: ThreadBuffer, /) -> Iterator[object]:
+        yield from original(buffer)
+        if "_safeddp_error" in vars(buffer):
+            raise vars(buffer).pop("_safeddp_error")
+
+    patch.wrap(ThreadBuffer, "enqueue_values", fill)
+    patch.wrap(ThreadBuffer, "__iter__", iterate)
+
+
+def keep_loader_position(patch: Patcher) -> None:
+    """Have a train_loader count a batch as done when it leaves the buffer, not when it enters."""
+
+    def iterate(original: Function, buffer: ThreadBuffer, /) -> object:
         loader = buffer.src
         if not hasattr(type(loader), "pass_through"):  # only a TrainLoader has that
             return original(buffer)
 
-        def prefetched(batches: Iterator[Any]) -> Iterator[Any]:
+        def prefetched(batches: Iterator[object]) -> Iterator[object]:
             while not buffer.buffer.empty():  # left by a pass that stopped early
                 buffer.buffer.get()
             buffer.src = batches
@@ -27,4 +46,4 @@ def thread_buffer_keeps_position(module: ModuleType) -> AbstractContextManager[N
 
         return loader.pass_through(prefetched)
 
-    return patches.wrapped(module.ThreadBuffer, "__iter__", iterate)
+    patch.wrap(ThreadBuffer, "__iter__", iterate)

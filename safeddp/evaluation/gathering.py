@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from safeddp import ranks
+from safeddp import collectives
 from safeddp.errors import SafeDDPError
 from safeddp.model.plain import to_tensor
 from safeddp.utils.messages import by_rank
@@ -71,8 +71,15 @@ def gather(values: Any) -> Any:
     """Collective. Join each rank's list, array or tensor along the first axis, in rank order, on every rank.
 
     A tensor comes back plain, detached and on the device that it was on. Tensors inside a list come back on the CPU.
+
+    Args:
+        values: This rank's part. The parts may differ in length, and may be empty.
+
+    Example:
+        scores = safeddp.gather(own_scores)
+        print(sum(scores) / len(scores))
     """
-    joined = join(ranks.exchange(lambda: _part(values), "gather()"))
+    joined = join(collectives.exchange(lambda: _part(values), "gather()"))
     if isinstance(joined, torch.Tensor):
         return joined.to(values.device) if isinstance(values, torch.Tensor) else joined
     return to_device(joined, torch.device("cpu")) if isinstance(joined, list) else joined

@@ -18,6 +18,13 @@ def aggregate(metric: Any) -> Any:
     """Collective. Return the value that a MONAI, torchmetrics or Ignite metric gives in one process over all cases.
 
     The metric is left as it was, with this rank's cases.
+
+    Args:
+        metric: A metric that has seen this rank's share of the cases, which may be none.
+
+    Example:
+        dice = safeddp.aggregate(dice_metric).item()
+        dice_metric.reset()
     """
     for library, classes, module in _KINDS:
         if library in sys.modules and isinstance(

@@ -1,44 +1,42 @@
 """Ignite's metrics over uneven and empty shares, and its first look at the process group."""
 
-import contextlib
 import functools
 import operator
 import os
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-from safeddp import ranks
+from safeddp import collectives, ranks
+from safeddp.compat import libraries
 from safeddp.errors import SafeDDPError
 from safeddp.evaluation.gathering import NO_CASES, compact, join
 from safeddp.model.plain import to_tensor
-from safeddp.patching import patches
+from safeddp.patching.patcher import Patcher
 from safeddp.utils.tree import to_device
 
 
-@contextlib.contextmanager
-def finds_its_rank_alone(module: Any) -> Iterator[None]:
-    """Ignite's first `idist` call is a collective, and inside a SLURM job it takes every rank for local rank 0."""
+def find_rank_locally(patch: Patcher) -> None:
+    """Ignite's first `idist` call is a collective, and inside a SLURM job it takes every rank for local rank 0.
 
-    def identify(model: Any) -> None:
-        model._local_rank = ranks.context().local_rank
+    https://github.com/pytorch/ignite/issues/2035
+    """
 
-    def count(model: Any) -> int:
+    def identify(model: object) -> None:
+        libraries.local_rank.set(model, ranks.context().local_rank)
+
+    def count(model: object) -> int:
         return int(os.environ.get("LOCAL_WORLD_SIZE", ranks.world()[1]))
 
-    with (
-        patches.replaced(module._NativeDistModel, "_identify_local_rank", identify),
-        patches.replaced(module._NativeDistModel, "_compute_nproc_per_node", count),
-    ):
-        yield
+    patch.replace(*libraries.find_local_rank.locate(), identify)
+    patch.replace(*libraries.count_local_ranks.locate(), count)
 
 
 _REDUCTIONS = {"SUM": operator.add, "PRODUCT": operator.mul, "MAX": torch.maximum, "MIN": torch.minimum}
 
 
 def _round(kind: str, value: Any) -> list[tuple[str, Any]]:
-    return ranks.exchange(lambda: (kind, compact(to_tensor(value))), "aggregate()")
+    return collectives.exchange(lambda: (kind, compact(to_tensor(value))), "aggregate()")
 
 
 def _parts(kind: str, value: Any) -> list[Any]:
@@ -90,10 +88,11 @@ def aggregate(metric: Any) -> Any:
         "all_gather": _all_gather,
     }
     outcome: tuple[str, Any]
-    with contextlib.ExitStack() as stack:
+    with Patcher() as stack:
         for part in _family(metric):
             stack.callback(vars(part).update, dict(vars(part)))
-            vars(part).update({"_result": None} if "_result" in vars(part) else {})
+            if libraries.epoch_result.name in vars(part):
+                libraries.epoch_result.set(part, None)
             if "metric_fn" in vars(part):  # one of MONAI's handlers
                 from safeddp.evaluation.of_monai import joined
 
@@ -102,11 +101,7 @@ def aggregate(metric: Any) -> Any:
             stack.callback(setattr, idist, name, getattr(idist, name))
             setattr(idist, name, function)
         if hasattr(idist.utils, "all_gather_tensors_with_shapes"):  # which metrics import by name
-            stack.enter_context(
-                patches.replaced(
-                    idist.utils, "all_gather_tensors_with_shapes", lambda value, *_, **__: _parts("gather", value)
-                )
-            )
+            stack.replace(idist.utils, "all_gather_tensors_with_shapes", lambda part, *_, **__: _parts("gather", part))
         try:
             outcome = "result", metric.compute()
         except NotComputableError:

@@ -1,35 +1,42 @@
-"""MONAI's cumulative metrics over uneven and empty shares."""
+"""MONAI's cumulative metrics over uneven and empty shares.
+
+Their own `aggregate` can hang on those: https://github.com/Project-MONAI/MONAI/issues/5357
+"""
 
 import copy
 from typing import Any
 
 import torch
-from monai.metrics import Cumulative
+from monai.metrics import Cumulative, CumulativeAverage
 
-from safeddp import ranks
+from safeddp import collectives
+from safeddp.compat import libraries
 from safeddp.errors import SafeDDPError
 from safeddp.evaluation.gathering import NO_CASES, join
 from safeddp.model.plain import to_tensor
 
 
-def _cumulative(metric: Any) -> Any:
+def _cumulative(metric: Cumulative) -> Cumulative:
     def stacked() -> list[torch.Tensor]:
-        return [torch.stack(to_tensor(buffer)).detach() for buffer in metric._buffers or () if buffer]
+        return [
+            torch.stack(to_tensor(buffer)).detach() for buffer in libraries.metric_buffers.of(metric) or () if buffer
+        ]
 
-    shares = ranks.exchange(stacked, "aggregate()")
+    shares = collectives.exchange(stacked, "aggregate()")
     count = max(map(len, shares))
     if count == 0:
         raise SafeDDPError(NO_CASES.format(type(metric).__name__))
     buffers = [join([share[index] if share else [] for share in shares], "aggregate()") for index in range(count)]
     # A copy that believes it has synchronized, so the metric itself still holds only this rank's cases.
     whole = copy.copy(metric)
-    whole._synced_tensors, whole._synced = [buffer.cpu() for buffer in buffers], True
-    whole._buffers = [list(buffer) for buffer in whole._synced_tensors]
+    libraries.synced_buffers.set(whole, [buffer.cpu() for buffer in buffers])
+    libraries.buffers_are_synced.set(whole, True)
+    libraries.metric_buffers.set(whole, [list(buffer.cpu()) for buffer in buffers])
     return whole
 
 
-def _average(metric: Any) -> Any:
-    shares = ranks.exchange(lambda: to_tensor((metric.val, metric.sum, metric.count)), "aggregate()")
+def _average(metric: Any) -> CumulativeAverage:
+    shares = collectives.exchange(lambda: to_tensor((metric.val, metric.sum, metric.count)), "aggregate()")
     filled = [share for share in shares if share[0] is not None]
     if not filled:
         raise SafeDDPError(NO_CASES.format(type(metric).__name__))
@@ -39,7 +46,7 @@ def _average(metric: Any) -> Any:
     return whole
 
 
-def joined(metric: Any) -> Any:
+def joined(metric: Cumulative | CumulativeAverage) -> Any:
     """Collective. Return a copy of `metric` that holds the cases of all ranks, and no longer communicates."""
     return _cumulative(metric) if isinstance(metric, Cumulative) else _average(metric)
 

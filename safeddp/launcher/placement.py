@@ -5,14 +5,12 @@ import numbers
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from safeddp.errors import LaunchError
 from safeddp.utils.messages import by_rank, name_ranks
 
 RUN_ID_PREFIX = "safeddp-"
-TIMEOUT, WARN_AFTER, JOIN_TIMEOUT, LOST_AFTER = 3600, 120, 600, 30
 
 
 @dataclass(frozen=True)
@@ -26,29 +24,7 @@ class Placement:
     node: tuple[int, int] | None = None  # its index and their number, where nodes may differ in size
 
 
-@dataclass(frozen=True)
-class Timeouts:
-    """How long a job waits for a collective, before a notice, for a node to arrive, and for a silent one."""
-
-    timeout: timedelta = timedelta(seconds=TIMEOUT)
-    warn_after: timedelta = timedelta(seconds=WARN_AFTER)
-    join_timeout: timedelta = timedelta(seconds=JOIN_TIMEOUT)
-    lost_after: timedelta = timedelta(seconds=LOST_AFTER)
-
-    @classmethod
-    def of(cls, **seconds: Any) -> "Timeouts":
-        return cls(**{name: as_timeout(value, name) for name, value in seconds.items()})
-
-
-@dataclass(frozen=True)
-class Settings:
-    """What all ranks of a job are asked."""
-
-    backend: str
-    timeouts: Timeouts
-
-
-def rank_count(nprocs: Any, gpus: int) -> int:
+def rank_count(nprocs: object, gpus: int) -> int:
     if nprocs is None:
         return max(gpus, 1)
     if isinstance(nprocs, bool) or not isinstance(nprocs, numbers.Integral):
@@ -61,10 +37,10 @@ def rank_count(nprocs: Any, gpus: int) -> int:
     return int(nprocs)
 
 
-def ranks_of_task(task: Placement, wishes: Sequence[int | None]) -> list[Placement]:
-    """Return the ranks that a task runs. `wishes` holds each task's count, or None for one that shares its node."""
-    counts = [wish for wish in wishes if wish is not None]
-    if len(counts) < len(wishes):
+def ranks_of_task(task: Placement, requests: Sequence[int | None]) -> list[Placement]:
+    """Return the ranks that a task runs. `requests` holds each task's count, or None for one that shares its node."""
+    counts = [request for request in requests if request is not None]
+    if len(counts) < len(requests):
         return [task]
     first, own = sum(counts[: task.rank]), counts[task.rank]
     return [Placement(first + index, sum(counts), index, own, (task.rank, len(counts))) for index in range(own)]
@@ -92,7 +68,7 @@ class Gpu(NamedTuple):
     host: str
     uuid: str
     visible: str | None  # CUDA_VISIBLE_DEVICES
-    in_sight: int  # how many GPUs the rank sees
+    visible_count: int  # how many GPUs the rank sees
 
 
 def require_distinct_gpus(gpus: Sequence[Gpu]) -> None:
@@ -110,22 +86,15 @@ def require_distinct_gpus(gpus: Sequence[Gpu]) -> None:
 
 def hidden_peers(gpus: Sequence[Gpu]) -> str | None:
     """Return a warning if several ranks of one host each see a single GPU."""
-    for host, count in Counter(each.host for each in gpus if each.in_sight == 1).items():
+    for host, count in Counter(each.host for each in gpus if each.visible_count == 1).items():
         if count > 1:
-            alone = [rank for rank, each in enumerate(gpus) if (each.host, each.in_sight) == (host, 1)]
+            alone = [rank for rank, each in enumerate(gpus) if (each.host, each.visible_count) == (host, 1)]
             return (
                 f"On {host}, {name_ranks(alone)} each see only their own GPU, as with --gpus-per-task=1 or --gpu-bind. "
                 "On many clusters NCCL then fails to connect them, or is slow. If it does, ask for --gpus-per-node "
                 "instead, with no binding: each rank takes its own GPU."
             )
     return None
-
-
-def as_timeout(timeout: Any, name: str = "timeout") -> timedelta:
-    seconds = timeout.total_seconds() if isinstance(timeout, timedelta) else timeout
-    if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
-        raise LaunchError(f"{name} must be a positive number of seconds, but it is {timeout!r}.")
-    return timedelta(seconds=float(seconds))
 
 
 def thread_environment(env: Mapping[str, str], cpus: int, local_size: int) -> dict[str, str]:

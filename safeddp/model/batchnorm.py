@@ -1,7 +1,7 @@
 """Converting batch-norm layers so that they use the statistics of all ranks."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext
 from functools import cache
 from types import FunctionType
 from typing import Any, TypeVar
@@ -10,20 +10,23 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from safeddp import ranks
+from safeddp.compat import torch_core
+from safeddp.compat.private import require, usable
+from safeddp.compat.torch_core import BatchNormBase
 from safeddp.errors import SafeDDPError
 from safeddp.model.mixins import Mixin, mix_into
 from safeddp.model.plain import require_module, strip, with_metadata
 from safeddp.model.statistics import overflow_skipped, synced_batch_norm
-from safeddp.patching import patches
 from safeddp.patching.dynamo import graph_break
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import name_ranks, some, warn
 
 M = TypeVar("M", bound=nn.Module)
+_frame_callback = torch_core.frame_callback.value if usable(torch_core.COMPILE_MARKS) else lambda: None
 
 
 class GroupHandle:
@@ -76,7 +79,7 @@ def _renamed(function: Any, name: str) -> Any:
 class SyncedStock(Synced):
     """For a layer whose `forward` is torch's."""
 
-    _unsynced_forward = _renamed(_BatchNorm.forward, "_unsynced_forward")
+    _unsynced_forward = _renamed(BatchNormBase.forward, "_unsynced_forward")
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():  # an exported model runs in one process
@@ -95,7 +98,7 @@ class SyncedStock(Synced):
 
 def _is_compiled() -> bool:
     # Older torch gives up on this layer's frames, and runs them uncompiled inside the compiled call.
-    return torch.compiler.is_compiling() or bool(torch._C._dynamo.eval_frame.get_eval_frame_callback())
+    return torch.compiler.is_compiling() or bool(_frame_callback())
 
 
 @cache
@@ -115,7 +118,7 @@ def _run_synced(layer: Any, is_compiled: bool, forward: Callable[..., Any], *arg
 
 
 def _synced_forward(layer: Any, input: Tensor, group: Any) -> Tensor:
-    layer._check_input_dim(input)
+    torch_core.check_input_dim.of(layer)(input)
     momentum: float | Tensor = layer.momentum or 0.0
     tracking = layer.track_running_stats
     if tracking and layer.num_batches_tracked is not None:
@@ -140,7 +143,8 @@ def _batch_norm(
     """`F.batch_norm` over a group."""
     if not training:
         return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
-    # A MetaTensor would turn the Function's output into a view, which an in-place activation may not change.
+    # A MetaTensor would turn the Function's output into a view, which an in-place activation may not change:
+    # https://github.com/Project-MONAI/MONAI/issues/5283
     plain, sources = strip(input)
     output = synced_batch_norm(plain, running_mean, running_var, weight, bias, momentum, eps, group)
     return with_metadata(output, sources) if sources and not torch.is_grad_enabled() else output
@@ -180,8 +184,11 @@ def _redirected(group: Any, forward: Any, args: Any, kwargs: Any) -> Any:
     return output
 
 
-class BatchNorm(_BatchNorm):
-    """Stands in for torch's SyncBatchNorm, since DDP refuses that class and its subclasses on CPU."""
+class BatchNorm(BatchNormBase):
+    """Stands in for torch's SyncBatchNorm, since DDP refuses that class and its subclasses on CPU.
+
+    https://github.com/pytorch/pytorch/pull/78081
+    """
 
     def _check_input_dim(self, input: Tensor) -> None:
         if input.dim() < 2:
@@ -200,6 +207,7 @@ class SyncedByTorch(Synced):
 
 
 def _convert(layer: Any, group: Any) -> None:
+    require("convert_sync_batchnorm")
     cls = type(layer)
     if cls is nn.SyncBatchNorm:
         own_group = vars(layer).pop("process_group")
@@ -209,7 +217,7 @@ def _convert(layer: Any, group: Any) -> None:
         mix_into(layer, SyncedByTorch)
     elif not isinstance(layer, Synced):
         layer._sync_group = None
-        mix_into(layer, SyncedStock if cls.forward is _BatchNorm.forward else SyncedCustom, cls)
+        mix_into(layer, SyncedStock if cls.forward is BatchNormBase.forward else SyncedCustom, cls)
     if group is not None:
         layer._sync_group = GroupHandle(group)
 
@@ -218,12 +226,20 @@ def convert_sync_batchnorm(model: M, process_group: Any = None) -> M:
     """Synchronize every batch-norm layer of `model` across ranks, in place, and return it.
 
     A drop-in for `torch.nn.SyncBatchNorm.convert_sync_batchnorm` that takes MetaTensors, runs on CPU and CUDA, and
-    keeps each layer's class, hooks, buffers and parameters.
+    keeps each layer's class, hooks, buffers and parameters. `prepare` calls it for you.
+
+    Args:
+        model: Any module, or a batch-norm layer itself.
+        process_group: The ranks whose batches count together. By default all.
+
+    Example:
+        model = safeddp.convert_sync_batchnorm(model)
+        model = DistributedDataParallel(model, device_ids=[local_rank])
     """
     require_module(model, "convert_sync_batchnorm")
     scripted = []
     for name, layer in model.named_modules():
-        if isinstance(layer, _BatchNorm):
+        if isinstance(layer, BatchNormBase):
             _convert(layer, process_group)
         elif isinstance(layer, torch.jit.ScriptModule) and "BatchNorm" in layer.original_name:
             scripted.append(name)
@@ -232,21 +248,17 @@ def convert_sync_batchnorm(model: M, process_group: Any = None) -> M:
     return model
 
 
-@contextmanager
-def torch_converts_safely() -> Iterator[None]:
+def replace_torchs_layers(patch: Patcher) -> None:
     """Give a script's own converter call, and layers that it built as SyncBatchNorm, the safe behaviour."""
 
     def converter(cls: type, module: nn.Module, process_group: Any = None) -> nn.Module:
         return convert_sync_batchnorm(module, process_group)
 
-    def ddp_init(original: Any, self: Any, /, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def ddp_init(original: Function, self: Any, /, module: nn.Module, *args: Any, **kwargs: Any) -> None:
         for layer in module.modules():
             if isinstance(layer, nn.SyncBatchNorm):
                 _convert(layer, None)
         original(self, module, *args, **kwargs)
 
-    with (
-        patches.replaced(nn.SyncBatchNorm, "convert_sync_batchnorm", classmethod(converter)),
-        patches.wrapped(DistributedDataParallel, "__init__", ddp_init),
-    ):
-        yield
+    patch.replace(nn.SyncBatchNorm, "convert_sync_batchnorm", classmethod(converter))
+    patch.wrap(DistributedDataParallel, "__init__", ddp_init)

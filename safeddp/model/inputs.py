@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
+from safeddp.compat import torch_core
+from safeddp.compat.private import usable
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.tree import map_tensors
 
@@ -19,7 +21,9 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 def _is_ordinary(tensor: Tensor) -> bool:
     """Tensors that wrap others, as under vmap, lack `record_stream`."""
-    return not (torch._C._functorch.is_functorch_wrapped_tensor(tensor) or hasattr(tensor, "__tensor_flatten__"))
+    if not usable(torch_core.INPUT_COPIES):
+        return False
+    return not (torch_core.is_functorch_tensor(tensor) or hasattr(tensor, "__tensor_flatten__"))
 
 
 @runs_eagerly(callees_too=True)

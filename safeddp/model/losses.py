@@ -1,17 +1,16 @@
 """Keeping MetaTensors out of a loss function, where each of its many small operations would copy their metadata."""
 
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
-from torch.nn.modules.loss import _Loss
 
+from safeddp.compat import torch_core
 from safeddp.model.plain import strip, with_metadata
-from safeddp.patching import patches
+from safeddp.patching.patcher import Function, Patcher
 
 
-def _call(original: Any, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
-    # Only MONAI's own, which read no metadata. A script's subclass, part or hook may.
+def _call(original: Function, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+    # Only MONAI's and torch's own losses, which read no metadata. A script's subclass, part or hook may read it.
     if torch.compiler.is_compiling() or not all(map(_is_stock, loss.modules())):
         return original(loss, *args, **kwargs)
     (args, kwargs), sources = strip((args, kwargs))
@@ -22,8 +21,9 @@ def _call(original: Any, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
 def _is_stock(module: Any) -> bool:
     is_known = type(module).__module__.startswith(("monai.losses.", "torch.nn."))
     has_function = any(callable(each) for each in vars(module).values())
-    return is_known and not (has_function or module._forward_hooks or module._forward_pre_hooks)
+    has_hook = torch_core.forward_hooks.of(module) or torch_core.forward_pre_hooks.of(module)
+    return is_known and not (has_function or has_hook)
 
 
-def losses_see_plain_tensors() -> AbstractContextManager[None]:
-    return patches.wrapped(_Loss, "__call__", _call)
+def strip_loss_inputs(patch: Patcher) -> None:
+    patch.wrap(torch_core.loss_class.value, "__call__", _call)

@@ -1,4 +1,7 @@
-"""Keeping MetaTensors out of a network, and giving its predictions their geometry back."""
+"""Keeping MetaTensors out of a network, and giving its predictions their geometry back.
+
+Each operation on a MetaTensor copies its metadata, which is slow: https://github.com/Project-MONAI/MONAI/issues/4462
+"""
 
 from typing import Any, TypeVar
 
@@ -26,6 +29,13 @@ def to_tensor(data: Any) -> Any:
     """Turn every MetaTensor in a nest of dicts, lists and tuples into a plain tensor.
 
     Nothing is copied, autograd is kept, and containers keep their types.
+
+    Args:
+        data: A batch, a tensor, or anything else, which comes back as it is.
+
+    Example:
+        batch = safeddp.to_tensor(batch)
+        loss = my_loss(logits, batch["label"])
     """
     return map_tensors(as_plain, data)
 
@@ -85,7 +95,14 @@ def with_plain_inputs(model: M) -> M:
     """Make `model` see only plain tensors, in place, and return it.
 
     With grad off or in eval mode, its outputs are MetaTensors with the input's geometry, as they are without safeddp.
-    In training they are plain tensors.
+    In training they are plain tensors. `prepare` calls it for you.
+
+    Args:
+        model: Any module.
+
+    Example:
+        model = safeddp.with_plain_inputs(UNet(3, 1, 2, (16, 32), (2,)))
+        logits = model(batch["image"])
     """
     require_module(model, "with_plain_inputs")
     mix_into(model, PlainInputs)

@@ -1,6 +1,5 @@
 """`prepare`: the device, synchronized batch norm, plain inputs and DDP, in the order that works."""
 
-import inspect
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -11,19 +10,18 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safeddp import ranks
+from safeddp.compat import torch_core
+from safeddp.compat.private import usable
+from safeddp.compat.torch_core import BUFFER_OPTIONS, DDP_OPTIONS
 from safeddp.errors import SafeDDPError
 from safeddp.model.batchnorm import Synced, convert_sync_batchnorm
 from safeddp.model.gradients import Gradients, after_backward, when_reached
 from safeddp.model.plain import require_module, with_plain_inputs
-from safeddp.model.steps import steps_are_checked
 from safeddp.model.wrapper import Wrapper
-from safeddp.patching import patches
+from safeddp.patching import protections
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import some, user_line, warn
 from safeddp.utils.tree import tensors_in
-
-_DDP_OPTIONS = inspect.signature(DistributedDataParallel.__init__).parameters
-_BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")  # torch 2.14's name for the option, and the older one
 
 
 class Undistributed(Wrapper):
@@ -89,7 +87,7 @@ class Distributed(Wrapper, DistributedDataParallel):
 
     def __init__(self, module: nn.Module, share_buffers: bool, **options: Any) -> None:
         if not share_buffers:
-            options[next(name for name in _BUFFER_OPTIONS if name in _DDP_OPTIONS)] = False
+            options[next(name for name in BUFFER_OPTIONS if name in DDP_OPTIONS)] = False
         with _dead_parameters_frozen(module):
             super().__init__(module, **options)
             self._follow_gradients()
@@ -108,9 +106,10 @@ class Distributed(Wrapper, DistributedDataParallel):
         reduced = {name: each for name, each in named if each.requires_grad and name not in self.parameters_to_ignore}
         self._reduced_names, self._gradients = list(reduced), Gradients(self, reduced)
 
+    @runs_eagerly(callees_too=True)
     def will_sync_module_buffers(self) -> bool:
         # Under Join, a rank that has finished mirrors DDP's own sequence of collectives, so that must stay.
-        return self._join_config.enable and super().will_sync_module_buffers()
+        return torch_core.join_config.of(self).enable and super().will_sync_module_buffers()
 
     @runs_eagerly(callees_too=False)
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -143,9 +142,9 @@ class Distributed(Wrapper, DistributedDataParallel):
 
     @runs_eagerly(callees_too=True)
     def _share_buffers(self) -> None:
-        if self._drifting and self.module.training and not self._join_config.enable:
+        if self._drifting and self.module.training and not torch_core.join_config.of(self).enable:
             buffers = [getattr(layer, name).data for layer, name in self._drifting]
-            self._distributed_broadcast_coalesced(buffers, self.broadcast_bucket_size)
+            torch_core.broadcast_coalesced(self, buffers, self.broadcast_bucket_size)
 
     @runs_eagerly(callees_too=False)
     def _run_with_grad(self, call: Callable[[], Any]) -> Any:
@@ -196,7 +195,10 @@ def _from_monai(layer: nn.Module, class_name: str) -> bool:
 
 @contextmanager
 def _dead_parameters_frozen(model: nn.Module) -> Iterator[None]:
-    """Hide from DDP the cross-attention parameters that MONAI's TransformerBlock builds and never uses."""
+    """Hide from DDP the cross-attention parameters that MONAI's TransformerBlock builds and never uses.
+
+    https://github.com/Project-MONAI/MONAI/issues/8845
+    """
     dead = [
         parameter
         for layer in model.modules()
@@ -229,11 +231,13 @@ def _drifting_buffers(model: nn.Module, ignored: set[str]) -> list[tuple[nn.Modu
     ]
 
 
-def distribute(model: nn.Module, options: dict[str, Any]) -> Distributed:
+def distribute(model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
+    if not usable(torch_core.PREPARE):
+        return DistributedDataParallel(model, **options)
     options = {"gradient_as_bucket_view": True, **options}  # which saves a copy of the gradients, in time and memory
-    share_buffers = all(options.get(name) in (None, True) for name in _BUFFER_OPTIONS)
+    share_buffers = all(options.get(name) in (None, True) for name in BUFFER_OPTIONS)
     return Distributed(
-        model, share_buffers, **{name: each for name, each in options.items() if name not in _BUFFER_OPTIONS}
+        model, share_buffers, **{name: each for name, each in options.items() if name not in BUFFER_OPTIONS}
     )
 
 
@@ -241,13 +245,21 @@ def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any)
     """Collective. Move `model` to this rank's device, synchronize its batch norm, strip its inputs and wrap it in DDP.
 
     `model` is changed in place. At every world size the result's `.module` is `model`, attributes are read and set on
-    it, its own methods train as `forward` does, and inputs are moved to its device. `ddp_kwargs` go to
-    `DistributedDataParallel`.
+    it, its own methods train as `forward` does, and inputs are moved to its device.
+
+    Args:
+        model: The network, not yet wrapped for parallel training.
+        sync_batchnorm: Compute batch norm's statistics over all ranks' batches.
+        ddp_kwargs: Options of `DistributedDataParallel`, such as `find_unused_parameters=True`.
+
+    Example:
+        model = safeddp.prepare(SwinUNETR(in_channels=1, out_channels=3))
+        optimizer = torch.optim.AdamW(model.parameters())
     """
     require_module(model, "prepare")
     if any(isinstance(layer, (Wrapper, DistributedDataParallel, nn.DataParallel)) for layer in model.modules()):
         raise SafeDDPError("This model is wrapped for parallel training already, whole or in part. Use safeddp.unwrap.")
-    unknown = [name for name in ddp_kwargs if name not in (*_DDP_OPTIONS, *_BUFFER_OPTIONS)]
+    unknown = [name for name in ddp_kwargs if name not in (*DDP_OPTIONS, *BUFFER_OPTIONS)]
     if unknown:  # without a group DDP never sees them, and the misspelling would only show on the cluster
         raise SafeDDPError(f"prepare() got {some(unknown)}, which DistributedDataParallel does not take.")
 
@@ -260,7 +272,7 @@ def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any)
         convert_sync_batchnorm(model, ddp_kwargs.get("process_group"))
     with_plain_inputs(model)
     if ranks.world()[1] > 1:  # for a script that made its own group
-        patches.apply("unjoined_step_warning", steps_are_checked)
+        protections.apply("unjoined_step_warning")
     if ranks.has_group() and any(parameter.requires_grad for parameter in model.parameters()):
         return distribute(model, ddp_kwargs)
     prepared = Undistributed(model)
@@ -275,7 +287,15 @@ def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any)
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """Return the user's model from under DDP, `torch.compile` and `prepare`, in any stacking."""
+    """Return the user's model from under DDP, `torch.compile` and `prepare`, in any stacking.
+
+    Args:
+        model: Any module. One that is not wrapped comes back as it is.
+
+    Example:
+        network = safeddp.unwrap(model)
+        torch.jit.script(network).save("model.ts")
+    """
     require_module(model, "unwrap")
     while True:
         if isinstance(model, (Undistributed, DistributedDataParallel, nn.DataParallel)):

@@ -8,9 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from safeddp.compat.torch_distributed import all_gather_single
 from safeddp.errors import SafeDDPError
-
-_all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)  # torch 2.14 renamed it
 
 
 def synced_batch_norm(
@@ -23,7 +22,10 @@ def synced_batch_norm(
     eps: float,
     group: Any,
 ) -> Tensor:
-    """Collective. `F.batch_norm` in training mode, as if on the joined batch. On a GPU the host never waits."""
+    """Collective. `F.batch_norm` in training mode, as if on the joined batch.
+
+    On a GPU the host never waits, where torch's layer does: https://github.com/pytorch/pytorch/issues/78656
+    """
     accumulate = torch.promote_types(input.dtype, torch.float32)
     on_cpu = input.device.type == "cpu"
     with torch.autocast(input.device.type, enabled=False):
@@ -74,7 +76,7 @@ def _joined_moments(input: Tensor, group: Any) -> tuple[Tensor, Tensor, Tensor]:
         local[1:] = torch.cat(torch.batch_norm_update_stats(input, None, None, 0.0))
     rows = local.new_empty(group.size(), len(local))
     if input.is_cuda and dist.get_backend(group) != "gloo":  # which spares a copy for each rank
-        _all_gather_single(rows, local, group=group)
+        all_gather_single(rows, local, group=group)
     else:
         dist.all_gather(list(rows), local, group=group)
     counts, means, variances = rows.split([1, channels, channels], dim=1)

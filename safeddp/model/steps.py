@@ -2,13 +2,13 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
 from typing import Protocol
 
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from safeddp.patching.dynamo import runs_eagerly
+from safeddp.patching.patcher import Patcher
 
 
 class Checked(Protocol):
@@ -28,5 +28,5 @@ def _before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
         model._check_step(stepped)
 
 
-def steps_are_checked() -> AbstractContextManager[object]:
-    return register_optimizer_step_pre_hook(_before_step)
+def check_steps(patch: Patcher) -> None:
+    patch.enter_context(register_optimizer_step_pre_hook(_before_step))

@@ -43,12 +43,20 @@ class Wrapper(nn.Module):
             return MethodType(_through_wrapper(name, value.__func__), self)
         return MethodType(_through_wrapper(name, None), self) if isinstance(value, torch.ScriptMethod) else value
 
+    def _has_own(self, name: str) -> bool:
+        if name in vars(self) or hasattr(type(self), name):
+            return True
+        try:
+            super().__getattr__(name)  # a submodule, parameter or buffer
+        except AttributeError:
+            return False
+        return True
+
     def _is_the_models(self, name: str) -> bool:
         if "_is_built" not in vars(self) or name in _OF_EVERY_MODULE:
             return False
         in_model = hasattr(self.module, name)
-        own = (vars(self), self._modules, self._parameters, self._buffers)
-        if not any(name in each for each in own) and not hasattr(type(self), name):
+        if not self._has_own(name):
             return in_model or not (name.startswith("_") or name == "buffer_hook")  # DDP adds such names later
         if in_model and not name.startswith(("_", "require_")):
             raise SafeDDPError(

@@ -2,21 +2,21 @@
 
 import inspect
 import itertools
-from contextlib import AbstractContextManager
 from typing import Any
 
 import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp import ranks
+from safeddp import collectives
+from safeddp.compat import torch_core
 from safeddp.errors import DesyncError
-from safeddp.patching import patches
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import by_rank, user_line
 
 
 def _parameters(module: nn.Module) -> list[tuple[str, str]]:
-    ignored = set(getattr(module, "_ddp_params_and_buffers_to_ignore", ()))
+    ignored = set(torch_core.ignored_by_ddp.of(module, ()))
     return [
         (name, f"{each.dtype}{list(each.shape)}".removeprefix("torch."))
         for name, each in module.named_parameters()
@@ -25,7 +25,7 @@ def _parameters(module: nn.Module) -> list[tuple[str, str]]:
 
 
 def _compare(module: nn.Module) -> None:
-    models = ranks.exchange(lambda: _parameters(module), "DistributedDataParallel()")
+    models = collectives.exchange(lambda: _parameters(module), "DistributedDataParallel()")
     for position, row in enumerate(itertools.zip_longest(*models, fillvalue=("", "no such parameter"))):
         if len({layout for _, layout in row}) > 1:  # names may differ, as under torch.compile on some ranks
             raise DesyncError(
@@ -36,12 +36,12 @@ def _compare(module: nn.Module) -> None:
             )
 
 
-def models_are_compared() -> AbstractContextManager[None]:
-    def ddp_init(original: Any, /, *args: Any, **kwargs: Any) -> None:
+def compare_models(patch: Patcher) -> None:
+    def ddp_init(original: Function, /, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs).arguments
         on_all_ranks = call.get("process_group") in (None, dist.group.WORLD) and call.get("device_mesh") is None
         if on_all_ranks and call.get("init_sync", True):
             _compare(call["module"])
         original(*args, **kwargs)
 
-    return patches.wrapped(DistributedDataParallel, "__init__", ddp_init)
+    patch.wrap(DistributedDataParallel, "__init__", ddp_init)

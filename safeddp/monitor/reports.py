@@ -1,16 +1,33 @@
-"""The wording of what the monitor finds, and the search for a deadlock. Pure functions of plain data."""
+"""The wording of what the monitor finds."""
 
+import sys
+import traceback
 from collections.abc import Collection, Iterator, Mapping
+from types import FrameType
+from typing import NamedTuple
 
-from safeddp.monitor.local.journal import Call
+from safeddp.compat.torch_core import MODULE_CALL
 from safeddp.utils.messages import by_rank, name_ranks
+
+
+class Call(NamedTuple):
+    """One collective, as a report shows it."""
+
+    operation: str
+    dtype: str = ""
+    line: str = ""
+    through: str = ""  # the library function that the user's line called
+    shape: tuple[int, ...] = ()
+    root: int = -1
+    size: int = 0
+
 
 RETURNED = Call("returned")
 UNRECORDED = Call("a collective inside torch, such as DDP's")
 HANDLING = "while handling"
 SAME_ORDER = "Every rank must make the same collective calls in the same order."
 _METRIC_CALLS = {"aggregate", "compute", "get_buffer", "get_current", "__len__", "wrapped_func", "gather"}
-_MODEL_CALLS = {"_wrapped_call_impl", "__call__", "call_method"}
+_MODEL_CALLS = {MODULE_CALL, "__call__", "call_method"}
 
 UNEVEN = "Every rank needs the same number of batches, which safeddp.train_loader gives."
 BREAK = "No rank may leave the loop early alone. Decide together: `if any(safeddp.gather([stop])): break`."
@@ -75,14 +92,6 @@ def disagreement(
     return f"the ranks disagree about {_where(index, members)}.\n{_table(calls)}\n{likely_fix(calls.values(), looping)}"
 
 
-def deadlocked(waits: Mapping[int, Collection[int]]) -> set[int]:
-    """Return the ranks that can never go on. `waits` gives, for each blocked rank, those that it is waiting for."""
-    stuck = {rank for rank, others in waits.items() if others}
-    while free := {rank for rank in stuck if not stuck.issuperset(waits[rank])}:
-        stuck -= free
-    return stuck
-
-
 def deadlock(calls: Mapping[int, Call]) -> str:
     return f"the ranks wait for each other in different groups.\n{_table(calls)}\n{likely_fix(calls.values())}"
 
@@ -134,3 +143,14 @@ def given_up(rank: int, error: str, stack: str, members: Collection[int] | None)
 
 def timed_out(lateness: str, timeout: float) -> str:
     return f"{lateness}\nThat is the timeout of {timeout:g} s. Raise it if the work there really takes so long."
+
+
+def print_notice(report: str) -> None:
+    print(f"safeddp: {report}\nThe job goes on waiting.", file=sys.stderr, flush=True)
+
+
+def stack_of(frame: FrameType | None) -> str:
+    if frame is None:
+        return ""
+    entries = [each for each in traceback.extract_stack(frame) if "safeddp/launcher/" not in each.filename]
+    return "".join(traceback.format_list([each for each in entries if each.filename != "<string>"][-12:]))

@@ -1,23 +1,24 @@
 """Keeping safeddp's own code out of torch.compile's graphs, without the seconds that importing the compiler takes."""
 
-import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
-F = TypeVar("F", bound=Callable[..., Any])
+from safeddp.compat import torch_core
+from safeddp.compat.private import usable
+
+F = TypeVar("F", bound=Callable[..., object])
 
 
 def runs_eagerly(*, callees_too: bool) -> Callable[[F], F]:
     """Mark a function that compilation must not start at. Unlike a graph break, fullgraph=True allows this."""
 
     def mark(function: F) -> F:
-        with contextlib.suppress(AttributeError, ImportError):  # unmarked, it costs a graph break and no more
-            from torch._C._dynamo.eval_frame import _FrameAction, _FrameExecStrategy, set_code_exec_strategy
-
-            callees = _FrameAction.SKIP if callees_too else _FrameAction.DEFAULT
-            set_code_exec_strategy(function.__code__, _FrameExecStrategy(_FrameAction.SKIP, callees))
+        if usable(torch_core.COMPILE_MARKS):  # unmarked, it costs a graph break and no more
+            action = torch_core.frame_action.value
+            strategy = torch_core.frame_strategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
+            torch_core.set_frame_strategy(function.__code__, strategy)
         return function
 
     return mark

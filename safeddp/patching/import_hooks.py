@@ -4,6 +4,7 @@ import importlib.util
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -11,10 +12,10 @@ from typing import Any
 class _Watcher:
     """A finder that lets the others find the module, and only adds a step after it has run."""
 
-    def __init__(self, name: str, action: Callable[[ModuleType], Any]) -> None:
+    def __init__(self, name: str, action: Callable[[ModuleType], object]) -> None:
         self._name, self._action, self._searching = name, action, False
 
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name != self._name or self._searching:
             return None
         self._searching = True
@@ -35,7 +36,7 @@ class _Watcher:
 
 
 @contextmanager
-def after_import(name: str, action: Callable[[ModuleType], Any]) -> Iterator[None]:
+def after_import(name: str, action: Callable[[ModuleType], object]) -> Iterator[None]:
     """Call `action` on a module: now if it is loaded, or else as soon as it is."""
     if name in sys.modules:
         action(sys.modules[name])

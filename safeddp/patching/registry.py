@@ -1,6 +1,7 @@
-"""The table of everything that safeddp changes in torch and MONAI, and which entries are switched off."""
+"""The registry of protections: all that safeddp changes in other libraries, and which entries are switched off."""
 
 import difflib
+import enum
 import os
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -10,143 +11,210 @@ from safeddp.errors import LaunchError
 DISABLE = "SAFEDDP_DISABLE"
 
 
+class Scope(enum.Enum):
+    """Who applies a protection."""
+
+    SESSION = "a session, which passes itself to the installer"
+    RANK = "a session"
+    LOADERS = "setup_sharing, which a session calls"
+    ON_DEMAND = "the feature that needs it"
+
+
 class Entry(NamedTuple):
     target: str
     reason: str
+    installer: str  # by name, so that reading the registry imports neither torch nor the layers above
+    scope: Scope = Scope.RANK
+    after_import: str | None = None  # an optional or slow module, which is left for the script to import
 
 
+# Where entries wrap the same function, the later one's handler is called first, around the earlier one's.
 TABLE = {
     "process_group": Entry(
         "`init_process_group`, `destroy_process_group`",
         "A script's own call joins the running group, which torch would refuse, and leaving it hides no exception.",
+        "launcher.session.script_calls:absorb_group_calls",
+        Scope.SESSION,
     ),
     "desync_monitor": Entry(
         "every process group's collectives, `new_group`, `split_group`, `destroy_process_group`",
         "Ranks that disagree end the job with a report, and a late rank or a stalled collective earns a notice.",
+        "launcher.session.session:monitor_collectives",
+        Scope.SESSION,
     ),
     "job_watch": Entry(
         "`os._exit`, and SIGABRT in gloo ranks that span nodes",
         "Under torchrun, SLURM and MPI and across nodes, ranks hear of a desync, a failure or a loss elsewhere.",
+        "launcher.session.session:watch_job",
+        Scope.SESSION,
     ),
     "model_check": Entry(
         "the constructor of DDP",
         "Models that differ between ranks are reported by parameter.",
+        "monitor.model_check:compare_models",
     ),
     "unjoined_step_warning": Entry(
         "every optimizer's `step`",
         "A step on a prepared model's gradients that went around DDP earns a warning.",
+        "model.steps:check_steps",
     ),
     "own_gpu": Entry(
         "`cuda.set_device`, `accelerator.set_device_index`, `Module.cuda`, `Module.to`, DDP's `device_ids`",
         "Choosing another rank's GPU is an error at that line.",
+        "launcher.session.devices:refuse_other_gpus",
+        Scope.SESSION,
     ),
     "collective_gpu": Entry(
         "the argument check of `torch.distributed`'s collectives",
         "Sending a tensor that is on another rank's GPU is an error at that line.",
+        "launcher.session.devices:check_collectives",
+        Scope.SESSION,
     ),
     "thread_gpu": Entry(
         "`threading.Thread`",
         "A new thread starts on the rank's GPU, where CUDA would give it GPU 0.",
+        "launcher.session.devices:bind_threads",
     ),
     "worker_gpu": Entry(
         "a DataLoader's spawned workers",
         "One that uses CUDA starts on the rank's GPU.",
+        "launcher.session.devices:bind_workers",
     ),
     "visible_gpus": Entry(
         "changes to `CUDA_VISIBLE_DEVICES` in a rank, before the script uses CUDA",
         "One that would have given the rank another GPU is an error at that line.",
+        "launcher.session.visible_gpus:check_late_changes",
     ),
     "barrier_gpu": Entry(
         "`torch.distributed.barrier`, under NCCL",
         "It runs on the rank's GPU, where torch would guess one from the global rank.",
+        "launcher.session.nccl:bind_barriers",
     ),
     "nccl_timeout": Entry(
         "new groups under `TORCH_NCCL_ASYNC_ERROR_HANDLING=1`, which torchrun sets",
         "A timeout ends the rank without first letting it run on with wrong data.",
+        "launcher.session.nccl:exit_on_timeout",
     ),
     "load_location": Entry(
         "`torch.load` with no `map_location`",
         "Tensors saved from any GPU load on the rank's own device.",
+        "launcher.session.devices:load_on_own_device",
     ),
     "plain_data": Entry(
         "the classes that `torch.load` allows with `weights_only`",
         "numpy values, `argparse.Namespace`, paths and MetaTensors load, with no code run.",
+        "checkpoint.unpickler:allow_plain_data",
     ),
     "empty_load_warning": Entry(
         "`Module.load_state_dict`",
         "A call with `strict=False` that matches no key earns a warning.",
+        "checkpoint.weights:warn_of_empty_loads",
     ),
     "sync_batchnorm": Entry(
         "`SyncBatchNorm.convert_sync_batchnorm`, and `SyncBatchNorm` layers given to DDP",
         "They become safeddp's layers, which take MetaTensors and run on CPU too.",
+        "model.batchnorm:replace_torchs_layers",
     ),
     "plain_losses": Entry(
         "calls of MONAI's and torch's own loss classes",
         "They compute on plain tensors, which is faster, and the result gets the metadata back.",
+        "model.losses:strip_loss_inputs",
     ),
     "loader_shutdown": Entry(
         "the clean-up of an abandoned DataLoader iterator",
         "It no longer holds an exception back for 5 s per busy worker.",
-    ),
-    "loader_seeds": Entry(
-        "the start of each pass over a DataLoader",
-        "MONAI's random transforms draw differently for each rank, worker and epoch.",
-    ),
-    "set_epoch_warning": Entry(
-        "DataLoader iterators, `DistributedSampler.set_epoch`",
-        "A shuffling sampler that repeats its order earns one warning.",
-    ),
-    "padding_warning": Entry(
-        "DataLoader iterators, `autograd.backward`",
-        "Evaluating through a sampler that pads earns one warning.",
-    ),
-    "metric_states": Entry(
-        "torchmetrics' `Metric.sync`",
-        "`compute()` is right with unequal and empty list states.",
-    ),
-    "ignite_rank": Entry(
-        "Ignite's first look at the process group",
-        "It is no longer a collective, so one rank may make it alone.",
-    ),
-    "batch_transport": Entry(
-        "the way a DataLoader's workers send batches, and spawned ones receive the dataset",
-        "It needs no descriptor per tensor and no `/dev/shm`.",
-    ),
-    "array_collation": Entry(
-        "`default_collate`, for small numpy arrays",
-        "MONAI's metadata is collated faster, with the same result.",
-    ),
-    "worker_deaths": Entry(
-        "torch's errors about a dead loader worker",
-        "They come at once, give the status, and say when it looks like the out-of-memory killer.",
-    ),
-    "thread_loader_errors": Entry(
-        "MONAI's `ThreadBuffer`, and so `ThreadDataLoader`",
-        "An error reaches the loop, where it used to end the epoch early.",
-    ),
-    "thread_buffer_position": Entry(
-        "MONAI's `ThreadBuffer` around a `train_loader`",
-        "A batch counts as done when the loop gets it, not when it is prefetched.",
-    ),
-    "inverse_by_name": Entry(
-        "MONAI's check that a transform inverts its own record",
-        "As under `mp.spawn`, a copy in a loader worker or in the caller may have made it.",
+        "data.workers.failures:shut_down_in_background",
     ),
     "worker_signals": Entry(
         "SIGTERM, SIGUSR1 and SIGUSR2 in a DataLoader's workers and their fork server",
         "The workers live until their rank ends them, so that it can save first.",
+        "data.workers.signals:ignore_job_signals",
     ),
-    "stop_signals": Entry(
-        "SIGTERM and SIGUSR1 in a rank, from its first `should_stop()`",
-        "They make `should_stop()` true, and no longer end the process.",
+    "loader_seeds": Entry(
+        "the start of each pass over a DataLoader",
+        "MONAI's random transforms draw differently for each rank, worker and epoch.",
+        "data.seeding.per_rank:seed_each_rank",
     ),
-    "mp_spawn": Entry(
-        "`mp.spawn` and `mp.start_processes`, under the `safeddp` command alone",
-        "They become `launch`.",
+    "set_epoch_warning": Entry(
+        "DataLoader iterators, `DistributedSampler.set_epoch`",
+        "A shuffling sampler that repeats its order earns one warning.",
+        "data.sampler_warnings:warn_of_repeated_order",
+    ),
+    "padding_warning": Entry(
+        "DataLoader iterators, `autograd.backward`",
+        "Evaluating through a sampler that pads earns one warning.",
+        "data.sampler_warnings:warn_of_padding",
+    ),
+    "metric_states": Entry(
+        "torchmetrics' `Metric.sync`",
+        "`compute()` is right with unequal and empty list states.",
+        "evaluation.of_torchmetrics:sync_in_one_exchange",
+        Scope.RANK,
+        "torchmetrics.metric",
+    ),
+    "ignite_rank": Entry(
+        "Ignite's first look at the process group",
+        "It is no longer a collective, so one rank may make it alone.",
+        "evaluation.of_ignite:find_rank_locally",
+        Scope.RANK,
+        "ignite.distributed.comp_models.native",
     ),
     "descriptor_limit": Entry(
         "the soft limit on open files",
         "It is raised to the hard limit, which needs no sudo.",
+        "data.sharing:raise_descriptor_limit",
+        Scope.LOADERS,
+    ),
+    "batch_transport": Entry(
+        "the way a DataLoader's workers send batches, and spawned ones receive the dataset",
+        "It needs no descriptor per tensor and no `/dev/shm`.",
+        "data.transport.hooks:send_through_memfds",
+        Scope.LOADERS,
+    ),
+    "array_collation": Entry(
+        "`default_collate`, for small numpy arrays",
+        "MONAI's metadata is collated faster, with the same result.",
+        "data.transport.collation:collate_small_arrays",
+        Scope.LOADERS,
+    ),
+    "worker_deaths": Entry(
+        "torch's errors about a dead loader worker",
+        "They come at once, give the status, and say when it looks like the out-of-memory killer.",
+        "data.workers.failures:explain_worker_deaths",
+        Scope.LOADERS,
+    ),
+    "thread_loader_errors": Entry(
+        "MONAI's `ThreadBuffer`, and so `ThreadDataLoader`",
+        "An error reaches the loop, where it used to end the epoch early.",
+        "data.thread_buffer:raise_thread_errors",
+        Scope.LOADERS,
+        "monai.data.thread_buffer",
+    ),
+    "thread_buffer_position": Entry(
+        "MONAI's `ThreadBuffer` around a `train_loader`",
+        "A batch counts as done when the loop gets it, not when it is prefetched.",
+        "data.thread_buffer:keep_loader_position",
+        Scope.LOADERS,
+        "monai.data.thread_buffer",
+    ),
+    "inverse_by_name": Entry(
+        "MONAI's check that a transform inverts its own record",
+        "As under `mp.spawn`, a copy in a loader worker or in the caller may have made it.",
+        "data.inversion:match_copies_by_name",
+        Scope.LOADERS,
+        "monai.transforms.inverse",
+    ),
+    "stop_signals": Entry(
+        "SIGTERM and SIGUSR1 in a rank, from its first `should_stop()`",
+        "They make `should_stop()` true, and no longer end the process.",
+        "launcher.session.stopping:catch_stop_signals",
+        Scope.ON_DEMAND,
+    ),
+    "mp_spawn": Entry(
+        "`mp.spawn` and `mp.start_processes`, under the `safeddp` command alone",
+        "They become `launch`.",
+        "cli.spawn:replace_spawn",
+        Scope.ON_DEMAND,
     ),
 }
 

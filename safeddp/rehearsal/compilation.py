@@ -4,53 +4,46 @@ CPU kernels take minutes to build, and show nothing about a GPU's. Switching com
 tracing, and would break scripts that use the compiled wrapper's `_orig_mod`.
 """
 
-import contextlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any
 
 import torch
 
-from safeddp.patching import patches
+from safeddp.compat import torch_core
+from safeddp.compat.private import Private
 from safeddp.patching.import_hooks import after_import
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import is_framework_code
 
 
 def _run_graph_eagerly(
-    original: Callable[..., Any], /, model_: torch.fx.GraphModule, example_inputs_: Sequence[Any], *_: Any, **__: Any
+    original: Function, /, model_: torch.fx.GraphModule, example_inputs_: Sequence[Any], *_: Any, **__: Any
 ) -> Any:
-    return torch._dynamo.lookup_backend("aot_eager")(model_, list(example_inputs_))
+    return torch_core.lookup_backend("aot_eager")(model_, list(example_inputs_))
 
 
-@contextlib.contextmanager
-def traced_without_kernels(virtual: Mapping[ModuleType, Mapping[str, Any]]) -> Iterator[None]:
+def trace_without_kernels(patch: Patcher, virtual: Mapping[ModuleType, Mapping[str, Any]]) -> None:
     """`virtual` holds the attributes of torch's modules that differ for the script."""
 
-    def load_attr(original: Callable[..., None], tracer: Any, attribute: Any, /) -> None:
+    def load_attr(original: Function, tracer: Any, attribute: Any, /) -> None:
         # Dynamo reads attributes from its own frames, so it would see no GPU, and its guards on them would fail.
-        from torch._dynamo.variables import PythonModuleVariable, TensorVariable, VariableTracker
-
+        variables = torch_core.dynamo_variables.value
         name, owner = getattr(attribute, "argval", attribute), tracer.stack[-1]  # older torch passes an instruction
         in_script = not is_framework_code(tracer.f_globals.get("__name__", ""), tracer.f_code.co_filename)
-        if name == "is_cuda" and in_script and isinstance(owner, TensorVariable):
+        if name == "is_cuda" and in_script and isinstance(owner, variables.TensorVariable):
             value = True
-        elif isinstance(owner, PythonModuleVariable) and name in virtual.get(owner.value, ()):
+        elif isinstance(owner, variables.PythonModuleVariable) and name in virtual.get(owner.value, ()):
             value = virtual[owner.value][name] if in_script else getattr(owner.value, name)
         else:
             original(tracer, attribute)
             return
         tracer.pop()
-        tracer.push(VariableTracker.build(tracer, value))  # with no source, it gets no guard
+        tracer.push(variables.VariableTracker.build(tracer, value))  # with no source, it gets no guard
 
-    with contextlib.ExitStack() as stack:
+    def wrap_on_import(private: Private, handler: Function) -> None:
+        patch.enter_context(after_import(private.module, lambda _: patch.wrap(*private.locate(), handler)))
 
-        def patch_inductor(module: ModuleType) -> None:
-            # Below torch.compile, which then still checks `mode` and `options`, however it is called.
-            stack.enter_context(patches.wrapped(module, "compile_fx", _run_graph_eagerly))
-
-        def patch_dynamo(module: ModuleType) -> None:
-            stack.enter_context(patches.wrapped(module.InstructionTranslatorBase, "_load_attr", load_attr))
-
-        stack.enter_context(after_import("torch._inductor.compile_fx", patch_inductor))
-        stack.enter_context(after_import("torch._dynamo.symbolic_convert", patch_dynamo))
-        yield
+    # Below torch.compile, which then still checks `mode` and `options`, however it is called.
+    wrap_on_import(torch_core.inductor_compile, _run_graph_eagerly)
+    wrap_on_import(torch_core.trace_attribute, load_attr)

@@ -1,9 +1,8 @@
 """Process groups and DDP on the CPU, whichever protections are switched off."""
 
-import contextlib
 import inspect
 import os
-from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 from urllib.parse import urlparse
 
@@ -11,15 +10,16 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp.errors import LaunchError
 from safeddp.launcher.session.devices import require_present
 from safeddp.model.batchnorm import convert_sync_batchnorm
-from safeddp.patching import patches, registry
+from safeddp.patching import registry
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.rehearsal import findings
+from safeddp.rehearsal.platform import VirtualPlatform
+from safeddp.system.network import LOOPBACK
 from safeddp.utils.messages import user_line
 
 _ON_GLOO = {"backend": "gloo", "pg_options": None, "device_id": None}
-_LOOPBACK = "127.0.0.1"
 _STAND_IN = (
     "torch's SyncBatchNorm needs a GPU, so safeddp's layers stand in for it, though that protection is off. A fault of "
     "torch's own layer, as with MetaTensors, does not show."
@@ -27,46 +27,43 @@ _STAND_IN = (
 
 
 def on_loopback(init_method: str | None) -> str | None:
-    """Return a script's meeting point with its host, which may be the real cluster's, replaced by this machine."""
+    """Return a script's init_method with its host, which may be the real cluster's, replaced by this machine."""
     url = urlparse(init_method or "")
-    return url._replace(netloc=f"{_LOOPBACK}:{url.port}").geturl() if url.scheme == "tcp" and url.port else init_method
+    return url._replace(netloc=f"{LOOPBACK}:{url.port}").geturl() if url.scheme == "tcp" and url.port else init_method
 
 
-def _new_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+def _new_group(platform: VirtualPlatform, original: Function, /, *args: Any, **kwargs: Any) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs).arguments
-    require_present(call.get("device_id"), "binds a process group to")
+    require_present(platform, call.get("device_id"), "binds a process group to")
     return original(**{**call, **_ON_GLOO})
 
 
-@contextlib.contextmanager
-def on_gloo(folder: str, gpus_in_job: int) -> Iterator[None]:
+def use_gloo(patch: Patcher, platform: VirtualPlatform) -> None:
     """These lie beneath the protections, so they get what those pass on, or the script's own calls with those off."""
+    folder, gpus_in_job = platform.plan.folder, platform.plan.gpus * platform.plan.nodes
     spawn_is_off = "mp_spawn" in registry.disabled()
 
-    def init_process_group(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def init_process_group(original: Function, /, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs).arguments
-        require_present(call.get("device_id"), "binds its process group to")
+        require_present(platform, call.get("device_id"), "binds its process group to")
         if call.get("store") is not None or dist.is_initialized():  # safeddp's own call, or one that torch refuses
             original(**{**call, **_ON_GLOO})
             return
         size = call.get("world_size", -1)
         size = size if size > 0 else int(os.environ.get("WORLD_SIZE", 0))
         if size > gpus_in_job and call.get("backend") != "gloo":  # the others would never come
-            raise LaunchError(
-                f"The script asks for {size} ranks, but the rehearsal has {gpus_in_job}.\n  {user_line()}\n"
-                "Make --gpus and --nodes agree with the script's own flags."
-            )
+            platform.check_larger_world(size, gpus_in_job)
         if "MASTER_ADDR" in os.environ:
-            os.environ["MASTER_ADDR"] = _LOOPBACK
+            os.environ["MASTER_ADDR"] = LOOPBACK
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         if spawn_is_off:  # no launch has counted these ranks
             findings.mark(folder, findings.BEGUN)
         original(**{**call, **_ON_GLOO, "init_method": on_loopback(call.get("init_method"))})
 
-    def ddp_init(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def ddp_init(original: Function, /, *args: Any, **kwargs: Any) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
         for device in call.arguments.get("device_ids") or ():
-            require_present(device, "builds DistributedDataParallel on")
+            require_present(platform, device, "builds DistributedDataParallel on")
         stock = [each for each in call.arguments["module"].modules() if type(each) is nn.SyncBatchNorm]
         for layer in stock:
             convert_sync_batchnorm(layer)
@@ -75,9 +72,6 @@ def on_gloo(folder: str, gpus_in_job: int) -> Iterator[None]:
         call.arguments.update(device_ids=None, output_device=None)
         original(*call.args, **call.kwargs)
 
-    with (
-        patches.wrapped(dist, "init_process_group", init_process_group),
-        patches.wrapped(dist, "new_group", _new_group),
-        patches.wrapped(DistributedDataParallel, "__init__", ddp_init),
-    ):
-        yield
+    patch.wrap(dist, "init_process_group", init_process_group)
+    patch.wrap(dist, "new_group", partial(_new_group, platform))
+    patch.wrap(DistributedDataParallel, "__init__", ddp_init)

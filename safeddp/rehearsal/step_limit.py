@@ -9,17 +9,18 @@ import sys
 import time
 import traceback
 import zlib
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from safeddp import ranks
-from safeddp.patching import patches
+from safeddp.compat import torch_loaders
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.rehearsal import findings
+from safeddp.utils import timing
 from safeddp.utils.messages import is_framework, user_line
 
-PEER_SECONDS = 2  # for the other ranks to make the same loader, so that the longer pass stays the longer
 LONGEST_WALK = 10**6  # batches of indices to skip, to reach the last
 
 
@@ -44,7 +45,7 @@ def _opened(path: str) -> Iterator[dict[str, Any]]:
         json.dump(content, file)
 
 
-class _Ledger:
+class _SharedLengths:
     """What the ranks know of the loaders made at one place in the script. A file, since some ranks may make none."""
 
     def __init__(self, folder: str, steps: int, length: int) -> None:
@@ -57,7 +58,7 @@ class _Ledger:
             content["lengths"][str(ranks.context().rank)] = length
 
     def steps(self, length: int) -> int:
-        deadline = time.monotonic() + PEER_SECONDS
+        deadline = time.monotonic() + timing.PEER_LOADER_WAIT
         while length not in self._known:
             with _opened(self._path) as content:
                 if len(content["lengths"]) >= ranks.world()[1]:
@@ -76,15 +77,15 @@ class _Ledger:
 class _Cut:
     """A loader's first batches of indices and its last, which may be smaller on some ranks."""
 
-    def __init__(self, batches: Any, ledger: _Ledger) -> None:
-        self._batches, self._ledger = batches, ledger
+    def __init__(self, batches: Any, lengths: _SharedLengths) -> None:
+        self._batches, self._lengths = batches, lengths
 
     def __len__(self) -> int:
-        return self._ledger.steps(len(self._batches))
+        return self._lengths.steps(len(self._batches))
 
     def __iter__(self) -> Iterator[Any]:
         if len(self) < len(self._batches):
-            findings.mark(self._ledger.folder, findings.CUT)
+            findings.mark(self._lengths.folder, findings.CUT)
         if len(self._batches) > LONGEST_WALK:
             yield from itertools.islice(self._batches, len(self))
             return
@@ -93,9 +94,8 @@ class _Cut:
         yield from batches[max(len(self), 1) - 1 :][-1:]
 
 
-@contextlib.contextmanager
-def passes_cut(folder: str, steps: int) -> Iterator[None]:
-    whole: Any = vars(DataLoader)["_index_sampler"].fget
+def cut_passes(patch: Patcher, folder: str, steps: int) -> None:
+    whole = torch_loaders.index_sampler.of(DataLoader).fget
 
     def length_of(loader: Any) -> int | None:
         with contextlib.suppress(TypeError, NotImplementedError):
@@ -105,18 +105,15 @@ def passes_cut(folder: str, steps: int) -> Iterator[None]:
         findings.record(folder, "note", user_line(), text)
         return None
 
-    def init(original: Callable[..., None], loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    def init(original: Function, loader: Any, /, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
         if (length := length_of(loader)) is not None:
-            loader._safeddp_ledger = _Ledger(folder, steps, length)
+            loader._safeddp_lengths = _SharedLengths(folder, steps, length)
 
     def index_sampler(loader: Any) -> Any:
-        ledger = getattr(loader, "_safeddp_ledger", None)
+        lengths = getattr(loader, "_safeddp_lengths", None)
         # Asked again, since some loaders put an endless sampler in place once they are made.
-        return whole(loader) if ledger is None or length_of(loader) is None else _Cut(whole(loader), ledger)
+        return whole(loader) if lengths is None or length_of(loader) is None else _Cut(whole(loader), lengths)
 
-    with (
-        patches.wrapped(DataLoader, "__init__", init),
-        patches.replaced(DataLoader, "_index_sampler", property(index_sampler)),
-    ):
-        yield
+    patch.wrap(DataLoader, "__init__", init)
+    patch.replace(*torch_loaders.index_sampler.locate(), property(index_sampler))

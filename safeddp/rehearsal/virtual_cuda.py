@@ -6,15 +6,15 @@ torch and MONAI keep seeing the truth, since pinned memory and the optimizers br
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
-from safeddp.launcher import hooks
+from safeddp.launcher.platform import Platform
 from safeddp.launcher.session.devices import gpu_named, own_gpu, require_present
-from safeddp.patching import patches
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import is_framework
 
 NAME, MEMORY = "Virtual GPU", 80 * 2**30
@@ -23,19 +23,9 @@ _NO_EFFECT = ["init", "synchronize", "empty_cache", "ipc_collect", "set_stream",
 _NO_EFFECT += ["reset_peak_memory_stats", "reset_max_memory_allocated", "set_per_process_memory_fraction"]
 _AMOUNTS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "utilization")
 
-_selected: int | None = None
-
 
 def _nothing(*args: Any, **kwargs: Any) -> None:
     pass
-
-
-def _about_a_gpu(answer: Any) -> Callable[..., Any]:
-    def ask(device: Any = None) -> Any:
-        require_present(device, "asks about")
-        return answer
-
-    return ask
 
 
 class Stream(contextlib.nullcontext[None]):
@@ -66,94 +56,88 @@ class Event:
         return (end._when - self._when) * 1000
 
 
-def _select(device: Any) -> contextlib.AbstractContextManager[None]:
-    require_present(device, "selects")
-    return contextlib.nullcontext()
-
-
-def _set_device(original: Callable[..., None], /, device: Any) -> None:
-    """The protection `own_gpu` lies above this. Without it, a rank may select any GPU of its node."""
-    global _selected
-    require_present(device, "selects")
-    if gpu_named(device) is not None:
-        _selected = gpu_named(device)
-
-
-def _current_device() -> int:
-    return own_gpu() if _selected is None else _selected
-
-
-def _common() -> dict[str, Any]:
-    return {
-        **dict.fromkeys(_NO_EFFECT, _nothing),
-        **dict.fromkeys(_AMOUNTS, _about_a_gpu(0)),
-        "is_available": lambda: True,
-        "device_count": lambda: hooks.virtual_gpus,
-        "current_stream": Stream,
-    }
-
-
-def _cuda() -> dict[str, Any]:
-    properties = SimpleNamespace(name=NAME, total_memory=MEMORY, major=8, minor=0, multi_processor_count=108)
-    return {
-        **_common(),
-        **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _DTYPES},
-        **dict.fromkeys(("Stream", "stream", "default_stream"), Stream),
-        "Event": Event,
-        "nvtx": SimpleNamespace(range_push=_nothing, range_pop=_nothing, mark=_nothing, range=Stream),
-        "current_device": _current_device,
-        "device": _select,
-        "get_device_name": _about_a_gpu(NAME),
-        "get_device_properties": _about_a_gpu(properties),
-        "get_device_capability": _about_a_gpu((properties.major, properties.minor)),
-        "mem_get_info": _about_a_gpu((MEMORY, MEMORY)),
-        "memory_summary": lambda *args, **kwargs: NAME,
-        "get_rng_state": _about_a_gpu(torch.zeros(16, dtype=torch.uint8)),
-        "is_bf16_supported": lambda *args, **kwargs: True,
-    }
-
-
-def _accelerator() -> dict[str, Any]:
-    return {
-        **_common(),
-        "current_accelerator": lambda check_available=False: torch.device("cuda"),
-        "current_device_index": _current_device,
-        "device_index": _select,
-    }
-
-
-@contextlib.contextmanager
-def _showing(module: ModuleType, virtual: Mapping[str, Any]) -> Iterator[None]:
+def _show_to_scripts(patch: Patcher, module: ModuleType, virtual: Mapping[str, object]) -> None:
     real: Any = type(module)
 
-    def find(self: ModuleType, name: str) -> Any:
-        return (
-            virtual[name]
-            if name in virtual and not is_framework(sys._getframe(1))
-            else real.__getattribute__(self, name)
-        )
+    def find(self: ModuleType, name: str) -> object:
+        is_virtual = name in virtual and not is_framework(sys._getframe(1))
+        return virtual[name] if is_virtual else real.__getattribute__(self, name)
 
     module.__class__ = type(real.__name__, (real,), {"__getattribute__": find})
-    try:
-        yield
-    finally:
-        module.__class__ = real
+    patch.callback(setattr, module, "__class__", real)
 
 
-def virtual_attributes() -> dict[ModuleType, dict[str, Any]]:
-    return {
-        torch.cuda: _cuda(),
-        torch.accelerator: _accelerator(),
-        torch.distributed: {"is_nccl_available": lambda: True},
-    }
+class VirtualCuda:
+    def __init__(self, platform: Platform) -> None:
+        self._platform = platform
+        self._selected: int | None = None
 
-
-@contextlib.contextmanager
-def virtual_for_scripts(virtual: Mapping[ModuleType, Mapping[str, Any]]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
+    def install(self, patch: Patcher) -> dict[ModuleType, dict[str, object]]:
+        """Return the attributes that now differ for the script."""
+        virtual: dict[ModuleType, dict[str, object]] = {
+            torch.cuda: self._cuda(),
+            torch.accelerator: self._accelerator(),
+            torch.distributed: {"is_nccl_available": lambda: True},
+        }
         # For every caller, since MONAI and Ignite also select a GPU on the script's behalf.
-        stack.enter_context(patches.wrapped(torch.cuda, "set_device", _set_device))
-        stack.enter_context(patches.wrapped(torch.accelerator, "set_device_index", _set_device))
+        patch.wrap(torch.cuda, "set_device", self._set_device)
+        patch.wrap(torch.accelerator, "set_device_index", self._set_device)
         for module, attributes in virtual.items():
-            stack.enter_context(_showing(module, attributes))
-        yield
+            _show_to_scripts(patch, module, attributes)
+        return virtual
+
+    def _about_a_gpu(self, answer: object) -> Callable[..., object]:
+        def ask(device: object = None) -> object:
+            require_present(self._platform, device, "asks about")
+            return answer
+
+        return ask
+
+    def _select(self, device: object) -> contextlib.AbstractContextManager[None]:
+        require_present(self._platform, device, "selects")
+        return contextlib.nullcontext()
+
+    def _set_device(self, original: Function, /, device: object) -> None:
+        """The protection `own_gpu` lies above this. Without it, a rank may select any GPU of its node."""
+        require_present(self._platform, device, "selects")
+        if gpu_named(device) is not None:
+            self._selected = gpu_named(device)
+
+    def _current_device(self) -> int:
+        return own_gpu(self._platform) if self._selected is None else self._selected
+
+    def _common(self) -> dict[str, object]:
+        return {
+            **dict.fromkeys(_NO_EFFECT, _nothing),
+            **dict.fromkeys(_AMOUNTS, self._about_a_gpu(0)),
+            "is_available": lambda: True,
+            "device_count": self._platform.gpu_count,
+            "current_stream": Stream,
+        }
+
+    def _cuda(self) -> dict[str, object]:
+        properties = SimpleNamespace(name=NAME, total_memory=MEMORY, major=8, minor=0, multi_processor_count=108)
+        return {
+            **self._common(),
+            **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _DTYPES},
+            **dict.fromkeys(("Stream", "stream", "default_stream"), Stream),
+            "Event": Event,
+            "nvtx": SimpleNamespace(range_push=_nothing, range_pop=_nothing, mark=_nothing, range=Stream),
+            "current_device": self._current_device,
+            "device": self._select,
+            "get_device_name": self._about_a_gpu(NAME),
+            "get_device_properties": self._about_a_gpu(properties),
+            "get_device_capability": self._about_a_gpu((properties.major, properties.minor)),
+            "mem_get_info": self._about_a_gpu((MEMORY, MEMORY)),
+            "memory_summary": lambda *args, **kwargs: NAME,
+            "get_rng_state": self._about_a_gpu(torch.zeros(16, dtype=torch.uint8)),
+            "is_bf16_supported": lambda *args, **kwargs: True,
+        }
+
+    def _accelerator(self) -> dict[str, object]:
+        return {
+            **self._common(),
+            "current_accelerator": lambda check_available=False: torch.device("cuda"),
+            "current_device_index": self._current_device,
+            "device_index": self._select,
+        }

@@ -1,28 +1,40 @@
-"""Files in anonymous memory that a user's other processes on the node can open. They vanish with their last user."""
+"""Shared memory through memfds: anonymous files that need no /dev/shm, and vanish with their last user."""
 
 import contextlib
 import ctypes
 import errno
+import mmap
 import os
 import platform
 import secrets
 import sys
+import weakref
 from typing import NamedTuple
+
+import numpy as np
 
 _MFD_CLOEXEC = 1
 # For a libc from before glibc 2.27, as on CentOS 7, whose kernel has the call.
 _SYSCALL_NUMBERS = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "ppc64le": 360, "s390x": 350}
 _libc = ctypes.CDLL(None, use_errno=True)
+_libc.mmap.restype = ctypes.c_void_p
+_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
+_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Address(NamedTuple):
+    """Where the node's other processes can open a memfd, for as long as its owner keeps it open."""
+
     pid: int
     fd: int
     name: str
 
 
 def memfd_create(name: str) -> int:
-    """Not `os.memfd_create`, which conda-forge's Pythons lack, since they are built against an old glibc."""
+    """Not `os.memfd_create`, which Pythons that are built against an old glibc lack, as conda-forge's are.
+
+    https://github.com/python/cpython/issues/153400
+    """
     if hasattr(_libc, "memfd_create"):
         fd = _libc.memfd_create(name.encode(), _MFD_CLOEXEC)
     elif sys.platform == "linux" and platform.machine() in _SYSCALL_NUMBERS:
@@ -35,27 +47,71 @@ def memfd_create(name: str) -> int:
     return int(fd)
 
 
-def why_unavailable() -> str | None:
-    """Try to make and fill such a file. Return why that fails here, to follow "because", or None."""
-    try:
-        with open(memfd_create("safeddp-probe"), "r+b") as file:
-            os.posix_fallocate(file.fileno(), 0, 1)
-            os.preadv(file.fileno(), [bytearray(1)], 0)
-    except (OSError, AttributeError) as error:
-        return f"this system gives no anonymous shared memory (memfd_create): {error}"
-    return None
+class _Mapping:
+    """Not Python's mmap, which keeps a descriptor open: https://github.com/python/cpython/issues/78502"""
+
+    def __init__(self, fd: int, size: int, flags: int, offset: int) -> None:
+        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
+        if address == ctypes.c_void_p(-1).value:
+            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
+        weakref.finalize(self, _libc.munmap, address, size).atexit = False  # tensors may outlive the exit handlers
 
 
-def create(purpose: str) -> Address:
-    """The address holds for as long as this process keeps its descriptor open."""
-    name = f"safeddp-{purpose}-{secrets.token_hex(8)}"
-    return Address(os.getpid(), memfd_create(name), name)
+class MemFile:
+    """One memfd. Its descriptor is closed by `close()`, or when this object goes."""
+
+    def __init__(self, fd: int, name: str = "") -> None:
+        self.fd, self.name, self.size = fd, name, 0  # the size counts only what this process has appended
+        self.close = weakref.finalize(self, os.close, fd)
+        self.close.atexit = False
+
+    @classmethod
+    def create(cls, purpose: str) -> "MemFile":
+        name = f"safeddp-{purpose}-{secrets.token_hex(8)}"
+        return cls(memfd_create(name), name)
+
+    @property
+    def address(self) -> Address:
+        return Address(os.getpid(), self.fd, self.name)
+
+    def append(self, data: bytes | memoryview, alignment: int = 1) -> int:
+        """Write `data` at the next multiple of `alignment`, and return that offset."""
+        view = memoryview(data).cast("B")
+        start, done = self.size + -self.size % alignment, 0
+        while done < len(view):
+            done += os.pwrite(self.fd, view[done:], start + done)
+        self.size = start + done
+        return start
+
+    def read(self, start: int, size: int) -> np.ndarray:
+        copy, done = np.empty(size, np.uint8), 0
+        while done < size:
+            done += os.preadv(self.fd, [copy[done:].data], start + done)
+        return copy
+
+    def map(self, size: int, *, private: bool = False, populate: bool = True, offset: int = 0) -> np.ndarray:
+        """Return bytes as an array, which stays mapped while it or a view lives. `private` is copy-on-write."""
+        flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
+        return np.asarray(_Mapping(self.fd, size, flags, offset))
 
 
-def reopen(pid: int, fd: int, name: str, flags: int = os.O_RDONLY) -> int | None:
-    """Return a new descriptor, or None if the owner has gone or is on another node."""
+def reopen(address: Address, flags: int = os.O_RDONLY) -> MemFile | None:
+    """Open another process's memfd. Return None if its owner has gone, or cannot be seen through /proc."""
+    pid, fd, name = address
     path = f"/proc/{pid}/fd/{fd}"
     with contextlib.suppress(OSError):
         if name in os.readlink(path):
-            return os.open(path, flags)
+            return MemFile(os.open(path, flags), name)
+    return None
+
+
+def why_unavailable() -> str | None:
+    """Try to make and fill a memfd. Return why that fails here, to follow "because", or None."""
+    try:
+        with contextlib.closing(MemFile.create("probe")) as file:
+            os.posix_fallocate(file.fd, 0, 1)
+            file.read(0, 1)
+    except (OSError, AttributeError) as error:
+        return f"this system gives no anonymous shared memory (memfd_create): {error}"
     return None

@@ -7,12 +7,15 @@ import os
 import selectors
 import socket
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import psutil
+
+if TYPE_CHECKING:
+    from torch.distributed import TCPStore
 
 LOOPBACK = "127.0.0.1"
 Address = tuple[str, int]
@@ -34,12 +37,33 @@ def _stop_listening() -> None:
 os.register_at_fork(after_in_child=_stop_listening)
 
 
-def node_identity() -> str:
-    """Return a name that two processes share exactly when they reach each other over loopback."""
-    try:
-        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.stat('/proc/self/ns/net').st_ino}"
-    except OSError:
-        return socket.gethostname()
+class Host(NamedTuple):
+    """Where a process runs. Two are on one node exactly when they reach each other over loopback."""
+
+    identity: str  # of the kernel and its network namespace, since containers can share or repeat a host name
+    name: str
+
+    @classmethod
+    def here(cls) -> "Host":
+        try:
+            boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
+            return cls(f"{boot} {os.stat('/proc/self/ns/net').st_ino}", socket.gethostname())
+        except OSError:
+            return cls(socket.gethostname(), socket.gethostname())
+
+
+class Topology:
+    """Which ranks share a node. A node is known by its lowest rank."""
+
+    def __init__(self, hosts: Sequence[Host]) -> None:
+        lowest: dict[str, int] = {}
+        self.names = [host.name for host in hosts]
+        self.node_of = [lowest.setdefault(host.identity, rank) for rank, host in enumerate(hosts)]
+        self.nodes = len(lowest)
+
+    def peers(self, rank: int) -> list[int]:
+        """Return the ranks on that rank's node, itself included."""
+        return [each for each, node in enumerate(self.node_of) if node == self.node_of[rank]]
 
 
 def is_loopback(host: str) -> bool:
@@ -63,8 +87,11 @@ def listen(host: str | None, port: int = 0) -> socket.socket:
     return listener
 
 
-def serve_store(host: str | None, port: int, timeout: timedelta) -> Any:
-    """Start torch's store on a socket of ours, since its own would listen on every interface."""
+def serve_store(host: str | None, port: int, timeout: timedelta) -> "TCPStore":
+    """Start torch's store on a socket of ours, since its own would listen on every interface.
+
+    https://github.com/pytorch/pytorch/issues/173909
+    """
     import torch.distributed as dist  # the command line uses the rest before a script may import torch
 
     listener = listen(host, port)
@@ -87,7 +114,7 @@ def numeric(host: str) -> str:
 
 
 def probe(addresses: Iterable[Address], seconds: float = 1) -> dict[Address, Answer]:
-    """Find out who is there. The kernel answers for a process, however busy that is."""
+    """Try to connect to each address. The kernel accepts for a listening process, however busy that is."""
     answers: dict[Address, Answer] = {}
     with contextlib.ExitStack() as stack:
         selector = stack.enter_context(selectors.DefaultSelector())
@@ -95,19 +122,19 @@ def probe(addresses: Iterable[Address], seconds: float = 1) -> dict[Address, Ans
             answers[address] = "silent"
             with contextlib.suppress(OSError):
                 family, target = _resolve(*address)
-                probe = stack.enter_context(socket.socket(family))
-                probe.setblocking(False)
-                code = probe.connect_ex(target)
+                connection = stack.enter_context(socket.socket(family))
+                connection.setblocking(False)
+                code = connection.connect_ex(target)
                 if code in (0, errno.EINPROGRESS):
-                    selector.register(probe, selectors.EVENT_WRITE, (probe, address))
+                    selector.register(connection, selectors.EVENT_WRITE, (connection, address))
                 elif code == errno.ECONNREFUSED:
                     answers[address] = "refused"
         deadline = time.monotonic() + seconds
         while selector.get_map() and (events := selector.select(deadline - time.monotonic())):
             for key, _ in events:
-                probe, address = key.data
-                selector.unregister(probe)
-                code = probe.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
+                connection, address = key.data
+                selector.unregister(connection)
+                code = connection.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR)
                 answers[address] = "open" if code == 0 else "refused" if code == errno.ECONNREFUSED else "silent"
     return answers
 
@@ -116,9 +143,9 @@ def address_towards(host: str) -> str | None:
     """Return this node's address on the route to `host`. Nothing is sent."""
     try:
         family, target = _resolve(host, 9)
-        with socket.socket(family, socket.SOCK_DGRAM) as probe:
-            probe.connect(target)
-            return str(probe.getsockname()[0])
+        with socket.socket(family, socket.SOCK_DGRAM) as connection:
+            connection.connect(target)
+            return str(connection.getsockname()[0])
     except OSError:
         return None
 
@@ -126,7 +153,8 @@ def address_towards(host: str) -> str | None:
 def interface_for_gloo(peers: Iterable[str]) -> str | None:
     """Return the interface that leads to other nodes, if gloo would not find one by itself.
 
-    Gloo gives out the address of this host's name, which Debian and Ubuntu set to a loopback address.
+    Gloo gives out the address of this host's name, which Debian and Ubuntu set to a loopback address:
+    https://github.com/pytorch/pytorch/issues/15592
     """
     by_name = address_towards(socket.gethostname())
     if by_name is not None and not is_loopback(by_name):

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from types import FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from safeddp.errors import SafeDDPWarning
 
@@ -20,8 +20,6 @@ _GENERATED = ("<string>", "<eval_with_key>")  # as by eval, python -c and torch.
 _STDLIB = sysconfig.get_path("stdlib") + os.sep
 _SAFEDDP = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _INSTALLED = re.compile(r".*/(?:site|dist)-packages/([^/.]+)")
-
-listeners: list[Callable[[str, str], object]] = []  # each gets every warning's line and text, whatever the filters
 
 
 class Line(NamedTuple):
@@ -115,19 +113,17 @@ def user_line() -> str:
     return describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if found else ""
 
 
+def emit_warning(message: str, line: Line, is_users: bool, namespace: dict[str, Any]) -> None:
+    """Every warning of safeddp's goes through here. `namespace` holds the globals of that line's module."""
+    module, registry = namespace.get("__name__", "<unknown>"), namespace.setdefault("__warningregistry__", {})
+    warnings.warn_explicit(message, SafeDDPWarning, line.filename, line.number, module, registry)
+
+
 def warner() -> Callable[[str], None]:
     """Return a function that warns at the user's current line, whenever and from whichever thread it is called."""
     frame, found = _calling_frame()
-    registry = frame.f_globals.setdefault("__warningregistry__", {})
-    place = frame.f_code.co_filename, frame.f_lineno, frame.f_globals.get("__name__", "<unknown>"), registry
-    function = frame.f_code.co_name
-
-    def give(message: str) -> None:
-        for listener in listeners:
-            listener(describe_line(*place[:2], function) if found else "", message)
-        warnings.warn_explicit(message, SafeDDPWarning, *place)
-
-    return give
+    line, namespace = Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name), frame.f_globals
+    return lambda message: emit_warning(message, line, found, namespace)
 
 
 def warn(message: str) -> None:

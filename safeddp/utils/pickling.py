@@ -37,7 +37,8 @@ class Pickler(cloudpickle.Pickler):
     """Pickles by name what the receiver can import, a script's own definitions too, and the rest by value."""
 
     def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, CodeType):  # cloudpickle drops the file's name, which tracebacks and reports need
+        if isinstance(obj, CodeType):
+            # Tracebacks need the file name, which is dropped: https://github.com/cloudpipe/cloudpickle/pull/560
             return marshal.loads, (marshal.dumps(obj),)
         if isinstance(obj, (type, FunctionType)) and obj.__module__ == "__main__" and main_origin():
             found: Any = sys.modules["__main__"]

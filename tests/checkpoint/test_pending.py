@@ -11,7 +11,9 @@ import torch.distributed as dist
 from torch import nn
 
 import safeddp
-from safeddp.checkpoint import pending
+from safeddp import ranks
+from safeddp.launcher.options import Timeouts
+from safeddp.utils import timing
 from tests.helpers import caught_warnings, failure, run_python, wait_until, write_script
 
 pytestmark = pytest.mark.internals
@@ -118,9 +120,10 @@ def rank_0_stands_still(path, has_session):
         return wait_until(path.with_suffix(".read").exists)
     with contextlib.ExitStack() as stack:
         if has_session:
-            stack.enter_context(mock.patch.object(pending._job, "timeout", lambda: 0.5))
+            stack.enter_context(mock.patch.object(ranks.session().group, "timeouts", Timeouts.of(timeout=0.5)))
         else:
-            stack.enter_context(mock.patch.multiple(pending, _job=None, UNWATCHED_SECONDS=0.5))
+            stack.enter_context(mock.patch.object(ranks, "_session", None))
+            stack.enter_context(mock.patch.object(timing, "UNWATCHED_SAVE_WAIT", 0.5))
         save(path, 2)
         with caught_warnings() as caught:
             message = failure(by_load_weights, path)

@@ -56,8 +56,8 @@ def test_a_failed_self_test_and_a_bad_variable_are_reported():
 
 def test_what_is_switched_on_but_does_not_work_is_found_by_using_it(tmp_path):
     source = """
-    import contextlib, safeddp.data.sharing, safeddp.system.memfd
-    safeddp.data.sharing.batches_in_parcels = contextlib.nullcontext
+    import safeddp.data.transport.hooks, safeddp.system.memfd
+    safeddp.data.transport.hooks.send_through_memfds = lambda patch: None
     safeddp.system.memfd.reopen = lambda *args: None
     """
     write_script(tmp_path, source, "sitecustomize.py")

@@ -12,7 +12,7 @@ import torch.distributed as dist
 import safeddp
 from safeddp.launcher.cluster import rendezvous
 from safeddp.launcher.cluster.environments import Endpoint
-from safeddp.launcher.placement import Timeouts
+from safeddp.launcher.options import Timeouts
 from safeddp.monitor.remote.heartbeat import Heartbeats, Peer
 from safeddp.system import network
 from tests.helpers import failure

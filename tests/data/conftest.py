@@ -3,12 +3,12 @@ import numpy as np
 import pytest
 
 import safeddp
-from safeddp.patching import patches
+from safeddp.patching import protections
 
 
 @pytest.fixture
 def protected():
-    with patches.restoring():
+    with protections.restoring():
         safeddp.setup_sharing()
         yield
 

@@ -7,7 +7,8 @@ from hypothesis import strategies as st
 from hypothesis.extra import numpy as arrays
 from torch.utils.data import default_collate
 
-from safeddp.data.transport.collation import small_arrays_in_one_step
+from safeddp.data.transport.collation import collate_small_arrays
+from safeddp.patching.patcher import Patcher
 
 pytestmark = pytest.mark.internals
 DTYPES = st.sampled_from(["?", "u1", "u2", "i2", "i8", "f2", "f4", "f8", "g", "c8", ">f4", "S3"])
@@ -27,5 +28,6 @@ def test_the_result_or_the_error_is_torchs(data, dtype, shape):
     alike = data.draw(st.lists(arrays.arrays(dtype, shape), min_size=1, max_size=3))
     batches = [alike, [each.T for each in alike], [*alike, data.draw(arrays.arrays(DTYPES, SHAPES))], [np.eye(2)[::-1]]]
     expected = list(map(outcome, batches))
-    with small_arrays_in_one_step():
+    with Patcher() as patch:
+        collate_small_arrays(patch)
         assert list(map(outcome, batches)) == expected

@@ -4,14 +4,14 @@ from pathlib import Path
 import pytest
 
 import safeddp
-from safeddp.patching import patches
+from safeddp.patching import protections
 
 
 def test_the_soft_limit_is_raised_and_the_limits_are_reported():
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (512, hard))
     try:
-        with patches.restoring():
+        with protections.restoring():
             report = safeddp.setup_sharing()
             assert resource.getrlimit(resource.RLIMIT_NOFILE) == (hard, hard)
         assert resource.getrlimit(resource.RLIMIT_NOFILE) == (512, hard)

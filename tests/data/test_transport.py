@@ -22,7 +22,8 @@ import safeddp
 from safeddp.data.transport import slabs
 from safeddp.data.transport.batches import Receiver, Sender
 from safeddp.data.transport.serialize import pack
-from safeddp.patching import patches
+from safeddp.patching import protections
+from safeddp.patching.patcher import Patcher
 from tests.data.datasets import Cached, Curriculum, Faulty, Filled, Stream, usage
 from tests.helpers import failure, wait_until
 
@@ -62,7 +63,7 @@ def described(value):
 def assert_as_stock(make_loader):
     torch.manual_seed(0)
     stock = [described(batch) for batch in make_loader()]
-    with patches.restoring():
+    with protections.restoring():
         safeddp.setup_sharing()
         torch.manual_seed(0)
         batches = list(make_loader())
@@ -172,7 +173,7 @@ def test_monais_batches_equal_stock_with_all_metadata(scans, kind, options, size
     dataset = pipeline(scans, size)
     batches = assert_as_stock(lambda: kind(dataset, **{"batch_size": 2, "num_workers": 2, **options}))
     if kind is MonaiLoader and not options:
-        with patches.restoring():
+        with protections.restoring():
             safeddp.setup_sharing()
             assert dataset.transform.inverse(decollate_batch(batches[0])[0])["image"].shape == (1, 40, 40, 40)
 
@@ -207,7 +208,7 @@ def test_every_start_method_with_few_descriptors(method, monkeypatch):
     options = {"num_workers": 1, "multiprocessing_context": method, "persistent_workers": True}
     resource.setrlimit(resource.RLIMIT_NOFILE, (1024, limits[1]))
     try:
-        with patches.restoring():
+        with protections.restoring():
             safeddp.setup_sharing()
             loader = DataLoader(dataset, 10, worker_init_fn=dataset.open, **options)
             next(iter(loader))  # an early break
@@ -239,7 +240,7 @@ def levels_seen():
 def test_updates_of_a_datasets_tensors_reach_spawned_persistent_workers_as_in_stock():
     stock = levels_seen()
     assert stock[-2:] == [[2, 2, 2, 2], [12, 2, 2, 2]]
-    with patches.restoring():
+    with protections.restoring():
         safeddp.setup_sharing()
         assert levels_seen() == stock
 
@@ -353,7 +354,8 @@ def test_a_worker_killed_under_a_thread_is_explained_too(protected):
             list(DataLoader(Faulty("killed"), num_workers=1, timeout=30))
         errors.append(str(caught.value))
 
-    with patches.replaced(torch.utils.data._utils.signal_handling, "_error_if_any_worker_fails", lambda: None):
+    with Patcher() as patch:
+        patch.replace(torch.utils.data._utils.signal_handling, "_error_if_any_worker_fails", lambda: None)
         thread = threading.Thread(target=loop)
         thread.start()
         thread.join(40)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.testing import assert_close
 
 import safeddp
-from safeddp.patching import patches
+from safeddp.patching import protections
 from tests.helpers import failure
 
 pytestmark = pytest.mark.internals
@@ -134,7 +134,7 @@ def test_under_launch_a_metrics_own_compute_is_right(on_ranks, name, size, count
 
 
 def stock_compute():
-    patches.undo("metric_states")
+    protections.undo("metric_states")
     metric = updated("lists", safeddp.eval_loader(cases(9), batch_size=2))
     metric.compute()
     safeddp.gather([])

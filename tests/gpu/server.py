@@ -12,9 +12,10 @@ PRELOADED = ["safeddp.launcher.api", "torch._dynamo", "monai", "lightning", "ign
 
 
 def run_task(folder):
-    from safeddp.launcher import hooks
+    from safeddp.launcher import api
+    from safeddp.launcher.launcher import Launcher
     from safeddp.utils import pickling
-    from tests.gpu.probes import take_own_host_id
+    from tests.gpu.probes import SharedGpu, take_own_host_id
 
     for fd, path, flags in ((0, os.devnull, os.O_RDONLY), (1, folder / "log", os.O_WRONLY | os.O_APPEND)):
         os.dup2(os.open(path, flags), fd)
@@ -23,7 +24,7 @@ def run_task(folder):
     os.environ.update(pickle.loads((folder / "env").read_bytes()))
     if "NCCL_HOSTID" in os.environ:
         take_own_host_id()
-        hooks.before_rank = take_own_host_id
+        api.default_launcher = lambda: Launcher(SharedGpu())
     function, args = pickling.loads((folder / "call").read_bytes())
     (folder / "result").write_bytes(pickling.dumps(function(*args)))
     sys.exit()  # through Python's own exit, where a rank may hang

@@ -5,7 +5,8 @@ import pytest
 from safeddp import DesyncError, LaunchError
 from safeddp.launcher import placement
 from safeddp.launcher.session.script_calls import Numbers, reconcile, requested
-from safeddp.launcher.spawn.failures import Failure, Outcome, describe_death, verdict
+from safeddp.launcher.spawn.failures import Outcome, describe_death, verdict
+from safeddp.monitor.job_errors import Failure
 
 LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1"
 

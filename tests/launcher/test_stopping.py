@@ -11,7 +11,7 @@ import torch
 from torch.utils.data._utils import signal_handling
 
 import safeddp
-from safeddp.patching import patches
+from safeddp.patching import protections
 from tests.helpers import alive, python, wait_until, write_script
 
 pytestmark = pytest.mark.internals
@@ -79,7 +79,7 @@ def test_in_a_plain_process_the_scripts_own_handler_still_runs_and_is_put_back()
     calls = []
     before = signal.signal(signal.SIGUSR1, own := lambda *_: calls.append("own"))
     try:
-        with patches.restoring():
+        with protections.restoring():
             assert not safeddp.should_stop()
             signal.raise_signal(signal.SIGUSR1)
             assert [safeddp.should_stop(), safeddp.should_stop(), calls] == [True, True, ["own"]]
@@ -107,7 +107,7 @@ def test_stocks_loader_workers_die_of_the_signal(tmp_path_factory, monkeypatch):
 def test_workers_outlast_each_signal_and_other_children_can_still_be_terminated(method):
     context, process = multiprocessing.get_context(method), psutil.Process()
     before = set(process.children(recursive=True))
-    with patches.restoring():
+    with protections.restoring():
         safeddp.should_stop()
         batches = iter(torch.utils.data.DataLoader(range(20), num_workers=1, multiprocessing_context=context))
         for _ in range(2):  # while it starts, and while it works

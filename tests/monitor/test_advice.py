@@ -11,7 +11,7 @@ from torch.testing import assert_close
 
 import safeddp
 from safeddp.monitor import reports
-from safeddp.monitor.local.journal import Call
+from safeddp.monitor.reports import Call
 
 pytestmark = pytest.mark.internals
 BACKWARD = Call("all_reduce", "float32", "a", "backward")

@@ -14,9 +14,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import safeddp
 from safeddp import ranks
+from safeddp.monitor.detection import deadlocked
 from safeddp.monitor.local import journal
-from safeddp.monitor.reports import deadlocked
-from safeddp.patching import patches
+from safeddp.patching import protections
 from tests.helpers import caught_warnings
 
 pytestmark = pytest.mark.internals
@@ -143,9 +143,9 @@ def compiled(rank):
 
 def run(habit):
     habit(dist.get_rank())
-    assert "desync_monitor" in patches.applied()
+    assert "desync_monitor" in protections.applied()
     safeddp.gather([])  # before torch 2.14, DDP's latest collectives are counted only at the next call
-    return safeddp.gather([ranks.on_exchange.__self__.stream.count])
+    return safeddp.gather([ranks.session().monitor.default_hook.history.count])
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeddp.patching import registry
+from safeddp.patching.patcher import Patcher
 from safeddp.rehearsal import findings, step_limit
+from safeddp.utils import timing
 from tests.helpers import ROOT, command, run_python, save_as_if_from_gpu, write_script
 
 SCRIPT = Path(__file__).with_name("gpu_script.py")
@@ -197,7 +199,8 @@ def test_a_cut_pass_ends_with_the_real_last_batch_and_a_stream_stays_whole(tmp_p
         def __iter__(self):
             return iter(range(5))
 
-    with step_limit.passes_cut(str(tmp_path), 2):
+    with Patcher() as patch:
+        step_limit.cut_passes(patch, str(tmp_path), 2)
         assert len(list(torch.utils.data.DataLoader(range(1)))) == 1
         assert not findings.is_marked(tmp_path, findings.CUT)
         loader = torch.utils.data.DataLoader(range(9), 2)
@@ -212,9 +215,10 @@ def test_a_cut_pass_ends_with_the_real_last_batch_and_a_stream_stays_whole(tmp_p
 
 
 def test_loaders_that_ranks_make_at_different_lines_stay_uneven(tmp_path, monkeypatch):
-    monkeypatch.setattr(step_limit, "PEER_SECONDS", 0)
+    monkeypatch.setattr(timing, "PEER_LOADER_WAIT", 0)
     monkeypatch.setattr(step_limit.ranks, "world", lambda: (0, 2))
-    with step_limit.passes_cut(str(tmp_path), 3):
+    with Patcher() as patch:
+        step_limit.cut_passes(patch, str(tmp_path), 3)
         first = torch.utils.data.DataLoader(range(20))
         second = torch.utils.data.DataLoader(range(18))
         assert (len(first), len(second)) == (3, 2)

@@ -11,7 +11,7 @@ WRAPPERS = ("module", "_orig_mod")
 Shape = tuple[int, ...] | None  # None fits any, as for a lazy parameter or a module's extra state
 
 
-class Reading(NamedTuple):
+class KeyMatch(NamedTuple):
     """One way to read a dict of tensors: drop a prefix from its names, or else add one."""
 
     dropped: str
@@ -68,8 +68,8 @@ class ModelNames:
             elif part not in WRAPPERS and len(self._by_bare.get(ending, ())) == 1:
                 yield name[: max(start - 1, 0)], self._by_bare[ending][0], False
 
-    def readings(self, found: Mapping[str, Shape]) -> list[Reading]:
-        """Return every reading that matches at least one name."""
+    def matches(self, found: Mapping[str, Shape]) -> list[KeyMatch]:
+        """Return every match that covers at least one name."""
         ways: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         for name in found:
             for dropped, target, exact in reversed(list(self._without_prefix(name))):
@@ -86,7 +86,7 @@ class ModelNames:
             return sum(fits(found[sources[name]], self._wanted[name]) for name in sources if matters(name))
 
         return [
-            Reading(dropped, added, sources, fitting(sources))
+            KeyMatch(dropped, added, sources, fitting(sources))
             for (dropped, added), sources in ways.items()
             if not added or 2 * len(sources) > len(found)
         ]

@@ -21,17 +21,17 @@ _NARROW_DOWN = "Read the file with load_checkpoint, and give load_weights only t
 
 
 class Candidate(NamedTuple):
-    """One reading of one dict in the checkpoint."""
+    """One dict in the checkpoint, with one way to match its keys."""
 
     key: str
     entry: Mapping[Any, Any]
     values: dict[str, Any]  # the dict's tensors and extra state, after renaming
     originals: dict[str, str]  # the names that they had before
     layout: swinunetr.Layout | None
-    reading: keys.Reading
+    match: keys.KeyMatch
 
     def weights(self) -> dict[str, Any]:
-        return {target: self.values[name] for target, name in self.reading.sources.items()}
+        return {target: self.values[name] for target, name in self.match.sources.items()}
 
 
 def some_keys(names: Collection[object]) -> str:
@@ -45,9 +45,10 @@ def _dotted(*parts: str) -> str:
 def entries(content: Mapping[Any, Any]) -> list[tuple[str, Mapping[Any, Any]]]:
     """Return each dict that holds tensors or extra state, with its dotted path."""
     found, parts = [], 0
-
-    def search(entry: Mapping[Any, Any], path: str, above: tuple[int, ...]) -> None:
-        nonlocal parts
+    waiting: list[tuple[Any, str, tuple[int, ...]]] = [(content, "", (id(content),))]  # with the ids of those above
+    while waiting:
+        entry, path, above = waiting.pop()
+        entry = entry.state_dict() if isinstance(entry, nn.Module) else entry
         names = [name for name, value in entry.items() if isinstance(name, str) and may_be_state(name, value)]
         inner = {name: each for name, each in entry.items() if isinstance(name, str) and isinstance(each, _NESTS)}
         if long := next((name for name in (*names, *inner) if len(name) > limits.MAX_KEY_LENGTH), None):
@@ -63,12 +64,9 @@ def entries(content: Mapping[Any, Any]) -> list[tuple[str, Mapping[Any, Any]]]:
             )
         if names:
             found.append((path, entry))
-        for name, value in inner.items():
+        for name, value in reversed(inner.items()):
             if id(value) not in above and len(above) <= limits.SEARCH_DEPTH:
-                state = value.state_dict() if isinstance(value, nn.Module) else value
-                search(state, _dotted(path, name), (*above, id(value)))
-
-    search(content, "", (id(content),))
+                waiting.append((value, _dotted(path, name), (*above, id(value))))
     return found
 
 
@@ -99,8 +97,8 @@ def _candidates(
             twins = [original for original, name in names.items() if name and originals[name] != original]
             raise CheckpointError(f"rename= gives {twins[0]!r} the same name as {originals[names[twins[0]] or '']!r}.")
         values = {name: entry[original] for name, original in originals.items()}
-        for reading in model_names.readings({name: keys.shape_of(each) for name, each in values.items()}):
-            yield Candidate(_dotted(path, reading.dropped), entry, values, originals, layout, reading)
+        for match in model_names.matches({name: keys.shape_of(each) for name, each in values.items()}):
+            yield Candidate(_dotted(path, match.dropped), entry, values, originals, layout, match)
 
 
 def _is_usable(name: object, value: object, other_endings: tuple[str, ...]) -> bool:
@@ -118,40 +116,40 @@ def choose(
     key: str | None,
     rename: Rename,
 ) -> Candidate | None:
-    """Return the reading that fits best, or None if no name matches. Two that fit equally well are an error.
+    """Try each entry and key prefix, and return the one that matches the most tensors, or None if no name matches.
 
-    `others` are those of the model's names whose values need not be tensors.
+    Two that fit equally well are an error. `others` are those of the model's names whose values need not be tensors.
     """
-    candidates = list(itertools.islice(_candidates(content, wanted, others, rename), limits.MAX_READINGS + 1))
-    if len(candidates) > limits.MAX_READINGS:
+    candidates = list(itertools.islice(_candidates(content, wanted, others, rename), limits.MAX_MATCHES + 1))
+    if len(candidates) > limits.MAX_MATCHES:
         raise CheckpointError(
-            f"More than {limits.MAX_READINGS:,} entries and prefixes in the checkpoint match the model. {_NARROW_DOWN}"
+            f"More than {limits.MAX_MATCHES:,} entries and prefixes in the checkpoint match the model. {_NARROW_DOWN}"
         )
     if key is not None:
         stem = key.rstrip(".")
         named = [each for each in candidates if f"{each.key}.".startswith(f"{stem}.")]
         if not named and not any(f"{path}.".startswith(f"{stem}.") for path, _ in entries(content)):
-            known = sorted({each.key for each in candidates if each.reading.fitting}) or list(content)
+            known = sorted({each.key for each in candidates if each.match.fitting}) or list(content)
             raise CheckpointError(f"The checkpoint has no weights under key={key!r}. It has: {some_keys(known)}.")
         candidates = named
 
     def merit(candidate: Candidate) -> tuple[Any, ...]:
-        reading = candidate.reading
+        match = candidate.match
         return (
-            reading.fitting,
-            sum(map(keys.matters, reading.sources)),
-            not reading.added,
+            match.fitting,
+            sum(map(keys.matters, match.sources)),
+            not match.added,
             key is not None and candidate.key == stem,
         )
 
     top = max(map(merit, candidates), default=None)
     best = [each for each in candidates if merit(each) == top]
-    if not best or not best[0].reading.fitting:
+    if not best or not best[0].match.fitting:
         return best[0] if best else None
     compared: set[tuple[int, int]] = set()
     if any(not _same(best[0], other, wanted, compared) for other in best[1:]):
-        if best[0].reading.added:
-            parts = some([repr(each.reading.added) for each in best])
+        if best[0].match.added:
+            parts = some([repr(each.match.added) for each in best])
             raise CheckpointError(f"The weights fit several parts of the model: {parts}. Pass that part as the model.")
         choices = " or ".join(f"key={each.key!r}" for each in best[:8])
         raise CheckpointError(

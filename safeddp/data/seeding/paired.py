@@ -8,7 +8,7 @@ import numpy as np
 from monai.transforms import Compose, Randomizable
 from torch.utils.data import Dataset
 
-from safeddp.data.seeding.per_rank import Found, state_of
+from safeddp.data.seeding.transforms import Found, state_of
 
 
 def _seeds_its_parts_alike(transform: Any) -> bool:
@@ -18,7 +18,7 @@ def _seeds_its_parts_alike(transform: Any) -> bool:
     return not is_general and getattr(method, "__module__", "").startswith("monai.")
 
 
-def _twins(found: Sequence[Found]) -> Iterator[tuple[Found, Found]]:
+def _pairs(found: Sequence[Found]) -> Iterator[tuple[Found, Found]]:
     """Yield each transform whose own generator equals an earlier, separate transform's, and that transform."""
     by_state: dict[Hashable, dict[int, list[Found]]] = defaultdict(dict)
     generators = set()
@@ -58,20 +58,26 @@ def _by_set_determinism(one: Found, first: Found, global_seed: int | None) -> bo
     return any(_key(each.R) == _key(reference) for each in composes)
 
 
-def _is_pair(one: Found, first: Found) -> bool:
+def _are_same_transform(one: Found, first: Found) -> bool:
     return type(one.owner) is type(first.owner) and type(one.owner) is not Compose
 
 
-def positions_in_step(found: Sequence[Found], global_seed: int | None) -> list[tuple[Any, int]]:
+def paired_positions(found: Sequence[Found], global_seed: int | None) -> list[tuple[Any, int]]:
     """Return each transform and its position, which is the same for those that the script seeded alike."""
-    meant = [pair for pair in _twins(found) if _is_pair(*pair) or not _by_set_determinism(*pair, global_seed)]
+    meant = [
+        pair for pair in _pairs(found) if _are_same_transform(*pair) or not _by_set_determinism(*pair, global_seed)
+    ]
     moved = {id(one.owner): first.position for one, first in meant}
     return [(each.owner, moved.get(id(each.owner), each.position)) for each in found]
 
 
-def doubtful_twin(found: Sequence[Found], global_seed: int | None) -> str | None:
+def ambiguous_pair(found: Sequence[Found], global_seed: int | None) -> str | None:
     """Name a transform that two pipelines have, seeded alike by `set_determinism`, which may or may not be meant."""
-    for one, first in _twins(found):
-        if _is_pair(one, first) and one.position != first.position and _by_set_determinism(one, first, global_seed):
+    for one, first in _pairs(found):
+        if (
+            _are_same_transform(one, first)
+            and one.position != first.position
+            and _by_set_determinism(one, first, global_seed)
+        ):
             return type(one.owner).__name__
     return None

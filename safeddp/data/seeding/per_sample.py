@@ -10,8 +10,8 @@ import torch
 from monai.transforms import Randomizable
 from torch.utils.data import Subset, get_worker_info
 
-from safeddp.data.seeding.paired import positions_in_step
-from safeddp.data.seeding.per_rank import mix, randomizables
+from safeddp.data.seeding.paired import paired_positions
+from safeddp.data.seeding.transforms import mix, randomizables
 
 
 class Request(NamedTuple):
@@ -44,12 +44,12 @@ class SeededDataset:
         self._owners: list[tuple[Any, int, Any]] = []
 
     def __getitem__(self, request: Request) -> Any:
-        with self._borrowing():
+        with self._generators_restored():
             self._seed(request.seed, request.indices)
             return self.dataset[request.indices]
 
     def __getitems__(self, request: Request) -> Any:
-        with self._borrowing():
+        with self._generators_restored():
             inner = self.dataset
             while isinstance(inner, Subset):
                 inner = inner.dataset
@@ -74,11 +74,11 @@ class SeededDataset:
             owner.R = generator  # each time, since a dataset may replace it to keep image and label in step
 
     @contextlib.contextmanager
-    def _borrowing(self) -> Iterator[None]:
+    def _generators_restored(self) -> Iterator[None]:
         """In the training process, put all generators back afterwards."""
         if not self._owners:
             # The class's own generator comes first. It is global, and serves transforms that are made on the fly.
-            found = [(Randomizable, mix()), *positions_in_step(randomizables(self.dataset), self._global_seed)]
+            found = [(Randomizable, mix()), *paired_positions(randomizables(self.dataset), self._global_seed)]
             self._owners = [(owner, position, np.random.RandomState(0)) for owner, position in found]
         if get_worker_info() is not None:
             yield

@@ -1,4 +1,4 @@
-"""A batch's way from a worker to the loop: packed into a few slabs and one short message."""
+"""Sending a batch from a DataLoader worker to the loop, as a few slabs and one short message."""
 
 import errno
 import weakref
@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch._utils import ExceptionWrapper
 
-from safeddp.data.transport.serialize import Block, Packed, over, pack, unpack
+from safeddp.compat import torch_loaders
+from safeddp.data.transport.serialize import Block, Packed, pack, tensor_over, unpack
 from safeddp.data.transport.slabs import Pool, Slab, SlabMappings, SlabRef
 from safeddp.data.workers.failures import LoaderError
 
@@ -36,7 +36,7 @@ class BatchMessage(NamedTuple):
 
 
 class Receiver:
-    """The loop's end. Its loader's iterator holds it, so the slabs go when that does."""
+    """The training process's side. Its loader's iterator holds it, so the slabs go when that does."""
 
     def __init__(self) -> None:
         self.mappings: dict[int, SlabMappings] = defaultdict(SlabMappings)
@@ -63,7 +63,7 @@ def _open(*fields: Any) -> Any:
             raise _explain(error, "receive a batch") from error
         return unpack(message.packed, blocks)
     except Exception:  # raised here, it would end the pin-memory thread with no cause given
-        return ExceptionWrapper(where=f"while receiving a batch from DataLoader worker {message.worker}")
+        return torch_loaders.exception_wrapper(where=f"while receiving a batch from DataLoader worker {message.worker}")
 
 
 def _explain(error: BaseException, doing: str) -> LoaderError:
@@ -82,11 +82,11 @@ def _explain(error: BaseException, doing: str) -> LoaderError:
 
 
 class Sender:
-    """A worker's end."""
+    """A worker's side."""
 
     def __init__(self, receiver: int, worker: int, prefetch: int) -> None:
         self._receiver, self._worker = receiver, worker
-        self._pool = Pool(patience=2 * prefetch + 4)
+        self._pool = Pool(max_age=2 * prefetch + 4)
         self._filled: dict[int, Slab] | None = None  # by address, while a batch is being collated
 
     def _take(self, size: int) -> tuple[Slab, np.ndarray]:
@@ -101,7 +101,7 @@ class Sender:
             return torch.UntypedStorage(size, device="cpu")
         slab, memory = self._take(size)
         self._filled[memory.ctypes.data] = slab
-        return over(memory).untyped_storage()
+        return tensor_over(memory).untyped_storage()
 
     def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> BatchMessage:
         self._pool.next_batch()
@@ -112,7 +112,9 @@ class Sender:
             self._filled = None
         try:
             packed, blocks = pack(batch)
-        except Exception as error:  # left to the queue's own thread, the batch is dropped and the loop waits for ever
+        except Exception as error:
+            # The queue's own thread would drop the batch, and the loop would wait for ever:
+            # https://github.com/pytorch/pytorch/issues/142884
             raise LoaderError(
                 f"A batch cannot be pickled, so it cannot leave its worker: {type(error).__name__}: {error}. Return "
                 "tensors, arrays and plain values from the dataset and collate_fn, or use num_workers=0."

@@ -1,19 +1,18 @@
 """Collating the small arrays of MONAI's metadata in one step. torch makes a tensor of each first, and stacks those."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import torch
-from torch.utils.data._utils import collate
+
+from safeddp.compat import torch_loaders
+from safeddp.patching.patcher import Patcher
 
 SMALL = 1024  # bytes; larger arrays are collated straight into the memory that carries the batch
 
 
-@contextlib.contextmanager
-def small_arrays_in_one_step() -> Iterator[None]:
-    table = collate.default_collate_fn_map
+def collate_small_arrays(patch: Patcher) -> None:
+    table = torch_loaders.collate_functions.value
     original = table[np.ndarray]
 
     def collate_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
@@ -27,8 +26,4 @@ def small_arrays_in_one_step() -> Iterator[None]:
         return original(batch, collate_fn_map=collate_fn_map)
 
     table[np.ndarray] = collate_arrays
-    try:
-        yield
-    finally:
-        if table[np.ndarray] is collate_arrays:
-            table[np.ndarray] = original
+    patch.callback(lambda: table[np.ndarray] is collate_arrays and table.update({np.ndarray: original}))

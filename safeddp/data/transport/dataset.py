@@ -1,24 +1,27 @@
-"""A dataset's way to workers that are spawned. torch would spend a descriptor and /dev/shm on each cached tensor."""
+"""Sending the dataset to spawned DataLoader workers through one memfd.
+
+torch would spend a descriptor and /dev/shm on each of its cached tensors.
+"""
 
 import ctypes
 import mmap
 import operator
 import os
 import time
-import weakref
 from multiprocessing.reduction import DupFd
 from typing import Any
 
 import numpy as np
 
+from safeddp.compat import torch_loaders
 from safeddp.data.transport.serialize import Block, Packed, StoragePart, pack, unpack
-from safeddp.data.transport.slabs import map_bytes
-from safeddp.system import memfd
+from safeddp.data.transport.slabs import Handle
+from safeddp.system.memfd import MemFile
+from safeddp.utils import timing
 
 ALIGNMENT = 64
 # A worker that writes to a page stops seeing updates to it, so up to this many blocks get pages of their own.
 MAX_PAGE_ALIGNED = 4096
-SECONDS_PER_TENSOR = 2e-5  # between looks for updates within a pass, each of which takes under 1% of that
 
 _memcmp = ctypes.CDLL(None).memcmp
 _memcmp.argtypes = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_size_t]
@@ -29,19 +32,13 @@ class DatasetTransfer:
 
     def __init__(self, *contents: Any) -> None:
         self._contents = contents
-        self._fd = memfd.memfd_create("safeddp-dataset")
-        self.close = weakref.finalize(self, os.close, self._fd)
+        self.file = MemFile.create("dataset")
         self._written: dict[tuple[int, int], tuple[int, Block]] = {}  # the block too, so its address is not reused
-        self._size = 0
 
     def _store(self, block: Block, alignment: int) -> tuple[int, int]:
         key = block.address, block.size
         if key not in self._written:
-            self._written[key] = self._size, block
-            done = 0
-            while done < block.size:
-                done += os.pwrite(self._fd, block.view()[done:], self._size + done)
-            self._size += block.size + -block.size % alignment
+            self._written[key] = self.file.append(block.view(), alignment), block
         return self._written[key][0], block.size
 
     def __reduce__(self) -> Any:
@@ -49,20 +46,20 @@ class DatasetTransfer:
         packed, blocks = pack(self._contents, in_place=True)
         alignment = mmap.PAGESIZE if len(blocks) <= MAX_PAGE_ALIGNED else ALIGNMENT
         ranges = [self._store(block, alignment) for block in blocks]
-        os.ftruncate(self._fd, self._size + 1)  # never empty, which cannot be mapped
-        return _unpack, (packed, ranges, DupFd(self._fd), self._size + 1)
+        os.ftruncate(self.file.fd, self.file.size + 1)  # never empty, which cannot be mapped
+        return _unpack, (packed, ranges, DupFd(self.file.fd), self.file.size + 1)
 
-    def updates(self) -> "Updates | None":
+    def updates(self) -> "TensorUpdates | None":
         """Return what keeps the workers' tensors current. Arrays stay copies, as they are in torch."""
         parts = [
             (block.owner, start, block.size)
             for start, block in self._written.values()
             if block.size and isinstance(block.owner, StoragePart)
         ]
-        return Updates(map_bytes(self._fd, self._size, populate=False), parts) if parts else None
+        return TensorUpdates(self.file.map(self.file.size, populate=False), parts) if parts else None
 
 
-class Updates:
+class TensorUpdates:
     """Passes in-place changes of the dataset's tensors on to the workers. torch does so by sharing each tensor."""
 
     def __init__(self, memory: np.ndarray, parts: list[tuple[StoragePart, int, int]]) -> None:
@@ -72,7 +69,7 @@ class Updates:
         self._next_check = 0.0
 
     def _current_versions(self) -> list[int]:
-        return [part.tensor._version for part, _, _ in self._counted]
+        return [torch_loaders.version.of(part.tensor) for part, _, _ in self._counted]
 
     def _send(self, part: StoragePart, start: int, size: int) -> None:
         storage = part.tensor.untyped_storage()  # asked anew, since sharing or resizing it moves its memory
@@ -90,14 +87,14 @@ class Updates:
         now = time.monotonic()
         if now >= self._next_check:
             before, self._versions = self._versions, self._current_versions()
-            self._next_check = now + len(before) * SECONDS_PER_TENSOR
+            self._next_check = now + len(before) * timing.UPDATE_INTERVAL_PER_TENSOR
             if before != self._versions:
                 for each, old, new in zip(self._counted, before, self._versions, strict=True):
                     if old != new:
                         self._send(*each)
 
 
-class Item:
+class TransferPart:
     """Unpickles as one of the contents. They travel together, since collate_fn may be a method of the dataset."""
 
     def __init__(self, transfer: DatasetTransfer, index: int) -> None:
@@ -107,10 +104,6 @@ class Item:
         return operator.getitem, self._place
 
 
-def _unpack(packed: Packed, ranges: list[tuple[int, int]], handle: Any, size: int) -> Any:
-    fd = handle.detach()
-    try:
-        memory: np.ndarray = map_bytes(fd, size, private=True)
-    finally:
-        os.close(fd)
+def _unpack(packed: Packed, ranges: list[tuple[int, int]], handle: Handle, size: int) -> object:
+    memory = MemFile(handle.detach()).map(size, private=True)
     return unpack(packed, [memory[start : start + length] for start, length in ranges])

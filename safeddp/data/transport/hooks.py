@@ -1,18 +1,22 @@
-"""Making every DataLoader's workers send parcels in place of one shared segment per tensor."""
+"""Making every DataLoader's workers send a batch through a few reused memfds.
 
-import inspect
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+torch shares each tensor by itself, and so runs out of descriptors (https://github.com/pytorch/pytorch/issues/973) or
+of /dev/shm (https://github.com/pytorch/pytorch/issues/5040).
+"""
+
+from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
-from torch.utils.data import IterDataPipe, MapDataPipe, dataloader, get_worker_info
+from torch.utils.data import IterDataPipe, MapDataPipe, get_worker_info
 
+from safeddp.compat import torch_loaders
 from safeddp.data.transport.batches import Receiver, Sender
-from safeddp.data.transport.dataset import DatasetTransfer, Item
+from safeddp.data.transport.dataset import DatasetTransfer, TransferPart
 from safeddp.data.workers.hooks import LoaderView, WorkerInit, has_thread_workers
-from safeddp.patching import patches
+from safeddp.patching import protections
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.system import memfd
 
 
@@ -37,14 +41,16 @@ def _collate_into(sender: Sender) -> None:
     def new_shared(self: Any, size: int, *, device: Any = None) -> Any:
         if torch.device(device or "cpu").type == "cpu":
             storage = sender.new_storage(size * self.dtype.itemsize)
-            return torch.TypedStorage(wrap_storage=storage, dtype=self.dtype, _internal=True)
+            return torch.TypedStorage(
+                wrap_storage=storage, dtype=self.dtype, **{torch_loaders.no_storage_warning.name: True}
+            )
         return original(self, size, device=device)
 
-    original = torch.TypedStorage._new_shared
-    torch.TypedStorage._new_shared = new_shared  # type: ignore[method-assign]
+    original = torch_loaders.new_shared_storage.of(torch.TypedStorage)
+    torch_loaders.new_shared_storage.set(torch.TypedStorage, new_shared)
 
 
-def _start_workers(original: Any, iterator: Any, /, loader: Any) -> None:
+def _start_workers(original: Function, iterator: Any, /, loader: Any) -> None:
     context = loader.multiprocessing_context or torch.multiprocessing
     if has_thread_workers(loader):  # they pickle nothing
         original(iterator, loader)
@@ -60,35 +66,32 @@ def _start_workers(original: Any, iterator: Any, /, loader: Any) -> None:
         original(iterator, view)
         return
     transfer = DatasetTransfer(loader.dataset, view.collate_fn, view.worker_init_fn)
-    items = {name: Item(transfer, index) for index, name in enumerate(("dataset", "collate_fn", "worker_init_fn"))}
+    items = {
+        name: TransferPart(transfer, index) for index, name in enumerate(("dataset", "collate_fn", "worker_init_fn"))
+    }
     try:
         original(iterator, LoaderView(view, **items))
         iterator._safeddp_updates = transfer.updates()
     finally:
-        iterator._dataset = loader.dataset
-        transfer.close()
+        torch_loaders.dataset.set(iterator, loader.dataset)
+        transfer.file.close()
 
 
-def _next_pass(original: Any, iterator: Any, /, *args: Any, **kwargs: Any) -> None:
+def _next_pass(original: Function, iterator: Any, /, *args: Any, **kwargs: Any) -> None:
     if updates := getattr(iterator, "_safeddp_updates", None):
         updates.before_pass()
     original(iterator, *args, **kwargs)
 
 
-def _next_batch(original: Any, iterator: Any, /) -> Any:
+def _next_batch(original: Function, iterator: Any, /) -> Any:
     if updates := getattr(iterator, "_safeddp_updates", None):
         updates.before_batch()
     return original(iterator)
 
 
-@contextmanager
-def batches_in_parcels() -> Iterator[None]:
+def send_through_memfds(patch: Patcher) -> None:
     if reason := memfd.why_unavailable():
-        raise patches.Unavailable(reason)
-    inspect.getattr_static(torch.TypedStorage, "_new_shared")  # switch off now if it has moved
-    with (
-        patches.wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", _start_workers),
-        patches.wrapped(dataloader._MultiProcessingDataLoaderIter, "_reset", _next_pass),
-        patches.wrapped(dataloader._MultiProcessingDataLoaderIter, "_next_data", _next_batch),
-    ):
-        yield
+        raise protections.Unavailable(reason)
+    patch.wrap(torch_loaders.worker_iterator.value, "__init__", _start_workers)
+    patch.wrap(*torch_loaders.reset.locate(), _next_pass)
+    patch.wrap(*torch_loaders.next_data.locate(), _next_batch)

@@ -11,6 +11,7 @@ import cloudpickle
 import numpy as np
 import torch
 
+from safeddp.compat import torch_loaders
 from safeddp.model.plain import is_meta_tensor
 from safeddp.utils.pickling import is_from_cell
 
@@ -26,7 +27,7 @@ class Block(NamedTuple):
         ctypes.memmove(target.ctypes.data + offset, self.address, self.size)
 
     def view(self) -> memoryview:
-        return memoryview((ctypes.c_char * self.size).from_address(self.address))
+        return memoryview((ctypes.c_char * self.size).from_address(self.address) if self.size else b"")
 
 
 class StoragePart(NamedTuple):
@@ -45,17 +46,19 @@ class Packed(NamedTuple):
 
 def _part(index: int) -> Any:
     """Stands in the pickle for a tensor or array. `unpack` replaces it."""
-    raise pickle.UnpicklingError("only safeddp.data.packing.unpack can read this")
+    raise pickle.UnpicklingError("only safeddp.data.transport.serialize.unpack can read this")
 
 
-def _dress(plain: torch.Tensor, kind: type, requires_grad: bool, attributes: dict[str, Any] | None) -> torch.Tensor:
-    tensor: torch.Tensor = torch.Tensor._make_subclass(kind, plain, requires_grad)
+def _rebuild_tensor(
+    plain: torch.Tensor, kind: type, requires_grad: bool, attributes: dict[str, Any] | None
+) -> torch.Tensor:
+    tensor: torch.Tensor = torch_loaders.make_subclass(kind, plain, requires_grad)
     if attributes is not None:
         tensor.__dict__ = attributes
     return tensor
 
 
-def over(memory: np.ndarray) -> torch.Tensor:
+def tensor_over(memory: np.ndarray) -> torch.Tensor:
     """Return a tensor of bytes that uses `memory`, and keeps it for as long as its storage lives.
 
     Sharing a tensor, as a queue does, moves its storage to other memory, while its numpy views still use the old one.
@@ -70,14 +73,14 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
 
 
 class _Pickler(ForkingPickler):
-    """multiprocessing's pickler, except that memory which nobody shared on purpose is set aside, not shared."""
+    """multiprocessing's pickler, but memory that nobody shared on purpose goes out of band, as a Block."""
 
     def __init__(self, file: Any, protocol: int = pickle.DEFAULT_PROTOCOL) -> None:
         super().__init__(file, protocol)
         self._keeps_read_only = protocol >= 5  # as stock's does from Python 3.14 on
         self.parts: list[Any] = []
 
-    def _set_aside(self, part: Any) -> Any:
+    def _out_of_band(self, part: Any) -> Any:
         self.parts.append(part)
         return _part, (len(self.parts) - 1,)
 
@@ -90,26 +93,26 @@ class _Pickler(ForkingPickler):
             if not (_is_ordinary(obj) and self._copies(obj.untyped_storage())):
                 return NotImplemented
             if obj.requires_grad:
-                return _dress, (obj.detach(), kind, True, None)
-            return self._set_aside(obj.resolve_conj().resolve_neg())
+                return _rebuild_tensor, (obj.detach(), kind, True, None)
+            return self._out_of_band(obj.resolve_conj().resolve_neg())
         if kind is np.ndarray:
             raw = obj.dtype.isnative and not obj.dtype.hasobject  # numpy's own pickling swaps the others' bytes
             raw = raw and (obj.flags.writeable or not self._keeps_read_only)
-            return self._set_aside(obj) if raw and obj.nbytes > SMALL else NotImplemented
+            return self._out_of_band(obj) if raw and obj.nbytes > SMALL else NotImplemented
         if kind is torch.UntypedStorage:  # of a sparse tensor, or of a subclass that pickles itself
             if obj.device.type != "cpu" or not self._copies(obj):
                 return NotImplemented
             return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(obj),)
         if kind.__name__ == "MetaTensor" and is_meta_tensor(obj):
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_loaders.as_plain_tensors():
                 if obj.is_cpu:
-                    return _dress, (obj.detach(), kind, obj.requires_grad, obj.__dict__)
+                    return _rebuild_tensor, (obj.detach(), kind, obj.requires_grad, obj.__dict__)
         elif is_from_cell(obj):
             return pickle.loads, (cloudpickle.dumps(obj),)
         return NotImplemented
 
 
-class _KeepingPickler(_Pickler):
+class _CachePickler(_Pickler):
     """For an object that will be unpacked many times, and so can share nothing."""
 
     def __init__(self, file: Any, aliases: Mapping[int, int]) -> None:
@@ -124,13 +127,13 @@ class _KeepingPickler(_Pickler):
 
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, torch.Tensor):
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_loaders.as_plain_tensors():
                 if not obj.is_cpu:
                     raise ValueError(f"a tensor is on {obj.device}. Move it there after the first random transform")
                 if type(obj) is torch.Tensor and vars(obj):
-                    return _dress, (obj.detach(), torch.Tensor, obj.requires_grad, vars(obj))
+                    return _rebuild_tensor, (obj.detach(), torch.Tensor, obj.requires_grad, vars(obj))
                 if isinstance(obj, torch.nn.Parameter):
-                    return _dress, (obj.data, type(obj), obj.requires_grad, vars(obj))
+                    return _rebuild_tensor, (obj.data, type(obj), obj.requires_grad, vars(obj))
         return super().reducer_override(obj)
 
 
@@ -149,7 +152,7 @@ def pack(obj: Any, aliases: Mapping[int, int] | None = None, *, in_place: bool =
     With `in_place`, each tensor's block is its own memory, never a compact copy.
     """
     file = io.BytesIO()
-    pickler = _Pickler(file) if aliases is None else _KeepingPickler(file, aliases)
+    pickler = _Pickler(file) if aliases is None else _CachePickler(file, aliases)
     pickler.dump(obj)
     layouts: list[Any] = [None] * len(pickler.parts)
     blocks: list[Block] = []
@@ -218,7 +221,7 @@ class _Unpickler(pickle.Unpickler):
 
 def unpack(packed: Packed, blocks: Sequence[np.ndarray], aliases: Sequence[int] = ()) -> Any:
     """Put the object together again with no copy. Each block stays alive for as long as anything uses it."""
-    bytes_of = [over(block) for block in blocks]
+    bytes_of = [tensor_over(block) for block in blocks]
     parts: list[Any] = []
     for block, dtype, shape, *rest in packed.layouts:
         if isinstance(dtype, np.dtype):

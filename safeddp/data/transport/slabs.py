@@ -1,28 +1,22 @@
-"""Blocks of anonymous shared memory that carry batches from a worker, and go back to it to be filled again.
+"""Slabs: memfds that carry batches from a DataLoader worker, and go back to it to be filled again.
 
-A memfd needs no /dev/shm and vanishes with its last user. Once mapped it needs no descriptor either. Reusing one saves
-the kernel from clearing and mapping its pages again, which is most of what a large batch costs.
+Once mapped, a slab needs no descriptor. Reusing one saves the kernel from clearing and mapping its pages again, which
+is most of what a large batch costs.
 """
 
-import ctypes
 import itertools
-import mmap
 import os
 import weakref
+from collections.abc import Callable
 from multiprocessing.reduction import DupFd
-from typing import Any, NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from safeddp.system import memfd
+from safeddp.system.memfd import MemFile
 
 HEADER = 64  # its first byte is 1 while the receiver has the slab; the rest keeps the data aligned
 MAX_LENT = 1024  # mappings that kept batches may hold in one process, of the 65,530 that Linux allows by default
-
-_libc = ctypes.CDLL(None, use_errno=True)
-_libc.mmap.restype = ctypes.c_void_p
-_libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
-_libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 _forks = 0
 _lent: set[int] = set()
@@ -37,21 +31,10 @@ def _count_fork() -> None:
 os.register_at_fork(before=_count_fork)
 
 
-class _Mapping:
-    """Not Python's mmap, which keeps a descriptor open."""
+class Handle(Protocol):
+    """A descriptor on its way to another process, as multiprocessing's DupFd makes it."""
 
-    def __init__(self, fd: int, size: int, flags: int, offset: int) -> None:
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
-        if address == ctypes.c_void_p(-1).value:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
-        self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False  # tensors may outlive the exit handlers
-
-
-def map_bytes(fd: int, size: int, *, private: bool = False, populate: bool = True, offset: int = 0) -> np.ndarray:
-    """Return a file's bytes as an array, which stays mapped for as long as it or a view of it lives."""
-    flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
-    return np.asarray(_Mapping(fd, size, flags, offset))
+    def detach(self) -> int: ...
 
 
 class SlabRef(NamedTuple):
@@ -60,7 +43,7 @@ class SlabRef(NamedTuple):
     number: int
     capacity: int
     size: int
-    handle: Any
+    handle: Handle | None
 
 
 class Slab:
@@ -68,12 +51,10 @@ class Slab:
 
     def __init__(self, number: int, capacity: int) -> None:
         self.number, self.capacity, self.last_used = number, capacity, 0
-        self._fd = memfd.memfd_create("safeddp-batch")
-        self._close = weakref.finalize(self, os.close, self._fd)
-        os.ftruncate(self._fd, HEADER + capacity)
-        os.posix_fallocate(self._fd, 0, HEADER + capacity)  # an error now, not SIGBUS at the first write
-        self._memory = map_bytes(self._fd, HEADER + capacity)
-        self._view: Any = lambda: None
+        self._file = MemFile.create("batch")
+        os.posix_fallocate(self._file.fd, 0, HEADER + capacity)  # an error now, not SIGBUS at the first write
+        self._memory = self._file.map(HEADER + capacity)
+        self._view: Callable[[], np.ndarray | None] = lambda: None
 
     @property
     def free(self) -> bool:
@@ -85,17 +66,17 @@ class Slab:
         return view
 
     def send(self, size: int) -> SlabRef:
-        handle = DupFd(self._fd) if self._close.alive else None
-        self._close()
+        handle = DupFd(self._file.fd) if self._file.close.alive else None
+        self._file.close()
         self._memory[0] = 1
         return SlabRef(self.number, self.capacity, size, handle)
 
 
 class Pool:
-    """A worker's slabs. One that has not come back after `patience` batches is left to whoever keeps it."""
+    """A worker's slabs. One that was last used more than `max_age` batches ago is left to whoever keeps it."""
 
-    def __init__(self, patience: int) -> None:
-        self._timeouts = patience
+    def __init__(self, max_age: int) -> None:
+        self._timeouts = max_age
         self._slabs: list[Slab] = []
         self._numbers = itertools.count()
         self._batches = 0
@@ -135,11 +116,7 @@ class SlabMappings:
     def receive(self, ref: SlabRef) -> np.ndarray:
         """Return the slab's bytes. It goes back to the worker once the returned array is gone."""
         if ref.handle is not None:
-            fd = ref.handle.detach()
-            try:
-                self._memory[ref.number] = map_bytes(fd, HEADER + ref.capacity)
-            finally:
-                os.close(fd)
+            self._memory[ref.number] = MemFile(ref.handle.detach()).map(HEADER + ref.capacity)
         memory = self._memory[ref.number]
         view = memory[HEADER : HEADER + ref.size]
         loan = next(_loans)

@@ -1,4 +1,4 @@
-"""Changing what one iterator takes from its loader, without touching the loader."""
+"""Giving one iterator's workers another worker_init_fn, collate_fn or dataset, without changing the user's loader."""
 
 import threading
 from collections.abc import Callable
@@ -22,7 +22,7 @@ def has_thread_workers(loader: Any) -> bool:
 
 
 class WorkerInit:
-    """A worker_init_fn that takes `step` first, so that the loader's own can still overrule it."""
+    """A worker_init_fn that calls `step` first, so that the loader's own can still overrule it."""
 
     def __init__(self, step: Callable[[], Any], loader: Any) -> None:
         self._step, self._then = step, loader.worker_init_fn

@@ -11,21 +11,22 @@ import weakref
 from collections.abc import Callable, Iterator
 from functools import cache
 from multiprocessing import forkserver, resource_tracker
+from multiprocessing.popen_fork import Popen
 from typing import Any
 
 import torch
-from torch.utils.data import dataloader
 
+from safeddp.compat import cpython, torch_loaders
 from safeddp.data.workers.hooks import LoaderView, WorkerInit, has_thread_workers
-from safeddp.patching import patches
+from safeddp.patching.patcher import Function, Patcher
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
-# What a loader sends its own workers, now that they outlast SIGTERM. Neither schedulers nor scripts use it.
+# What a loader sends its own workers, since they ignore SIGTERM. Neither schedulers nor scripts use it.
 _TERMINATE = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else signal.SIGXFSZ
 _HELD = (*SIGNALS, signal.SIGUSR2, _TERMINATE)
 
 
-def _outlast_signals() -> None:
+def _ignore_signals() -> None:
     unhandled = [signal.SIGUSR2] if signal.getsignal(signal.SIGUSR2) is signal.SIG_DFL else []
     for number in (*SIGNALS, *unhandled):
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which programs that it starts would inherit
@@ -39,7 +40,7 @@ def _workers_fork_server(pid: int) -> forkserver.ForkServer:
     server = forkserver.ForkServer()
     # Or each worker imports them at each epoch, for many seconds, unless the script does so at its top.
     slow = [name for name in ("safeddp.data.workers.signals", "monai") if name in sys.modules]
-    server.set_forkserver_preload([*forkserver._forkserver._preload_modules, *slow])  # type: ignore[attr-defined]
+    server.set_forkserver_preload([*getattr(*cpython.preloaded_modules.locate()), *slow])
     return server
 
 
@@ -58,27 +59,30 @@ def _signals_held(start_method: str) -> Iterator[None]:
         yield
 
 
-def workers_outlast_signals() -> contextlib.AbstractContextManager[None]:
-    def start_workers(original: Any, iterator: Any, /, loader: Any) -> None:
+def ignore_job_signals(patch: Patcher) -> None:
+    def start_workers(original: Function, iterator: Any, /, loader: Any) -> None:
         if has_thread_workers(loader):
             original(iterator, loader)
             return
         with _signals_held((loader.multiprocessing_context or torch.multiprocessing).get_start_method()):
             try:
-                original(iterator, LoaderView(loader, worker_init_fn=WorkerInit(_outlast_signals, loader)))
+                original(iterator, LoaderView(loader, worker_init_fn=WorkerInit(_ignore_signals, loader)))
             finally:
-                for worker in getattr(iterator, "_workers", ()):
-                    worker._popen.terminate = _terminator(worker._popen)
+                for worker in torch_loaders.workers.of(iterator, ()):
+                    cpython.popen.of(worker).terminate = _terminator(cpython.popen.of(worker))
 
-    return patches.wrapped(dataloader._MultiProcessingDataLoaderIter, "__init__", start_workers)
+    patch.wrap(torch_loaders.worker_iterator.value, "__init__", start_workers)
 
 
-def _terminator(popen: Any) -> Callable[[], None]:
+def _terminator(popen: Popen) -> Callable[[], None]:
     reference = weakref.ref(popen)  # in a cycle, its pipes would stay open until the next garbage collection
 
     def terminate() -> None:
-        process: Any = reference()
-        process._send_signal(_TERMINATE)
+        process = reference()
+        if process is None or process.poll() is not None:
+            return
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process.pid, _TERMINATE)
         if process.wait(1) is None:  # it is inside C code, where Python's handler cannot run
             process.kill()
 

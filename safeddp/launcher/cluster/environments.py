@@ -4,7 +4,7 @@ import hashlib
 import itertools
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -27,6 +27,8 @@ class ClusterEnvironment(NamedTuple):
     local_rank: str
     local_size: str
     job: tuple[str, ...] = ()
+    starts_ranks: bool = True  # False where a task always starts its node's ranks, even a single one
+    host: str | None = None  # where the tasks meet, if that is fixed
 
 
 TORCHRUN = ClusterEnvironment("torchrun", "RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -48,7 +50,6 @@ SRUN = ClusterEnvironment(
     "SLURM_STEP_TASKS_PER_NODE",
     ("SLURM_CLUSTER_NAME", "SLURM_JOB_ID", "SLURM_STEP_ID", "SLURM_RESTART_COUNT"),
 )
-REHEARSAL = ClusterEnvironment("safeddp rehearse", "NODE_RANK", "SAFEDDP_NODES", "", "", ("SAFEDDP_JOB",))
 JOB_VARIABLES = {name for each in (TORCHRUN, MPIRUN, HYDRA, SRUN) for name in each[1:5]}
 JOB_VARIABLES |= {"MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE"}
 
@@ -60,7 +61,7 @@ class Endpoint:
     hosts: tuple[str, ...]
     ports: tuple[int, ...]  # the first task takes the first that is free
     job: str = ""  # tells this job's store from another's on one of those ports
-    served: bool = False  # by a process that is not among those who meet
+    served: bool = False  # by a process that takes no part in the rendezvous, such as torchrun
 
     def __str__(self) -> str:
         others = f" or {len(self.ports) - 1} spare ports" if len(self.ports) > 1 else ""
@@ -68,10 +69,16 @@ class Endpoint:
 
 
 class Task(NamedTuple):
-    """One of the processes that a environment started. It is a rank, or else starts its node's ranks."""
+    """One of the processes that the cluster has started. It is a rank, or else starts its node's ranks."""
 
     environment: ClusterEnvironment
     place: Placement
+
+    def __str__(self) -> str:
+        place = self.place
+        return (
+            f"{self.environment.name}: task {place.rank} of {place.world_size}, one of {place.local_size} on this node"
+        )
 
 
 def _number(env: Mapping[str, str], name: str, default: int = 0) -> int:
@@ -176,11 +183,11 @@ def _started_by(environment: ClusterEnvironment, env: Mapping[str, str]) -> bool
     return environment.rank in env and environment.world_size in env
 
 
-def find_task(env: Mapping[str, str]) -> Task | None:
+def find_task(env: Mapping[str, str], others: Sequence[ClusterEnvironment] = ()) -> Task | None:
     """Return this process's place among the tasks of whichever program started it last."""
     if env.get("TORCHELASTIC_RUN_ID", "").startswith(RUN_ID_PREFIX):
         return None  # a program that one of our ranks started, which only inherited the numbers
-    outer = next((each for each in (REHEARSAL, MPIRUN, HYDRA, SRUN) if _started_by(each, env)), None)
+    outer = next((each for each in (*others, MPIRUN, HYDRA, SRUN) if _started_by(each, env)), None)
     if not _started_by(TORCHRUN, env):
         return outer and _read_task(outer, env)
     if outer is None or "TORCHELASTIC_RUN_ID" in env:
@@ -209,8 +216,8 @@ def _port(env: Mapping[str, str]) -> tuple[int, ...]:
 
 def _hosts(task: Task, env: Mapping[str, str]) -> list[str]:
     all_here = task.place.local_size == task.place.world_size and task.environment.local_size in env
-    if task.environment is REHEARSAL or all_here:
-        return [LOOPBACK]
+    if task.environment.host or all_here:
+        return [task.environment.host or LOOPBACK]
     if env.get("MASTER_ADDR"):
         return [env["MASTER_ADDR"].strip()]
     if task.environment is SRUN:
@@ -220,7 +227,7 @@ def _hosts(task: Task, env: Mapping[str, str]) -> list[str]:
 
 
 def endpoint_of(task: Task, env: Mapping[str, str]) -> Endpoint:
-    """Decide where the tasks meet. All of them come to the same answer without a word."""
+    """Decide where the tasks meet. Each computes the same answer from its own variables."""
     if task.environment is TORCHRUN and env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
         return endpoint_from_env(env)
     hosts, ports, job = _hosts(task, env), _port(env), ""

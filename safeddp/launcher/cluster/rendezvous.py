@@ -1,4 +1,4 @@
-"""Reaching a job's store, and finding out who has come and who has not."""
+"""The rendezvous: reaching a job's store, and finding out who has arrived and who has not."""
 
 import contextlib
 import dataclasses
@@ -7,7 +7,6 @@ import json
 import math
 import os
 import sys
-import threading
 import time
 from collections.abc import Callable
 from datetime import timedelta
@@ -15,37 +14,36 @@ from typing import Any, Literal, NamedTuple
 
 import torch.distributed as dist
 
-from safeddp.errors import LaunchError
+from safeddp.errors import LaunchError, SafeDDPError
 from safeddp.launcher.cluster.environments import Endpoint
-from safeddp.launcher.placement import Timeouts
+from safeddp.launcher.options import Timeouts
 from safeddp.system import network
+from safeddp.utils import timing
+from safeddp.utils.logging import log
 from safeddp.utils.messages import name_ranks
+from safeddp.utils.threads import start_thread
 
-_ALL_CAME = "all came"
-NOTICE_SECONDS = 30
-RETRY_SECONDS = 10  # for a port on which something other than a store answered
-LINGER_SECONDS = 0.5  # for the others to read why, before the store's process ends
+_ALL_ARRIVED = "all came"
 
 # Kept for the life of the process: a later launch uses the same store, and a peer may need it after this rank is done.
 _stores: dict[Endpoint, tuple[dist.Store, Endpoint]] = {}
 _met_at: set[tuple[Endpoint, str]] = set()
 
 
-class Meeting(NamedTuple):
+class Round(NamedTuple):
     endpoint: Endpoint  # where the store turned out to be
-    store: dist.Store  # with keys of this meeting's own
+    store: dist.Store  # with keys of this round's own
     entries: list[Any]
 
 
 class _Wait:
     """Polling that gives one notice, and then gives up."""
 
-    def __init__(self, timeouts: Timeouts, speaks: bool, again: bool = False) -> None:
-        """Those who meet `again` are known to exist, and may have work to finish first."""
-        self._limit = (timeouts.timeout if again else min(timeouts.join_timeout, timeouts.timeout)).total_seconds()
-        self._notice = (
-            min(timeouts.warn_after.total_seconds(), math.inf if again else NOTICE_SECONDS) if speaks else self._limit
-        )
+    def __init__(self, timeouts: Timeouts, gives_notice: bool, is_repeat: bool = False) -> None:
+        """A repeat rendezvous uses `timeout`, not `join_timeout`: the peers exist, and may still be busy."""
+        self._limit = (timeouts.timeout if is_repeat else min(timeouts.join_timeout, timeouts.timeout)).total_seconds()
+        notice = min(timeouts.warn_after.total_seconds(), math.inf if is_repeat else timing.JOIN_NOTICE)
+        self._notice = notice if gives_notice else self._limit
         self._start = time.monotonic()
 
     def pause(self, state: Callable[[], str]) -> None:
@@ -64,7 +62,7 @@ class _Wait:
 def _serve(endpoint: Endpoint) -> tuple[dist.Store, network.Address]:
     for port in endpoint.ports:
         try:
-            store = network.serve_store(endpoint.hosts[0], port, timedelta(seconds=60))
+            store = network.serve_store(endpoint.hosts[0], port, timedelta(seconds=timing.JOIN_STORE_REQUEST))
         except OSError as error:
             if error.errno not in (errno.EADDRINUSE, errno.EACCES):
                 raise LaunchError(f"Rank 0 cannot listen at {endpoint}: {error}. Check MASTER_ADDR.") from None
@@ -77,19 +75,21 @@ def _serve(endpoint: Endpoint) -> tuple[dist.Store, network.Address]:
     )
 
 
-class _Attempt(threading.Thread):
+class _Attempt:
     """Connects in the background, since whatever listens there may be no store, and never answer."""
 
     def __init__(self, address: network.Address) -> None:
-        super().__init__(name="safeddp-connect", daemon=True)
-        self.address, self.began = address, time.monotonic()
         self.store: dist.Store | None = None
-        self.start()
-        self.join(0.1)
+        self._began = time.monotonic()
+        self._thread = start_thread("connect", lambda: self._connect(address), "the job's store may not be found")
+        self._thread.join(0.1)
 
-    def run(self) -> None:
+    def _connect(self, address: network.Address) -> None:
         with contextlib.suppress(RuntimeError):
-            self.store = dist.TCPStore(*self.address, timeout=timedelta(seconds=RETRY_SECONDS))
+            self.store = dist.TCPStore(*address, timeout=timedelta(seconds=timing.JOIN_RETRY))
+
+    def may_be_repeated(self) -> bool:
+        return not self._thread.is_alive() and time.monotonic() > self._began + timing.JOIN_RETRY
 
 
 def _find(endpoint: Endpoint, wait: _Wait) -> tuple[dist.Store, network.Address]:
@@ -101,7 +101,7 @@ def _find(endpoint: Endpoint, wait: _Wait) -> tuple[dist.Store, network.Address]
         for address, attempt in list(attempts.items()):
             try:
                 if attempt.store is None:
-                    if not attempt.is_alive() and time.monotonic() > attempt.began + RETRY_SECONDS:
+                    if attempt.may_be_repeated():
                         del attempts[address]
                 elif not endpoint.job or attempt.store.check([f"safeddp/job/{endpoint.job}"]):
                     return attempt.store, address
@@ -127,55 +127,62 @@ def _giving_up_key(store: dist.Store) -> str:
     return f"safeddp/gave up/{store.add('safeddp/tasks', 0)}"
 
 
-def give_up(endpoint: Endpoint, error: Exception) -> None:
-    """Tell the ranks of the tasks that have just met that they wait in vain for this one's."""
+def announce(endpoint: Endpoint, error: SafeDDPError) -> SafeDDPError:
+    """Before the ranks have met, tell the other nodes' that they wait in vain for this task's. Return the error."""
     with contextlib.suppress(RuntimeError, KeyError):
         store = _stores[endpoint][0]
         store.compare_set(_giving_up_key(store), "", f"Another node could not start. {error}")
-    time.sleep(LINGER_SECONDS)
+    time.sleep(timing.ERROR_LINGER)
+    return error
 
 
-def _name(members: list[int], each: int) -> str:
-    names = name_ranks(member * each + offset for member in members for offset in range(each))
-    return names if each == 1 else f"{name_ranks(members).replace('rank', 'node')} ({names})"
+def _name(indices: list[int], each: int) -> str:
+    names = name_ranks(index * each + offset for index in indices for offset in range(each))
+    return names if each == 1 else f"{name_ranks(indices).replace('rank', 'node')} ({names})"
 
 
 @dataclasses.dataclass
 class Participant:
-    """A task or rank that comes to a meeting, and what it tells the others.
+    """A task or rank that comes to a rendezvous, and the entry that it gives the others.
 
-    Member 0 opens each meeting and closes it. A store outlives one, as under a torchrun that restarts, or when one
-    program follows another, so the others join only a meeting that is open, and leave only one that member 0 closes.
+    Participant 0 opens each round and closes it. A store outlives a round, as under a torchrun that restarts, or when
+    one program follows another. So the others join only a round that is open, and leave only one that 0 has closed.
     """
 
     topic: Literal["tasks", "ranks"]
     index: int
     count: int
-    entry: Callable[[Endpoint], Any]
+    entry: Callable[[Endpoint], object]
     each: int = 1  # ranks that it stands for
 
-    def meet(self, endpoint: Endpoint, timeouts: Timeouts, speaks: bool) -> Meeting:
-        wait = _Wait(timeouts, speaks, (endpoint, self.topic) in _met_at)
+    def meet(self, endpoint: Endpoint, timeouts: Timeouts, gives_notice: bool) -> Round:
+        wait = _Wait(timeouts, gives_notice, (endpoint, self.topic) in _met_at)
+        log.debug("rendezvous of %d %s at %s", self.count, self.topic, endpoint)
         while True:
             shared, found = _reach(endpoint, self.index == 0, wait)
-            self._has_come = False
+            self._has_arrived = False
             try:
-                store = self._host(shared, found, wait) if self.index == 0 else self._attend(shared, found, wait)
-                entries = store.multi_get([f"entries/{member}" for member in range(self.count)])
+                store = (
+                    self._open_round(shared, found, wait)
+                    if self.index == 0
+                    else self._join_open_round(shared, found, wait)
+                )
+                entries = store.multi_get([f"entries/{index}" for index in range(self.count)])
             except RuntimeError:
                 for key in (endpoint, found):
                     _stores.pop(key, None)
-                if self._has_come:
+                if self._has_arrived:
                     raise LaunchError(
                         f"The job's store at {found} went away. The first node's output says why."
                     ) from None
-                wait.pause(lambda: _no_answer(endpoint))  # it was the last program's
+                wait.pause(lambda: _no_answer(endpoint))  # that store was the previous program's
             else:
                 _met_at.add((endpoint, self.topic))
-                return Meeting(found, store, list(map(json.loads, entries)))
+                log.debug("all %s have arrived at %s", self.topic, found)
+                return Round(found, store, list(map(json.loads, entries)))
 
     def _arrive(self, store: dist.Store, endpoint: Endpoint) -> None:
-        self._has_come = True
+        self._has_arrived = True
         store.set(f"entries/{self.index}", json.dumps(self.entry(endpoint)))
         store.add("arrived", 1)
 
@@ -188,7 +195,7 @@ class Participant:
             raise LaunchError(shared.get(key).decode())
         wait.pause(missing)
 
-    def _host(self, shared: dist.Store, endpoint: Endpoint, wait: _Wait) -> dist.Store:
+    def _open_round(self, shared: dist.Store, endpoint: Endpoint, wait: _Wait) -> dist.Store:
         store = dist.PrefixStore(f"safeddp/{self.topic}/{shared.add(f'safeddp/{self.topic}', 1)}", shared)
         store.set("count", str(self.count))
         self._arrive(store, endpoint)
@@ -199,16 +206,16 @@ class Participant:
                 self._pause(shared, store, endpoint, wait)
         except LaunchError as error:
             store.set("closed", str(error))
-            time.sleep(LINGER_SECONDS)
+            time.sleep(timing.ERROR_LINGER)
             raise
-        store.set("closed", _ALL_CAME)
+        store.set("closed", _ALL_ARRIVED)
         return store
 
-    def _attend(self, shared: dist.Store, endpoint: Endpoint, wait: _Wait) -> dist.Store:
+    def _join_open_round(self, shared: dist.Store, endpoint: Endpoint, wait: _Wait) -> dist.Store:
         seen, joined = 0, None
         while True:
             if joined is not None and joined.check(["closed"]):
-                if (outcome := joined.get("closed").decode()) != _ALL_CAME:
+                if (outcome := joined.get("closed").decode()) != _ALL_ARRIVED:
                     raise LaunchError(outcome)
                 return joined
             if (latest := shared.add(f"safeddp/{self.topic}", 0)) != seen:

@@ -3,27 +3,32 @@
 import inspect
 import os
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import suppress
 from typing import Any
 
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from safeddp import ranks
-from safeddp.monitor.local.flight_recorder import is_idle, nccl_backend
-from safeddp.patching import patches
+from safeddp.compat import torch_distributed
+from safeddp.compat.private import Moved, require
+from safeddp.compat.torch_distributed import nccl_backend
+from safeddp.monitor.local.flight_recorder import is_idle
+from safeddp.patching.patcher import Function, Patcher
+from safeddp.utils import timing
 
 ERROR_HANDLING = "TORCH_NCCL_ASYNC_ERROR_HANDLING"
 ABORT_THEN_EXIT, EXIT = "1", "3"
-IDLE_SECONDS = 2  # for calls that were queued just before the exception
 
 
-def barriers_on_own_gpu() -> AbstractContextManager[None]:
-    """Before any other collective, torch guesses a barrier's GPU from the global rank."""
+def bind_barriers(patch: Patcher) -> None:
+    """Before any other collective, torch guesses a barrier's GPU from the global rank.
+
+    https://github.com/pytorch/pytorch/issues/15051
+    """
     device, signature = ranks.context().device, inspect.signature(dist.barrier)
 
-    def barrier(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def barrier(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         if device.type == "cuda":
             given = signature.bind(*args, **kwargs).arguments
             group = given.get("group") or dist.group.WORLD
@@ -33,23 +38,20 @@ def barriers_on_own_gpu() -> AbstractContextManager[None]:
                 return original(**{**given, "device_ids": [device.index]})
         return original(*args, **kwargs)
 
-    return patches.wrapped(dist, "barrier", barrier)
+    patch.wrap(dist, "barrier", barrier)
 
 
-@contextmanager
-def timeouts_end_the_rank() -> Iterator[None]:
+def exit_on_timeout(patch: Patcher) -> None:
     """torchrun asks torch to abort NCCL before it ends a rank. That frees the main thread, with wrong data."""
 
-    def make_group(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    def make_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:
         mode = os.environ.get(ERROR_HANDLING, os.environ.get(ERROR_HANDLING.removeprefix("TORCH_")))
-        with patches.environment({ERROR_HANDLING: EXIT} if mode == ABORT_THEN_EXIT else {}):
+        with Patcher() as meanwhile:
+            meanwhile.set_env({ERROR_HANDLING: EXIT} if mode == ABORT_THEN_EXIT else {})
             return original(*args, **kwargs)
 
-    with (
-        patches.wrapped(distributed_c10d, "_new_process_group_helper", make_group),
-        patches.wrapped(distributed_c10d, "split_group", make_group),
-    ):
-        yield
+    patch.wrap(*torch_distributed.make_group.locate(), make_group)
+    patch.wrap(distributed_c10d, "split_group", make_group)
 
 
 class Teardown:
@@ -57,23 +59,28 @@ class Teardown:
 
     Aborting at once would be wrong too: the script may yet handle the exception, and read what a call was computing.
     So the group leaves torch's tables, and stays connected until the outcome is known.
+    https://github.com/pytorch/pytorch/issues/196968
     """
 
     def __init__(self) -> None:
         self._groups: list[dist.ProcessGroup] = []
 
-    def postponed(self) -> AbstractContextManager[None]:
-        def shutdown(original: Callable[..., None], group: dist.ProcessGroup, /) -> None:
+    def postponed(self) -> Patcher:
+        def shutdown(original: Function, group: dist.ProcessGroup, /) -> None:
             if nccl_backend(group) is None:
                 original(group)
             else:
                 self._groups.append(group)
 
-        return patches.wrapped(dist.ProcessGroup, "shutdown", shutdown)
+        patch = Patcher()
+        with suppress(Moved):  # the protection has said so
+            require("process_group")
+            patch.wrap(dist.ProcessGroup, "shutdown", shutdown)
+        return patch
 
     def abort_idle(self) -> None:
-        """That loses nothing, and frees the peers that are destroying the same groups while the job goes on."""
-        deadline = time.monotonic() + IDLE_SECONDS
+        """Abort the groups with no call in flight. That loses nothing, and frees peers that are destroying them."""
+        deadline = time.monotonic() + timing.NCCL_IDLE_WAIT
         while not all(map(is_idle, self._groups)) and time.monotonic() < deadline:
             time.sleep(0.05)
         for group in [each for each in self._groups if is_idle(each)]:
@@ -88,7 +95,7 @@ class Teardown:
         groups, self._groups = self._groups, []
         if groups:
             backend = nccl_backend(groups[0])
-            backend._group_start()  # as one call, since one group's abort may wait for another's kernel
+            torch_distributed.nccl_group_start(backend)  # as one call: one abort may wait for another's kernel
             for group in groups:
                 group.abort()
-            backend._group_end()
+            torch_distributed.nccl_group_end(backend)

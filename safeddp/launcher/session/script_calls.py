@@ -1,10 +1,11 @@
 """What a script's own calls to start and destroy the default process group do to the one that is up."""
 
+import dataclasses
 import inspect
 import os
 import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
 from datetime import timedelta
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -14,12 +15,12 @@ import torch.distributed as dist
 
 from safeddp import ranks
 from safeddp.errors import LaunchError
-from safeddp.launcher import hooks
 from safeddp.launcher.cluster import environments
 from safeddp.launcher.session.devices import require_own
-from safeddp.launcher.session.group import Group
-from safeddp.monitor.monitor import is_clean
-from safeddp.patching import patches
+from safeddp.launcher.session.session import Session
+from safeddp.monitor.job_errors import failure_of, is_clean
+from safeddp.patching.patcher import Function, Patcher
+from safeddp.utils.logging import log
 from safeddp.utils.messages import some, user_line, warn
 
 
@@ -66,7 +67,7 @@ def reconcile(asked: Numbers, running: Numbers, used: bool) -> Literal["absorb",
     )
 
 
-def _meeting_point(call: Mapping[str, Any], asked: Numbers, timeout: timedelta) -> dist.Store | environments.Endpoint:
+def _rendezvous(call: Mapping[str, Any], asked: Numbers, timeout: timedelta) -> dist.Store | environments.Endpoint:
     url = urlparse(call.get("init_method") or "env://")
     if call.get("store") is not None:
         return call["store"]
@@ -87,10 +88,10 @@ def _options(call: Mapping[str, Any], backend: str) -> dict[str, Any]:
     return found
 
 
-def _init(group: Group, original: Any, /, *args: Any, **kwargs: Any) -> None:
-    call = inspect.signature(original).bind(*args, **kwargs).arguments
-    require_own(call.get("device_id"), "binds its process group to")
-    timeout = call.get("timeout") or group.timeout
+def _init(session: Session, original: Function, /, *args: object, **kwargs: object) -> None:
+    group, call = session.group, inspect.signature(original).bind(*args, **kwargs).arguments
+    require_own(session.platform, call.get("device_id"), "binds its process group to")
+    timeout = call.get("timeout") or session.timeout
     if not isinstance(timeout, timedelta):
         raise TypeError(f"Expected timeout argument to be of type datetime.timedelta, got {timeout}")
     on_gpu = ranks.context().device.type == "cuda"
@@ -105,50 +106,44 @@ def _init(group: Group, original: Any, /, *args: Any, **kwargs: Any) -> None:
         if action != "replace":
             # Older torch cannot change the timeout of a gloo group that is up.
             new = [name for name in options if name != "device_id" or dist.group.WORLD.bound_device_id is None]  # type: ignore[union-attr]
-            wishes = [*new, *group.changed_variables(), *["timeout"] * (timeout != group.timeout and not used)]
+            changes = [*new, *group.changed_variables(), *["timeout"] * (timeout != session.timeout and not used)]
             # torch's own call waits for all ranks, and scripts rely on that for files that rank 0 makes before it.
-            wishes = group.wait_for_ranks(wishes)
-            if wishes and not used:
+            changes = group.join_changes(changes)
+            if changes and not used:
                 action = "reopen"
-            elif wishes and running.rank == 0:
+            elif changes and running.rank == 0:
                 warn(
-                    f"The running group has been used, so it cannot take {some(wishes)} any more. Move "
+                    f"The running group has been used, so it cannot take {some(changes)} any more. Move "
                     "init_process_group above the script's first collective."
                 )
     else:  # the script destroyed the group, so there is nothing to contradict
         action = "reopen" if asked[1:] == running[1:] else "replace"
-    if action == "replace" and hooks.virtual_gpus and asked.world_size > running.world_size:
-        raise LaunchError(  # its address is the real cluster's, and nobody would come
-            f"The script asks for {asked.world_size} ranks, but the rehearsal has {running.world_size}.\n"
-            f"  {user_line()}\nMake --gpus and --nodes agree with the script's own flags."
-        )
-    group.backend, group.timeout = asked.backend, timeout
+    if action == "replace" and asked.world_size > running.world_size:
+        session.platform.check_larger_world(asked.world_size, running.world_size)
+    log.debug("the script's init_process_group asks for %s: %s", asked, action)
+    group.backend, group.timeouts = asked.backend, dataclasses.replace(group.timeouts, timeout=timeout)
     if action == "absorb":
         if call.get("timeout"):
             group.apply_timeout()
         return
-    group.stop()
+    session.stop_group()
     if action == "replace":
-        group.renumber(asked.rank, asked.world_size, _meeting_point(call, asked, timeout))
-    group.open(**options)
+        session.renumber(asked.rank, asked.world_size, _rendezvous(call, asked, timeout))
+    session.open_group(**options)
 
 
-def _destroy(running: Group, original: Any, /, group: Any = None) -> None:
-    error = sys.exc_info()[1]
-    with nullcontext() if is_clean(error) else running.teardown.postponed():
+def _destroy(session: Session, original: Function, /, group: dist.ProcessGroup | None = None) -> None:
+    error, teardown = sys.exc_info()[1], session.group.teardown
+    with nullcontext() if is_clean(error) else teardown.postponed():
         if group is not None and group is not dist.group.WORLD:
             original(group)
-            running.teardown.abort_idle()
+            teardown.abort_idle()
             return
-        running.note_abandoning(error)
-        running.stop()
+        if error is not None and not is_clean(error):  # as in a `finally`: the peers fail before this rank reports it
+            session.tell_supervisor("abandoning", failure_of(error))
+        session.stop_group()
 
 
-@contextmanager
-def absorbed_by(group: Group) -> Iterator[None]:
-    inspect.getattr_static(dist.ProcessGroup, "_get_sequence_number_for_group")  # switch off now if it has moved
-    with (
-        patches.wrapped(dist, "init_process_group", partial(_init, group)),
-        patches.wrapped(dist, "destroy_process_group", partial(_destroy, group)),
-    ):
-        yield
+def absorb_group_calls(patch: Patcher, session: Session) -> None:
+    patch.wrap(dist, "init_process_group", partial(_init, session))
+    patch.wrap(dist, "destroy_process_group", partial(_destroy, session))

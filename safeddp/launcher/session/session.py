@@ -1,158 +1,187 @@
-"""Setting one rank up: its device first, then the protections, then the group."""
+"""`Session`: all that makes this process a rank, from binding its device to undoing everything in order."""
 
 import atexit
+import dataclasses
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import partial
+from datetime import timedelta
+from typing import NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
 
 from safeddp import ranks
-from safeddp.checkpoint.pending import loads_wait_for_saves
-from safeddp.checkpoint.unpickler import plain_data_allowed
-from safeddp.checkpoint.weights import empty_loads_warn
-from safeddp.data import sampler_warnings
-from safeddp.data.inversion import copies_may_invert
-from safeddp.data.seeding.per_rank import seeds_differ_between_ranks
+from safeddp.checkpoint.pending import answering_waiting_loads
 from safeddp.data.sharing import setup_sharing
-from safeddp.data.workers.failures import quick_loader_shutdown
-from safeddp.data.workers.signals import workers_outlast_signals
-from safeddp.evaluation import of_ignite, of_torchmetrics
-from safeddp.launcher import hooks, placement
+from safeddp.launcher import placement
+from safeddp.launcher.cluster.environments import Endpoint
 from safeddp.launcher.cluster.tasks import TaskPlan
-from safeddp.launcher.placement import Settings
-from safeddp.launcher.session import devices, nccl, script_calls, visible_gpus
-from safeddp.launcher.session.group import Group
-from safeddp.model.batchnorm import torch_converts_safely
-from safeddp.model.losses import losses_see_plain_tensors
-from safeddp.model.steps import steps_are_checked
-from safeddp.monitor.model_check import models_are_compared
-from safeddp.monitor.monitor import is_clean
-from safeddp.patching import patches, registry
+from safeddp.launcher.options import Settings
+from safeddp.launcher.session import devices
+from safeddp.launcher.session.group import DefaultGroup
+from safeddp.monitor.job_errors import Failure, failure_of, is_clean
+from safeddp.monitor.monitor import Monitor
+from safeddp.patching import protections, registry
+from safeddp.patching.patcher import Patcher
 from safeddp.system import limits
+from safeddp.utils.logging import configure_log, log, tag
 
 
-def _protect(group: Group) -> None:
-    patches.apply("process_group", lambda: script_calls.absorbed_by(group))
-    patches.apply("desync_monitor", group.monitor.enabled)
-    patches.apply("job_watch", group.monitor.job_watched)
-    patches.apply("model_check", models_are_compared)
-    patches.apply("unjoined_step_warning", steps_are_checked)
-    patches.apply("own_gpu", devices.only_own_gpu)
-    patches.apply("collective_gpu", devices.collectives_on_own_gpu)
-    patches.apply("thread_gpu", devices.threads_on_own_gpu)
-    patches.apply("worker_gpu", devices.workers_on_own_gpu)
-    patches.apply("visible_gpus", visible_gpus.late_choices_are_named)
-    patches.apply("barrier_gpu", nccl.barriers_on_own_gpu)
-    patches.apply("nccl_timeout", nccl.timeouts_end_the_rank)
-    patches.apply("load_location", devices.loads_on_own_device)
-    patches.apply("plain_data", plain_data_allowed)
-    patches.apply("empty_load_warning", empty_loads_warn)
-    patches.apply("sync_batchnorm", torch_converts_safely)
-    patches.apply("plain_losses", losses_see_plain_tensors)
-    patches.apply("loader_shutdown", quick_loader_shutdown)
-    patches.apply("worker_signals", workers_outlast_signals)
-    patches.apply("loader_seeds", seeds_differ_between_ranks)
-    patches.apply("set_epoch_warning", sampler_warnings.set_epoch_reminder)
-    patches.apply("padding_warning", sampler_warnings.padding_reminder)
-    patches.apply_on_import("metric_states", "torchmetrics.metric", of_torchmetrics.states_are_joined_at_once)
-    patches.apply_on_import("ignite_rank", "ignite.distributed.comp_models.native", of_ignite.finds_its_rank_alone)
-    inverts = partial(copies_may_invert, was_spawned=hooks.inside_rank)
-    patches.apply_on_import("inverse_by_name", "monai.transforms.inverse", inverts)
-    setup_sharing()
+class SupervisorLink(Protocol):
+    """The process that started this rank, if `launch` did."""
+
+    is_importing: bool  # the script, before its worker is called
+
+    def tell(self, kind: str, content: object) -> None: ...
+
+    def end_job(self, cause: Failure | BaseException) -> NoReturn: ...
 
 
-def _collectives_started(group: Group) -> dict[str, int]:
-    """Return the monitor's count for each group that it watches, by the group's name."""
-    with group.monitor._lock:
-        taps = list(group.monitor._taps.values())
-        for tap in taps:
-            tap.catch_up()
-        return {tap.group.group_name: tap.stream.count for tap in taps}
+class Session:
+    """Owns a rank's context, protections, process groups and monitor. A group that is up is adopted, and left up."""
 
+    def __init__(
+        self,
+        place: placement.Placement,
+        settings: Settings,
+        rendezvous: dist.Store | Endpoint | None,
+        supervisor: SupervisorLink | None = None,
+    ) -> None:
+        configure_log()
+        self.platform, self.supervisor, self.is_spawned = settings.platform, supervisor, supervisor is not None
+        self.group = DefaultGroup(place, settings, rendezvous)
+        end_job = supervisor.end_job if supervisor else None
+        self.monitor = Monitor(settings.timeouts.warn_after.total_seconds(), self.group.monitor_timeout, end_job)
+        self._undo, self._pid = Patcher(), os.getpid()
+        self._is_adopted, self._has_failed = dist.is_initialized(), False
 
-@contextmanager
-def session(group: Group, device: torch.device | None = None) -> Iterator[ranks.Context]:
-    """Make this process the rank that `group` describes. A group that is up already is adopted, and left up.
-
-    `device` is for a framework that has chosen and bound one itself. As in Lightning, NCCL then starts at once.
-    """
-    place = group.place
-    context = ranks.Context(place.rank, place.local_rank, place.world_size, device or devices.bind(place.local_rank))
-    adopted, excepthook = dist.is_initialized(), sys.excepthook
-    ranks.assign(context)
-    failed = False
-    try:
-        with patches.restoring():
-            _protect(group)
-            if adopted:
-                group.watch()
-            else:
-                group.open(**({"device_id": device} if device and "nccl" in group.backend else {}))
-            try:
-                with loads_wait_for_saves(lambda: group.timeout.total_seconds(), lambda: _collectives_started(group)):
-                    try:
-                        yield context
-                    except SystemExit as error:
-                        if is_clean(error) and not adopted:
-                            group.monitor.await_collectives()
-                        raise
-                    if not adopted:
-                        group.monitor.await_collectives()
-            except BaseException as error:
-                failed = not is_clean(error)
-                if failed:
-                    group.look_for_cause(error)
-                    group.monitor.announce(group.as_error(error))
-                raise
-            finally:
-                group.monitor.stop(finished=not (adopted or failed))
-    finally:
-        if not adopted:
-            group.close(failed)
-            sys.excepthook = excepthook  # init_process_group wraps it
-        ranks.assign(None)
-
-
-def start_in_this_process(
-    part: TaskPlan,
-    settings: Settings,
-    disabled: frozenset[str],
-    store: dist.Store | None = None,
-    device: torch.device | None = None,
-) -> ranks.Context:
-    """Begin a session that lasts until the end of a `with` block on the result, or else of the process."""
-    (place,) = part.places
-    group = Group(place, settings, part.endpoint or store)
-    given = placement.rank_environment(place)
-    if part.endpoint is not None:
-        given.update(MASTER_ADDR=part.endpoint.hosts[0], MASTER_PORT=str(part.endpoint.ports[0]))
-    with ExitStack() as stack:
+    @classmethod
+    def in_this_process(
+        cls, plan: TaskPlan, settings: Settings, disabled: frozenset[str], device: torch.device | None = None
+    ) -> ranks.Context:
+        """Open a session that lasts until the end of a `with` block on the result, or else of the process."""
+        (place,) = plan.places
+        session = cls(place, settings, plan.endpoint or (None if dist.is_initialized() else dist.HashStore()))
+        given = placement.rank_environment(place)
+        if plan.endpoint is not None:
+            given.update(MASTER_ADDR=plan.endpoint.hosts[0], MASTER_PORT=str(plan.endpoint.ports[0]))
         # What is set stands, but for the numbers that change where another node's task runs several ranks.
-        changed = ("RANK", "WORLD_SIZE") if part.endpoint else ()
+        changed = ("RANK", "WORLD_SIZE") if plan.endpoint else ()
         given = {name: value for name, value in given.items() if name not in os.environ or name in changed}
-        stack.enter_context(patches.environment({**given, **registry.disabling(disabled)}))
-        _divide_threads(stack, part.cpu_sharers)
-        context = stack.enter_context(session(group, device))
-        stack.callback(atexit.unregister, _leave)
-        undo = stack.pop_all()
-    ranks.undo_with(context, undo.__exit__)
-    atexit.register(_leave, undo, os.getpid())
-    return context
+        session._undo.set_env({**given, **registry.disabling(disabled)})
+        session._divide_threads(plan.cpu_sharers)
+        session.open(device)
+        atexit.register(session._close_at_exit)
+        session._undo.callback(atexit.unregister, session._close_at_exit)
+        return session.context
+
+    def _divide_threads(self, sharers: int) -> None:
+        threads = torch.get_num_threads()
+        chosen = placement.thread_environment(os.environ, limits.usable_cpus(), sharers)
+        if chosen and int(chosen["OMP_NUM_THREADS"]) < threads:
+            torch.set_num_threads(int(chosen["OMP_NUM_THREADS"]))
+            self._undo.callback(torch.set_num_threads, threads)
+
+    def open(self, device: torch.device | None = None) -> None:
+        """`device` is for a framework that has bound one itself. As in Lightning, NCCL then starts at once."""
+        place = self.group.place
+        with self._undo as undo:  # `close` undoes these steps from the last to the first
+            undo.replace(tag, "rank", place.rank)
+            bound = device or devices.bind(place.local_rank)
+            log.debug("local rank %d of a world of %d is bound to %s", place.local_rank, place.world_size, bound)
+            self.context = self.first_context = ranks.Context(place.rank, place.local_rank, place.world_size, bound)
+            ranks.set_session(self)
+            undo.callback(ranks.set_session, None)
+            undo.callback(log.debug, "shutdown is complete")
+            if not self._is_adopted:
+                undo.callback(setattr, sys, "excepthook", sys.excepthook)  # init_process_group wraps it
+                undo.callback(lambda: self.group.close(self._has_failed))
+            undo.enter_context(protections.restoring())
+            log.debug("protections that are switched off: %s", ", ".join(sorted(registry.disabled())) or "none")
+            protections.apply_all(registry.Scope.SESSION, self)
+            protections.apply_all(registry.Scope.RANK)
+            setup_sharing()
+            undo.callback(self.monitor.stop, finished=False)
+            if self._is_adopted:
+                log.debug("adopting the script's process group")
+                self._start_monitor()
+            else:
+                self.open_group(**({"device_id": device} if device and "nccl" in self.group.backend else {}))
+            undo.callback(lambda: self.monitor.stop(finished=not (self._is_adopted or self._has_failed)))
+            undo.enter_context(answering_waiting_loads(self))
+            self._undo = undo.pop_all()
+
+    def close(self, error: BaseException | None) -> None:
+        """`error` is the exception with which the rank's work has ended, if any."""
+        with self._undo:
+            log.debug("shutting down%s", "" if error is None else f" after {type(error).__name__}")
+            try:
+                if is_clean(error) and not self._is_adopted:
+                    self.monitor.await_collectives()
+            except BaseException as failure:
+                self.fail(failure)
+                raise
+            if error is not None and not is_clean(error):
+                self.fail(error)
+
+    def _close_at_exit(self) -> None:
+        if os.getpid() == self._pid:
+            self.close(getattr(sys, "last_value", None))  # the exception that ended the script
+
+    def fail(self, error: BaseException) -> None:
+        """Have this rank's exception end the job. Under a supervisor, this does not return."""
+        self._has_failed = True
+        if os.getpid() == self._pid:  # a child that the script forked does not speak for the rank
+            self.monitor.look_for_cause(error)
+            if self.supervisor is not None:
+                self.supervisor.end_job(error)
+            self.monitor.announce(failure_of(error).error(self.context.rank))
+
+    def tell_supervisor(self, kind: str, content: object) -> None:
+        if self.supervisor is not None:
+            self.supervisor.tell(kind, content)
+
+    def open_group(self, **options: object) -> None:
+        """Collective. `options` go to init_process_group."""
+        self.group.open(**options)
+        self._start_monitor()
+        self.group.mark_unused()
+
+    def stop_group(self) -> None:
+        self.monitor.stop(finished=False)
+        self.group.destroy()
+
+    def _start_monitor(self) -> None:
+        self.monitor.start()
+        place, lost_after = self.group.place, self.group.timeouts.lost_after.total_seconds()
+        has_one_supervisor = self.is_spawned and place.world_size <= place.local_size
+        if protections.is_on("job_watch") and not has_one_supervisor:
+            self.tell_supervisor("status_store", self.monitor.start_client(self.group.host_of_rank_zero(), lost_after))
+
+    def renumber(self, rank: int, world_size: int, rendezvous: dist.Store | Endpoint) -> None:
+        """Take the place that the script's init_process_group names, for the next `open_group`."""
+        log.debug("becoming rank %d of %d, as the script asks", rank, world_size)
+        self.group.renumber(rank, world_size, rendezvous)
+        self.context, tag.rank = dataclasses.replace(self.context, rank=rank, world_size=world_size), rank
+        os.environ.update(placement.rank_environment(self.group.place))
+        self.tell_supervisor("renumbered", rank)
+
+    @property
+    def timeout(self) -> timedelta:
+        return self.group.timeouts.timeout
+
+    def record_collective(self, operation: str) -> None:
+        """safeddp's own collectives count in the default group, so that a rank which is in another shows at once."""
+        if (hook := self.monitor.default_hook) is not None:
+            hook.begin_own(operation)
+
+    def collective_counts(self) -> dict[str, int]:
+        return self.monitor.counts()
 
 
-def _leave(undo: ExitStack, pid: int) -> None:
-    if os.getpid() == pid:
-        error = getattr(sys, "last_value", None)  # the one that ended the script
-        undo.__exit__(error and type(error), error, None)
+def monitor_collectives(patch: Patcher, session: Session) -> None:
+    session.monitor.install_hooks(patch)
 
 
-def _divide_threads(stack: ExitStack, sharers: int) -> None:
-    threads = torch.get_num_threads()
-    chosen = placement.thread_environment(os.environ, limits.usable_cpus(), sharers)
-    if chosen and int(chosen["OMP_NUM_THREADS"]) < threads:
-        torch.set_num_threads(int(chosen["OMP_NUM_THREADS"]))
-        stack.callback(torch.set_num_threads, threads)
+def watch_job(patch: Patcher, session: Session) -> None:
+    session.monitor.install_exit_hook(patch)

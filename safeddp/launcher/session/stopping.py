@@ -10,16 +10,17 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from safeddp import ranks
-from safeddp.data.workers.signals import SIGNALS, workers_outlast_signals
+from safeddp import collectives, ranks
+from safeddp.data.workers.signals import SIGNALS
 from safeddp.errors import SafeDDPError
-from safeddp.patching import patches
+from safeddp.patching import protections
+from safeddp.patching.patcher import Patcher
 
-_signalled = False
+_received: set[int] = set()  # not an Event, whose lock a signal handler must not take
 
 
 @contextlib.contextmanager
-def handling(action: Callable[[int], Any]) -> Iterator[None]:
+def handling(action: Callable[[int], object]) -> Iterator[None]:
     """Call `action` on a scheduler's signals, and then any handler of the script's own."""
     before = {number: signal.getsignal(number) for number in SIGNALS}
 
@@ -39,38 +40,38 @@ def handling(action: Callable[[int], Any]) -> Iterator[None]:
                 signal.signal(number, signal.SIG_DFL if own is None else own)
 
 
-@contextlib.contextmanager
-def _noting_signals() -> Iterator[None]:
-    global _signalled
+def catch_stop_signals(patch: Patcher) -> None:
     pid = os.getpid()
 
     def note(number: int) -> None:
-        global _signalled
         if os.getpid() != pid:  # a forked helper, which its parent must still be able to terminate
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        _signalled = True
+        _received.add(number)
 
-    try:
-        with handling(note):
-            yield
-    finally:
-        _signalled = False
+    patch.callback(_received.clear)
+    patch.enter_context(handling(note))
 
 
 def should_stop() -> bool:
     """Collective. Turn true on every rank at the same call, once any rank or the launcher got SIGTERM or SIGUSR1.
 
     The first call takes those signals over. Until then they end the job as usual.
+
+    Example:
+        if safeddp.should_stop():
+            return safeddp.save_checkpoint("last.pt", state, collective=True)
     """
-    if "stop_signals" not in patches.applied():
+    if "stop_signals" not in protections.applied():
         if threading.current_thread() is not threading.main_thread():
             raise SafeDDPError("Python handles signals in the main thread alone. Call should_stop() there first.")
-        patches.apply("stop_signals", _noting_signals)
-        patches.apply("worker_signals", workers_outlast_signals)
+        protections.apply("stop_signals")
+        protections.apply("worker_signals")
     if ranks.world()[1] == 1:
-        return _signalled
-    flag = bytearray([_signalled])
+        return bool(_received)
+    flag = bytearray([bool(_received)])
     with torch.inference_mode(False):
-        dist.all_reduce(torch.frombuffer(flag, dtype=torch.uint8), dist.ReduceOp.MAX, ranks.announced("should_stop()"))
+        dist.all_reduce(
+            torch.frombuffer(flag, dtype=torch.uint8), dist.ReduceOp.MAX, collectives.recorded_as("should_stop()")
+        )
     return bool(flag[0])

@@ -1,16 +1,17 @@
-"""A rank has its GPU before the script runs, so the script's own CUDA_VISIBLE_DEVICES comes too late."""
+"""A rank has its GPU before the script runs, so the script's own CUDA_VISIBLE_DEVICES comes too late.
+
+https://github.com/pytorch/pytorch/issues/23544
+"""
 
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from typing import Any, Literal
 
 import torch
 
 from safeddp import ranks
 from safeddp.errors import LaunchError
-from safeddp.patching import patches
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import user_line, warn
 
 VISIBLE = "CUDA_VISIBLE_DEVICES"
@@ -30,12 +31,11 @@ def effect(before: str | None, after: str | None, index: int) -> Literal["none",
     return "hides" if wanted[0] in ("", "-1") else "moves"
 
 
-@contextmanager
-def late_choices_are_named() -> Iterator[None]:
+def check_late_changes(patch: Patcher) -> None:
     device, bound, pid = ranks.context().device, os.environ.get(VISIBLE), os.getpid()
     is_fixed = device.type != "cuda"  # once a script has started CUDA, stock ignores the variable too
 
-    def start_cuda(original: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def start_cuda(original: Function, /, *args: Any, **kwargs: Any) -> None:
         nonlocal is_fixed
         is_fixed = is_fixed or threading.current_thread() is threading.main_thread()
         original(*args, **kwargs)
@@ -52,18 +52,15 @@ def late_choices_are_named() -> Iterator[None]:
         if found != "none":
             warn(f"{fault}, which stays {device}. Only programs that the rank starts will see the change. {remedy}")
 
-    def putenv(original: Callable[..., None], name: str | bytes, value: str | bytes, /) -> None:
+    def putenv(original: Function, name: str | bytes, value: str | bytes, /) -> None:
         check(name, os.fsdecode(value))
         original(name, value)
 
-    def unsetenv(original: Callable[..., None], name: str | bytes, /) -> None:
+    def unsetenv(original: Function, name: str | bytes, /) -> None:
         check(name, None)
         original(name)
 
-    with (
-        patches.wrapped(torch.cuda, "set_device", start_cuda),
-        patches.wrapped(torch.cuda, "init", start_cuda),
-        patches.wrapped(os, "putenv", putenv),
-        patches.wrapped(os, "unsetenv", unsetenv),
-    ):
-        yield
+    patch.wrap(torch.cuda, "set_device", start_cuda)
+    patch.wrap(torch.cuda, "init", start_cuda)
+    patch.wrap(os, "putenv", putenv)
+    patch.wrap(os, "unsetenv", unsetenv)

@@ -2,13 +2,21 @@
 
 import os
 import pickle
+import signal
 import struct
-from collections.abc import Callable, Iterator
+import sys
+import time
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
+from safeddp.errors import LaunchError
 from safeddp.launcher.cluster.environments import Endpoint
-from safeddp.launcher.placement import Placement, Settings
+from safeddp.launcher.options import Settings
+from safeddp.launcher.placement import Placement
+from safeddp.monitor.job_errors import Failure, failure_of
+from safeddp.utils import timing
+from safeddp.utils.logging import log
 
 _LENGTH = struct.Struct("!Q")
 
@@ -19,14 +27,13 @@ class RankSpec:
 
     place: Placement
     settings: Settings
-    endpoint: Endpoint | None  # of the meeting with other nodes' ranks
+    endpoint: Endpoint | None  # of the rendezvous with other nodes' ranks
     folder: str  # private to the job, and removed after it
     preparation: dict[str, Any]  # for multiprocessing.spawn.prepare
     start_method: str | None
     report_fd: int
     tracker_fd: int
     descriptors: list[int]  # those that the arguments refer to
-    before_rank: Callable[[], Any] | None
 
 
 def crash_file(folder: str, local_rank: int) -> str:
@@ -34,15 +41,41 @@ def crash_file(folder: str, local_rank: int) -> str:
     return os.path.join(folder, f"crash-{local_rank}")
 
 
-def send(fd: int, kind: str, content: Any) -> None:
-    data = pickle.dumps((kind, content))
-    with open(fd, "wb", closefd=False) as pipe:
-        pipe.write(_LENGTH.pack(len(data)))
-        pipe.write(data)
+class Refusal(BaseException):
+    """Becomes the caller's LaunchError. Not an Exception, so that the script's own `except` lets it pass."""
+
+
+class SupervisorPipe:
+    """A rank's end of the pipe that its supervisor reads."""
+
+    def __init__(self, fd: int) -> None:
+        self._fd, self.is_importing = fd, False
+
+    def tell(self, kind: str, content: object) -> None:
+        data = pickle.dumps((kind, content))
+        with open(self._fd, "wb", closefd=False) as pipe:
+            pipe.write(_LENGTH.pack(len(data)))
+            pipe.write(data)
+
+    def end_job(self, cause: Failure | BaseException) -> NoReturn:
+        """Report, then wait to be killed: while this rank's sockets stay open, no peer fails because of it."""
+        if isinstance(cause, Refusal):
+            cause = Failure.of_job(LaunchError(str(cause)))
+        elif isinstance(cause, BaseException):
+            cause = failure_of(cause, " while importing the script" if self.is_importing else "")
+        try:
+            log.debug("telling the supervisor that this rank %s", cause.summary)
+            for stream in (sys.stdout, sys.stderr):
+                stream.flush()
+        finally:
+            self.tell("failed", cause)
+            time.sleep(timing.KILL_WAIT)
+            os.killpg(os.getpid(), signal.SIGKILL)
+            os._exit(1)
 
 
 class Inbox:
-    """Puts reports together from whatever has arrived, since a rank may die halfway through one."""
+    """The supervisor's end. It puts messages together from chunks, since a rank may die halfway through one."""
 
     def __init__(self) -> None:
         self._buffer = bytearray()

@@ -13,19 +13,19 @@ import threading
 from multiprocessing import resource_tracker
 
 
-def kill_ranks_left(orders_fd: int) -> None:
-    with open(orders_fd) as orders:
-        changes = [int(line) for line in orders]
+def kill_ranks_left(pids_fd: int) -> None:
+    with open(pids_fd) as pids:
+        changes = [int(line) for line in pids]
     groups = [pid for pid in changes if pid > 0 and -pid not in changes]
     for pid in groups:
-        with contextlib.suppress(ProcessLookupError):
+        with contextlib.suppress(OSError):
             os.killpg(pid, signal.SIGKILL)
 
 
-def main(folder: str, orders_fd: int, tracker_fd: int) -> None:
+def main(folder: str, pids_fd: int, tracker_fd: int) -> None:
     for name in ("SIGHUP", "SIGINT", "SIGTERM", "SIGUSR1", "SIGUSR2"):  # a scheduler signals the whole tree
         signal.signal(getattr(signal, name), signal.SIG_IGN)
-    killer = threading.Thread(target=kill_ranks_left, args=(orders_fd,))
+    killer = threading.Thread(target=kill_ranks_left, args=(pids_fd,))
     killer.start()
     try:
         # Returns once every rank and loader worker is gone, having unlinked their semaphores and shared memory.

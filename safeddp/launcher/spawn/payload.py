@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from safeddp.compat import cpython
 from safeddp.errors import LaunchError
 from safeddp.utils import pickling
 from safeddp.utils.messages import warn
@@ -28,18 +29,19 @@ COPIED_FROM_GPU = (
 )
 
 
-class Packed(NamedTuple):
+class Payload(NamedTuple):
     data: bytes
     descriptors: list[int]  # which each rank must inherit
 
 
-def check_worker(worker: Any, args: Any) -> None:
+def check_worker(worker: object, args: object) -> None:
     if not callable(worker):
         raise LaunchError(f"main_worker must be a function, but it is {worker!r:.80}. Pass it without calling it.")
     if not isinstance(args, (tuple, list)):
         raise LaunchError(f"args must be a tuple, but it is a {type(args).__name__}. Write args=(args,), with a comma.")
+    name = getattr(worker, "__name__", type(worker).__name__)
     if inspect.iscoroutinefunction(worker) or inspect.isgeneratorfunction(worker):
-        raise LaunchError(f"{worker.__name__} is async or yields, so calling it runs nothing. Pass a plain function.")
+        raise LaunchError(f"{name} is async or yields, so calling it runs nothing. Pass a plain function.")
     try:
         signature = inspect.signature(worker, follow_wrapped=False)  # a decorator may supply arguments itself
     except ValueError:
@@ -47,7 +49,6 @@ def check_worker(worker: Any, args: Any) -> None:
     try:
         signature.bind(0, *args)
     except TypeError as error:
-        name = getattr(worker, "__name__", type(worker).__name__)
         raise LaunchError(
             f"{name}{signature} cannot take the local rank and the {len(args)} value(s) in args: {error}. "
             f"Each rank calls {name}(local_rank, *args); change its parameters or args."
@@ -118,7 +119,7 @@ def _install_cells(names: dict[str, Any], lines: dict[str, list[str]]) -> None:
     linecache.cache.update({name: (sum(map(len, text)), None, text, name) for name, text in lines.items()})
 
 
-class _WorkPickler(pickling.Pickler):
+class _PayloadPickler(pickling.Pickler):
     """Shares what the user shared, and copies the rest.
 
     mp.spawn shares every tensor. A dataset then costs a descriptor per tensor, and CPU ranks all step one model.
@@ -133,7 +134,7 @@ class _WorkPickler(pickling.Pickler):
         if pickling.is_from_cell(obj):
             self.cells = self.cells or _Cells()
             self.cells.add(obj)
-        reduce = ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
+        reduce = cpython.reducers.value.get(type(obj))
         if isinstance(obj, torch.Tensor):
             if obj.is_cuda and not self.has_warned:
                 self.has_warned = True
@@ -154,34 +155,34 @@ def _rebuild_shared(data: bytes) -> Any:
     return ForkingPickler.loads(data)
 
 
-def pack(worker: Callable[..., Any], args: tuple[Any, ...]) -> Packed:
+def pack(worker: Callable[..., object], args: tuple[object, ...]) -> Payload:
     for value in args:  # scripts for mp.spawn pass a tensor for the ranks to write their results into
         if type(value) is torch.Tensor and value.layout == torch.strided and not value.requires_grad:
             value.share_memory_()
     spawning = _Spawning()
     mp_context.set_spawning_popen(spawning)  # type: ignore[arg-type]
     try:
-        return Packed(pickling.dumps((worker, args, _Cells()), _WorkPickler), spawning.descriptors)
+        return Payload(pickling.dumps((worker, args, _Cells()), _PayloadPickler), spawning.descriptors)
     except Exception as error:
         parts = {"main_worker": worker, **{f"args[{index}]": value for index, value in enumerate(args)}}
         raise LaunchError(
-            f"{_culprit(parts) or 'args'} cannot be pickled, so it cannot reach the ranks: {error}. "
+            f"{_unpicklable_part(parts) or 'args'} cannot be pickled, so it cannot reach the ranks: {error}. "
             "Create it inside the worker, and pass only what that takes, such as a path."
         ) from error
     finally:
         mp_context.set_spawning_popen(None)
 
 
-def _culprit(parts: dict[str, Any], depth: int = 4) -> str | None:
+def _unpicklable_part(parts: dict[str, Any], depth: int = 4) -> str | None:
     """Name the innermost part that cannot be pickled, such as `args[0].writer`."""
     for name, value in parts.items():
         try:
-            pickling.dumps(value, _WorkPickler)
+            pickling.dumps(value, _PayloadPickler)
         except Exception:
             if isinstance(value, (dict, list, tuple)):
                 items = value.items() if isinstance(value, dict) else enumerate(value)
                 inner = {f"{name}[{key!r}]": each for key, each in items}
             else:
                 inner = {f"{name}.{key}": each for key, each in getattr(value, "__dict__", {}).items()}
-            return (_culprit(inner, depth - 1) if depth else None) or f"{name} ({type(value).__name__})"
+            return (_unpicklable_part(inner, depth - 1) if depth else None) or f"{name} ({type(value).__name__})"
     return None

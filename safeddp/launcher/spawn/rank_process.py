@@ -1,9 +1,7 @@
 """What the supervisor knows of one of its ranks."""
 
 import subprocess
-from typing import Any
 
-from safeddp.errors import SafeDDPError
 from safeddp.launcher import placement
 from safeddp.launcher.spawn.channel import Inbox
 from safeddp.launcher.spawn.failures import Outcome
@@ -13,13 +11,12 @@ from safeddp.utils import pickling
 from safeddp.utils.messages import warn
 
 
-class Rank:
+class RankProcess:
     def __init__(self, place: placement.Placement, process: "subprocess.Popen[bytes]", log: Log) -> None:
         self.local_rank, self.process, self.log = place.local_rank, process, log
         self.outcome = Outcome(place.rank)
-        self.board: StatusStore | None = None  # where other nodes hear of a failure
+        self.status_store: StatusStore | None = None  # where the other nodes hear of a failure
         self.over = False
-        self.error: SafeDDPError | None = None  # one that the rank has put into words itself
         self._inbox = Inbox()
         self._result = b""
         self._unpicklable: str | None = None
@@ -31,20 +28,18 @@ class Rank:
             elif kind == "unpicklable":
                 self._unpicklable, self.outcome.finished = content, True
             elif kind == "failed":
-                self.outcome.failure = content
+                if self.outcome.failure is None or self.outcome.failure.verdict is None:  # the monitor's comes first
+                    self.outcome.failure = content
                 self.log.write(f"{content.details}\n".encode(errors="replace"))
             elif kind == "abandoning":
                 self.outcome.abandoning = content
                 self.log.write(f"While leaving its group:\n{content.details}\n".encode(errors="replace"))
             elif kind == "renumbered":
                 self.outcome.rank = self.log.rank = content
-            elif kind == "board":
-                self.board = content
-            elif kind == "error":
-                self.error = content
-                self.log.write(f"{type(content).__name__}: {content}\n".encode(errors="replace"))
+            elif kind == "status_store":
+                self.status_store = content
 
-    def result(self) -> Any:
+    def result(self) -> object:
         problem = self._unpicklable
         if problem is None:
             try:

@@ -14,65 +14,89 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable
-from multiprocessing import spawn, util
+from multiprocessing import spawn
 from pathlib import Path
-from typing import Any
 
 import torch
 
+from safeddp.compat import cpython
+from safeddp.compat.private import require
 from safeddp.errors import SafeDDPError
-from safeddp.launcher import hooks, placement
+from safeddp.launcher import placement
 from safeddp.launcher.cluster import rendezvous
 from safeddp.launcher.cluster.tasks import TaskPlan
+from safeddp.launcher.options import Options, Settings
 from safeddp.launcher.session import stopping
-from safeddp.launcher.spawn import janitor
+from safeddp.launcher.spawn import janitor, payload
 from safeddp.launcher.spawn.channel import RankSpec, crash_file
-from safeddp.launcher.spawn.failures import Failure, describe_death, verdict
-from safeddp.launcher.spawn.output import Log, Relay, streams_are_inheritable
-from safeddp.launcher.spawn.payload import Packed
-from safeddp.launcher.spawn.rank_process import Rank
+from safeddp.launcher.spawn.failures import describe_death, verdict
+from safeddp.launcher.spawn.output import Log, Relay, make_log_folder, streams_are_inheritable
+from safeddp.launcher.spawn.rank_process import RankProcess
+from safeddp.monitor.job_errors import Failure
+from safeddp.patching import registry
 from safeddp.system import limits, network
-from safeddp.utils import pickling
+from safeddp.utils import pickling, timing
+from safeddp.utils.logging import log
 from safeddp.utils.messages import warn
-
-# A death is polled for: forked loader workers keep a dead rank's pipes open, and older kernels have no pidfd.
-POLL_SECONDS = 0.05
 
 # The rank reads all before it imports anything, so the launcher is never blocked on it. Collecting garbage during the
 # imports would take a fifth of their time.
 BOOTSTRAP = """\
 import gc, pickle, sys
 gc.disable()
-sys.path[:], orders, work = pickle.load(sys.stdin.buffer)
+sys.path[:], spec, payload = pickle.load(sys.stdin.buffer)
 from safeddp.launcher.spawn.rank_main import main
-main(pickle.loads(orders), work)
+main(pickle.loads(spec), payload)
 """
 
 
-class Job:
-    """The processes and files of one `launch`. Leaving the `with` block removes them all."""
+class Supervisor:
+    """Owns the processes and files of one `launch`, and removes them all before `run` returns or raises."""
 
-    def __init__(self, log_folder: Path | None) -> None:
-        self._log_folder = log_folder
-        self._ranks: list[Rank] = []
+    def __init__(self, plan: TaskPlan, settings: Settings, options: Options) -> None:
+        self._plan, self._settings, self._options = plan, settings, options
+        self._ranks: list[RankProcess] = []
         self._signal: int | None = None
         self._oom_kills = limits.oom_kills()
         self._late_death: SafeDDPError | None = None  # it holds nobody up, so the others may finish, and save, first
 
-    def __enter__(self) -> "Job":
-        with contextlib.ExitStack() as stack:
-            stack.callback(self._die_as_the_ranks_did)
-            self._folder = tempfile.mkdtemp(prefix="safeddp-")
-            stack.callback(shutil.rmtree, self._folder, ignore_errors=True)
-            self._selector = stack.enter_context(selectors.DefaultSelector())
-            stack.callback(self._close_pipes)
-            self._start_janitor(stack)
-            stack.callback(self._kill_ranks)
-            self._cleanup = stack.pop_all()
-        return self
+    def run(self, worker: Callable[..., object], args: tuple[object, ...]) -> list[object]:
+        """Return the ranks' results, or raise for the first that failed."""
+        with contextlib.ExitStack() as cleanup:
+            try:
+                require(cpython.LAUNCH)
+                payload.check_main_guard()
+                packed = payload.pack(worker, args)
+                self._log_folder = make_log_folder(self._options.log_dir)
+                self._set_up(cleanup)
+                self._start_ranks(packed)
+                del packed
+                self._handle_signals(cleanup)
+                self._wait()
+            except SafeDDPError as error:
+                log.debug("ending the job with a %s", type(error).__name__)
+                if (earlier := self._announce(error)) is not error:
+                    raise earlier from None
+                raise
+            if self._late_death is not None:
+                raise self._late_death
+            return [rank.result() for rank in self._ranks]
 
-    def __exit__(self, *exception: object) -> None:
-        self._cleanup.close()
+    def _set_up(self, cleanup: contextlib.ExitStack) -> None:
+        cleanup.callback(self._die_as_the_ranks_did)
+        cleanup.callback(log.debug, "all of the job's processes on this node are gone")
+        self._folder = tempfile.mkdtemp(prefix="safeddp-")
+        cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
+        self._selector = cleanup.enter_context(selectors.DefaultSelector())
+        cleanup.callback(self._close_pipes)
+        self._start_janitor(cleanup)
+        cleanup.callback(self._kill_ranks)
+
+    def _handle_signals(self, cleanup: contextlib.ExitStack) -> None:
+        if threading.current_thread() is threading.main_thread():
+            cleanup.enter_context(stopping.handling(self._pass_on))
+            if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
+                cleanup.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, self._suspend))
 
     def _pass_on(self, number: int) -> None:
         self._signal = number
@@ -102,14 +126,14 @@ class Job:
             signal.raise_signal(number)
 
     def _start_janitor(self, stack: contextlib.ExitStack) -> None:
-        orders_read, self._janitor_fd = os.pipe()
+        pids_read, self._janitor_fd = os.pipe()
         tracker_read, self._tracker_fd = os.pipe()
         try:
             # Ignoring warnings silences "leaked semaphores": those of a killed rank are expected, and are removed.
             command = [sys.executable, "-I", "-S", "-W", "ignore", janitor.__file__, self._folder]
             process = subprocess.Popen(
-                [*command, str(orders_read), str(tracker_read)],
-                pass_fds=(orders_read, tracker_read),
+                [*command, str(pids_read), str(tracker_read)],
+                pass_fds=(pids_read, tracker_read),
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.DEVNULL,
                 stderr=subprocess.DEVNULL,
@@ -117,49 +141,44 @@ class Job:
             )
             stack.callback(_wait_briefly, process)
         finally:
-            os.close(orders_read)
+            os.close(pids_read)
             os.close(tracker_read)
             stack.callback(os.close, self._janitor_fd)
             stack.callback(os.close, self._tracker_fd)
 
-    def start(self, work: Packed, part: TaskPlan, settings: placement.Settings, env: dict[str, str]) -> None:
-        endpoint = self._endpoint = part.endpoint
+    def _start_ranks(self, packed: payload.Payload) -> None:
+        plan, endpoint = self._plan, self._plan.endpoint
         cpus = min(limits.usable_cpus(), torch.get_num_threads())
         address = (endpoint.hosts[0], endpoint.ports[0]) if endpoint else (network.LOOPBACK, _free_port())
         env = {
-            **env,
-            **placement.thread_environment(env, cpus, part.cpu_sharers),
-            **placement.memory_environment(env, torch.cuda.device_count() == 0, limits.huge_pages_on_request()),
-            **placement.job_environment(env, os.path.basename(self._folder).removeprefix("safeddp-"), address),
+            **os.environ,
+            **registry.disabling(self._options.disabled),
+            **placement.thread_environment(os.environ, cpus, plan.cpu_sharers),
+            **placement.memory_environment(os.environ, torch.cuda.device_count() == 0, limits.huge_pages_on_request()),
+            **placement.job_environment(os.environ, os.path.basename(self._folder).removeprefix("safeddp-"), address),
         }
-        pending = []
-        for place in part.places:
-            process, report_fd = self._start_rank(place, env, work.descriptors)
-            start_method = multiprocessing.get_start_method(allow_none=True)
-            orders = RankSpec(
+        started = [self._start_rank(place, env, packed.descriptors) for place in plan.places]
+        for place, (process, report_fd) in zip(plan.places, started, strict=True):
+            spec = RankSpec(
                 place,
-                settings,
+                self._settings,
                 endpoint,
                 self._folder,
                 _preparation(place.local_rank),
-                start_method,
+                multiprocessing.get_start_method(allow_none=True),
                 report_fd,
                 self._tracker_fd,
-                work.descriptors,
-                hooks.before_rank,
+                packed.descriptors,
             )
-            pending.append((process, orders))
-        for process, orders in pending:
             assert process.stdin is not None
-            # If the rank has died already, wait() says how.
-            with contextlib.suppress(BrokenPipeError), process.stdin:
+            with contextlib.suppress(BrokenPipeError), process.stdin:  # if the rank has died already, _wait says how
                 # A writable buffer arrives as a bytearray, which the rank can free once it has its arguments.
-                pickle.dump((sys.path, pickle.dumps(orders), bytearray(work.data)), process.stdin, protocol=5)
+                pickle.dump((sys.path, pickle.dumps(spec), bytearray(packed.data)), process.stdin, protocol=5)
 
     def _start_rank(
         self, place: placement.Placement, env: dict[str, str], descriptors: list[int]
     ) -> tuple["subprocess.Popen[bytes]", int]:
-        log = Log(self._log_folder, place.rank)
+        rank_log = Log(self._log_folder, place.rank)
         with contextlib.ExitStack() as write_ends:
 
             def pipe(receiver: Callable[[bytes], None]) -> int:
@@ -171,15 +190,16 @@ class Job:
             report_fd = pipe(lambda chunk: self._ranks[place.local_rank].receive(chunk))
             relayed = self._log_folder is not None or not streams_are_inheritable()
             process = subprocess.Popen(
-                [spawn.get_executable(), *util._args_from_interpreter_flags(), "-c", BOOTSTRAP],  # type: ignore[attr-defined]
+                [spawn.get_executable(), *cpython.interpreter_flags(), "-c", BOOTSTRAP],
                 env={**env, **placement.rank_environment(place)},
                 pass_fds=(report_fd, self._tracker_fd, *descriptors),
                 stdin=subprocess.PIPE,
-                stdout=pipe(Relay("stdout", log)) if relayed else None,
-                stderr=pipe(Relay("stderr", log)) if relayed else None,
+                stdout=pipe(Relay("stdout", rank_log)) if relayed else None,
+                stderr=pipe(Relay("stderr", rank_log)) if relayed else None,
                 start_new_session=True,  # one signal then reaches the rank and its loader workers
             )
-            self._ranks.append(Rank(place, process, log))
+            self._ranks.append(RankProcess(place, process, rank_log))
+            log.debug("started rank %d as process %d", place.rank, process.pid)
             self._tell_janitor(process.pid)
         return process, report_fd
 
@@ -187,34 +207,20 @@ class Job:
         with contextlib.suppress(BrokenPipeError):
             os.write(self._janitor_fd, f"{pid:+}\n".encode())
 
-    def wait(self) -> list[Any]:
-        """Return the ranks' results, or raise for the first that failed."""
-        if threading.current_thread() is threading.main_thread():
-            self._cleanup.enter_context(stopping.handling(self._pass_on))
-            if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
-                self._cleanup.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, self._suspend))
-        while True:
-            self._read(POLL_SECONDS)
+    def _wait(self) -> None:
+        while not all(rank.over and not rank.outcome.failure for rank in self._ranks):
+            self._read(timing.SUPERVISOR_POLL)
             for rank in self._ranks:
                 if not rank.over and rank.process.poll() is not None:
                     self._note_exit(rank)
-                if rank.error is not None:
-                    raise self._announced(rank.error)
-            outcomes = [rank.outcome for rank in self._ranks]
-            error = verdict(outcomes, time.monotonic())
-            if error is not None:
-                raise self._announced(error)
-            if all(rank.over and not rank.outcome.failure for rank in self._ranks):
-                if self._late_death is not None:
-                    raise self._late_death
-                return [rank.result() for rank in self._ranks]
+            if error := verdict([rank.outcome for rank in self._ranks], time.monotonic()):
+                raise error
 
-    def _announced(self, error: SafeDDPError) -> SafeDDPError:
+    def _announce(self, error: SafeDDPError) -> SafeDDPError:
         """Tell the other nodes. If one of them has failed first, return its error."""
-        board = next((rank.board for rank in self._ranks if rank.board), None)
-        if board is None and self._endpoint is not None:
-            rendezvous.give_up(self._endpoint, error)
-        return board.announce(error) if board else error
+        if store := next((rank.status_store for rank in self._ranks if rank.status_store), None):
+            return store.announce(error)
+        return rendezvous.announce(self._plan.endpoint, error) if self._plan.endpoint else error
 
     def _read(self, timeout: float) -> bool:
         events = self._selector.select(timeout)
@@ -233,9 +239,10 @@ class Job:
             if not self._read(0):
                 return
 
-    def _note_exit(self, rank: Rank) -> None:
+    def _note_exit(self, rank: RankProcess) -> None:
         self._drain()
         code = rank.process.returncode
+        log.debug("rank %d has exited with status %d", rank.outcome.rank, code)
         if code != 0:  # after a clean exit, a program that the script left running on purpose may go on
             _kill_group(rank.process.pid)
         rank.over = True
@@ -263,7 +270,7 @@ class Job:
             for rank in left:
                 _kill_group(rank.process.pid, sent)
         for rank in left:
-            _wait_briefly(rank.process, 10)  # a rank holds its GPU until it is reaped
+            _wait_briefly(rank.process, timing.KILL_WAIT)  # a rank holds its GPU until it is reaped
             self._tell_janitor(-rank.process.pid)
         self._drain()
         for rank in self._ranks:
@@ -286,11 +293,11 @@ def _wait_briefly(process: "subprocess.Popen[bytes]", seconds: float = 1) -> Non
 
 def _free_port() -> int:
     with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
+        probe.bind((network.LOOPBACK, 0))
         return int(probe.getsockname()[1])
 
 
-def _preparation(local_rank: int) -> dict[str, Any]:
+def _preparation(local_rank: int) -> dict[str, object]:
     # Not spawn.get_preparation_data(), which fixes the caller's start method as a side effect.
     return {
         "name": f"SpawnProcess-{local_rank + 1}",

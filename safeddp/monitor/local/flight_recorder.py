@@ -1,11 +1,13 @@
-"""Reading torch's own record of recent collectives. That takes milliseconds, so it is only for a rank in doubt."""
+"""Reading torch's own record of recent collectives. That takes milliseconds, so it is read only after a wait."""
 
 import itertools
 import pickle
 from typing import Any, NamedTuple
 
-import torch
 import torch.distributed as dist
+
+from safeddp.compat import torch_distributed
+from safeddp.compat.torch_distributed import nccl_backend
 
 
 class Entry(NamedTuple):
@@ -17,15 +19,9 @@ class Entry(NamedTuple):
     is_finished: bool
 
 
-def nccl_backend(group: dist.ProcessGroup) -> Any:
-    """Return the group's NCCL backend, if it has one."""
-    backend = group._get_backend(torch.device("cuda")) if torch.device("cuda") in group._device_types else None
-    return backend if isinstance(backend, getattr(dist, "ProcessGroupNCCL", ())) else None
-
-
 def _recorded(group: dist.ProcessGroup) -> list[dict[str, Any]]:
     """Return the latest calls of all groups that have this one's kind of backend."""
-    dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace" if nccl_backend(group) is None else "_dump_nccl_trace")
+    dump = torch_distributed.dump_gloo_trace if nccl_backend(group) is None else torch_distributed.dump_nccl_trace
     return list(pickle.loads(dump(True, False, False)).get("entries", ()))
 
 

@@ -1,25 +1,25 @@
-"""Feeding a stream with a process group's collectives, through torch's hook or, before 2.14, without it."""
+"""Seeing a process group's collectives: through torch's hook or, before 2.14, by wrapping the group's methods."""
 
-import contextlib
 import functools
 import math
 import os
 import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
 
+from safeddp.compat import torch_core, torch_distributed
+from safeddp.compat.torch_distributed import HAS_HOOKS
 from safeddp.monitor.local import flight_recorder
-from safeddp.monitor.local.recorder import Stream, What, bare
-from safeddp.patching import patches
+from safeddp.monitor.local.recorder import Collective, History, bare
 from safeddp.patching.dynamo import runs_eagerly
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.tree import tensors_in
 
-HAS_HOOKS = hasattr(dist.ProcessGroup, "register_pre_hook")
 _HOOK_ID = 0x5AFEDD9
 _FLIGHT_RECORDER_SIZE = 256
 
@@ -39,13 +39,13 @@ _COMPARED = {
 _OPERATIONS = {name.replace("_", ""): name for name in _COMPARED}
 
 
-def _what(operation: str, inputs: Sequence[Any], outputs: Sequence[Any], root: int) -> What:
+def _what(operation: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], root: int) -> Collective:
     shown = outputs if operation == "scatter" else inputs
     if not shown or operation == "barrier":
         return bare(operation)
     first, side = shown[0], _COMPARED[operation]
-    if type(first) is not torch.Tensor and torch._C._is_torch_function_enabled():
-        with torch._C.DisableTorchFunction():  # a MetaTensor would take microseconds for each attribute
+    if type(first) is not torch.Tensor and torch_core.torch_function_is_on.value():
+        with torch_core.without_torch_function.value():  # a MetaTensor would take microseconds for each attribute
             return _what(operation, inputs, outputs, root)
     size = 0
     for tensor in inputs if side == "inputs" else outputs if side else ():
@@ -56,9 +56,9 @@ def _what(operation: str, inputs: Sequence[Any], outputs: Sequence[Any], root: i
 class NativeHook:
     """Sees every collective, those of DDP's C++ reducer too."""
 
-    def __init__(self, group: Any, stream: Stream) -> None:
-        self.group, self.stream = group, stream
-        kinds = torch._C._distributed_c10d.HookOpName.__members__
+    def __init__(self, group: Any, history: History) -> None:
+        self.group, self.history = group, history
+        kinds = torch_distributed.hook_operations.value.__members__
         operations = {kind.value: _OPERATIONS.get(name.lower().replace("_", "")) for name, kind in kinds.items()}
 
         @runs_eagerly(callees_too=True)
@@ -67,9 +67,9 @@ class NativeHook:
             caller = sys._getframe().f_back
             if operation in ("all_reduce", "broadcast") and len(inputs) == 1 and type(inputs[0]) is torch.Tensor:
                 shape = inputs[0].shape  # the commonest calls, without the call to _what
-                stream.begin((operation, inputs[0].dtype, shape.numel(), call.root, shape), caller)
+                history.begin((operation, inputs[0].dtype, shape.numel(), call.root, shape), caller)
             elif operation is not None:
-                stream.begin(_what(operation, inputs, call.output_tensors, call.root), caller)
+                history.begin(_what(operation, inputs, call.output_tensors, call.root), caller)
 
         group.register_pre_hook(_HOOK_ID, hook)
 
@@ -78,7 +78,7 @@ class NativeHook:
 
     @runs_eagerly(callees_too=True)
     def begin_own(self, operation: str) -> None:
-        self.stream.begin(bare(operation), sys._getframe())
+        self.history.begin(bare(operation), sys._getframe())
 
     def close(self) -> None:
         self.group.unregister_pre_hook(_HOOK_ID)  # left in place, it crashes Python's exit
@@ -87,11 +87,12 @@ class NativeHook:
 class MethodHook:
     """Sees the collectives that Python starts. Those from C++ are only counted, until they stall or are disputed."""
 
-    open: ClassVar[dict[Any, "MethodHook"]] = {}
+    open: ClassVar[dict[dist.ProcessGroup, "MethodHook"]] = {}
 
-    def __init__(self, group: Any, stream: Stream) -> None:
-        self.group, self.stream = group, stream
-        self._seen = group._get_sequence_number_for_group()
+    def __init__(self, group: Any, history: History) -> None:
+        self.group, self.history = group, history
+        self._sequence_number = torch_distributed.sequence_number.of(group)
+        self._seen = self._sequence_number()
         self._lock = threading.RLock()
         # Each one's index and sequence number. Under NCCL a rank goes on past a mismatch, so later calls leave them.
         self._unrecorded: deque[tuple[int, int]] = deque(maxlen=_FLIGHT_RECORDER_SIZE)
@@ -99,10 +100,10 @@ class MethodHook:
         self.open[group] = self
 
     def _count(self) -> None:
-        new = self.group._get_sequence_number_for_group() - self._seen
+        new = self._sequence_number() - self._seen
         if new:
-            self._unrecorded.extend((self.stream.count + each, self._seen + each + 1) for each in range(new))
-            self.stream.advance(new)
+            self._unrecorded.extend((self.history.count + each, self._seen + each + 1) for each in range(new))
+            self.history.advance(new)
             self._seen += new
 
     def catch_up(self, *, look_closer: bool = False) -> None:
@@ -116,27 +117,27 @@ class MethodHook:
 
     def _is_disputed(self) -> bool:
         """Tell whether Python on another rank started a collective that C++ started here."""
-        stream, start = self.stream, self._passed
-        self._passed = min(stream.counts().values())
+        history, start = self.history, self._passed
+        self._passed = min(history.counts().values())
         indices = [index for index, _ in self._unrecorded.copy()]
-        return stream.doubted in indices or any(stream.peer_has_record(index) for index in indices if index >= start)
+        return history.doubted in indices or any(history.peer_has_record(index) for index in indices if index >= start)
 
     @runs_eagerly(callees_too=True)
     def begin_own(self, operation: str) -> None:
         with self._lock:
             self._count()
-            self.stream.begin(bare(operation), sys._getframe())
+            self.history.begin(bare(operation), sys._getframe())
 
-    def call(self, operation: str | None, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    def call(self, operation: str | None, method: Function, args: Any, kwargs: Any) -> Any:
         with self._lock:
             self._count()
             if operation is not None:
                 what = _what(operation, *_arguments(operation, [*args, *kwargs.values()]))
-                self.stream.begin(what, sys._getframe())
+                self.history.begin(what, sys._getframe())
             try:
                 return method(self.group, *args, **kwargs)
             finally:  # gloo counts sends and receives too, and a second backend's collectives are not counted at all
-                moved = self.group._get_sequence_number_for_group() - self._seen
+                moved = self._sequence_number() - self._seen
                 self._seen += moved if operation is None else min(moved, 1)
 
     def _read_flight_recorder(self) -> None:
@@ -149,15 +150,15 @@ class MethodHook:
             if entry and entry.operation == "all_reduce" and len(entry.shapes) == 1:
                 dtype, shape = getattr(torch, entry.dtypes[0].lower(), None), tuple(entry.shapes[0])
                 if isinstance(dtype, torch.dtype):
-                    self.stream.fill_in(index, ("all_reduce", dtype, math.prod(shape), -1, shape))
+                    self.history.fill_in(index, ("all_reduce", dtype, math.prod(shape), -1, shape))
             elif entry and entry.operation == "broadcast":
-                self.stream.expect(index, "broadcast")
+                self.history.expect(index, "broadcast")
 
     def close(self) -> None:
         del self.open[self.group]
 
 
-def _arguments(operation: str, args: list[Any]) -> tuple[list[Any], list[Any], int]:
+def _arguments(operation: str, args: list[Any]) -> tuple[list[torch.Tensor], list[torch.Tensor], int]:
     """Return the inputs, outputs and root among the arguments of a ProcessGroup method."""
     first, second = (tensors_in(args[position]) if position < len(args) else [] for position in range(2))
     root = -1
@@ -166,7 +167,7 @@ def _arguments(operation: str, args: list[Any]) -> tuple[list[Any], list[Any], i
     return (first, [], root) if operation in ("all_reduce", "broadcast", "reduce") else (second, first, root)
 
 
-def _names_root(argument: Any) -> bool:
+def _names_root(argument: object) -> bool:
     return isinstance(argument, int) or hasattr(argument, "rootRank")
 
 
@@ -178,24 +179,21 @@ def operation_of(method: str) -> str | None:
     )
 
 
-@contextlib.contextmanager
-def ready_to_tap() -> Iterator[type[NativeHook | MethodHook]]:
-    """Yield the kind of tap that this torch allows. Enter it before the first group is made."""
+def choose_hook(patch: Patcher) -> type[NativeHook | MethodHook]:
+    """Return the kind of hook that this torch allows. Call it before the first group is made."""
     if HAS_HOOKS:
-        yield NativeHook
-        return
+        return NativeHook
 
     @runs_eagerly(callees_too=True)
-    def route(operation: str | None, method: Any, group: Any, /, *args: Any, **kwargs: Any) -> Any:
-        tap = MethodHook.open.get(group)
-        return method(group, *args, **kwargs) if tap is None else tap.call(operation, method, args, kwargs)
+    def route(operation: str | None, method: Function, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+        hook = MethodHook.open.get(group)
+        return method(group, *args, **kwargs) if hook is None else hook.call(operation, method, args, kwargs)
 
-    with contextlib.ExitStack() as stack:
-        # torch 2.8 records nothing without a size.
-        if not any(name in os.environ for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
-            stack.enter_context(patches.environment({"TORCH_FR_BUFFER_SIZE": str(_FLIGHT_RECORDER_SIZE)}))
-        for name in list(vars(dist.ProcessGroup)):
-            operation = operation_of(name)
-            if operation or name in ("send", "recv", "recv_anysource", "monitored_barrier"):
-                stack.enter_context(patches.wrapped(dist.ProcessGroup, name, functools.partial(route, operation)))
-        yield MethodHook
+    # torch 2.8 records nothing without a size.
+    if not any(name in os.environ for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
+        patch.set_env({"TORCH_FR_BUFFER_SIZE": str(_FLIGHT_RECORDER_SIZE)})
+    for name in list(vars(dist.ProcessGroup)):
+        operation = operation_of(name)
+        if operation or name in ("send", "recv", "recv_anysource", "monitored_barrier"):
+            patch.wrap(dist.ProcessGroup, name, functools.partial(route, operation))
+    return MethodHook

@@ -11,7 +11,10 @@ import zlib
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from safeddp.system import memfd
+from safeddp.monitor.detection import RankState
+from safeddp.monitor.reports import Call
+from safeddp.system.memfd import MemFile
+from safeddp.utils import timing
 
 SLOTS = 64  # groups that can be watched at once
 DEPTH = 1024  # collectives kept for each; NCCL lets a rank run about this far ahead
@@ -34,18 +37,6 @@ _RINGS = _TEXTS + SITES * _SITE_BYTES
 _SIZE = _RINGS + SLOTS * DEPTH * RECORD
 
 
-class Call(NamedTuple):
-    """One collective, as a report shows it."""
-
-    operation: str
-    dtype: str = ""
-    line: str = ""
-    through: str = ""  # the library function that the user's line called
-    shape: tuple[int, ...] = ()
-    root: int = -1
-    size: int = 0
-
-
 class Site(NamedTuple):
     """What a collective has in common with every other from the same line."""
 
@@ -65,30 +56,16 @@ def _search_order(key: int) -> Iterator[int]:
 
 
 class Journal:
-    def __init__(self, fd: int) -> None:
-        self._memory = mmap.mmap(fd, _SIZE)
+    def __init__(self, file: MemFile) -> None:
+        self._memory = mmap.mmap(file.fd, _SIZE)
         self._sites = 0
         self._live: dict[int, int] = {}  # by key, the slots of the writer's groups
 
-    @classmethod
-    def create(cls) -> tuple["Journal", memfd.Address]:
-        """Make this rank's journal. Close the address's descriptor once the others have found it."""
-        address = memfd.create("journal")
-        try:
-            os.ftruncate(address.fd, _SIZE)
-            return cls(address.fd), address
-        except OSError:
-            os.close(address.fd)
-            raise
-
-    @classmethod
-    def find(cls, pid: int, fd: int, name: str) -> "Journal | None":
-        """Open another rank's journal, or return None if that rank is on another node."""
-        own = memfd.reopen(pid, fd, name, os.O_RDWR)
-        if own is None:
-            return None
-        with open(own, "r+b"):
-            return cls(own)
+    @staticmethod
+    def create_file() -> MemFile:
+        file = MemFile.create("journal")
+        os.ftruncate(file.fd, _SIZE)
+        return file
 
     def _write_text(self, offset: int, size: int, text: str) -> None:
         self._memory[offset : offset + size] = text.encode(errors="replace")[:size].ljust(size, b"\0")
@@ -194,23 +171,22 @@ class Journal:
         return first
 
     def set_blocked(self, key: int, index: int) -> None:
+        """The rank's monitor calls this at each tick, so it is its heartbeat too. The key 0 means not blocked."""
         self._memory[_BLOCKED_AT : _BLOCKED_AT + _BLOCKED.size] = _BLOCKED.pack(key, index, time.monotonic())
-
-    def blocked(self, within: float) -> tuple[int, int] | None:
-        key, index, when = _BLOCKED.unpack_from(self._memory, _BLOCKED_AT)
-        return (key, index) if key and time.monotonic() - when < within else None
-
-    def is_silent(self, seconds: float) -> bool:
-        """Tell whether the rank's monitor, which calls `set_blocked` at each look, has stood still for that long."""
-        return time.monotonic() - _BLOCKED.unpack_from(self._memory, _BLOCKED_AT)[2] > seconds
 
     def set_unfinished(self, key: int, index: int) -> None:
         self._memory[_UNFINISHED_AT : _UNFINISHED_AT + IDENTITY.size] = IDENTITY.pack(key, index)
 
-    def unfinished(self) -> tuple[int, int] | None:
-        """Return the group's key and the index of a collective that this rank began long ago, and has not finished."""
+    @property
+    def is_silent(self) -> bool:
+        """Whether the rank's monitor stands still, as when the process is stopped."""
+        return time.monotonic() - _BLOCKED.unpack_from(self._memory, _BLOCKED_AT)[2] > 2 * timing.STACK_LEAD
+
+    def state(self) -> RankState:
+        key, index, when = _BLOCKED.unpack_from(self._memory, _BLOCKED_AT)
+        blocked = (key, index) if key and time.monotonic() - when < 2 * timing.TICK else None
         key, index = IDENTITY.unpack_from(self._memory, _UNFINISHED_AT)
-        return (key, index) if key else None
+        return RankState(int(when / timing.TICK), blocked, (key, index) if key and not self.is_silent else None)
 
     def set_stack(self, text: str) -> None:
         self._write_text(_STACK, _STACK_BYTES, text[-_STACK_BYTES // 2 :])

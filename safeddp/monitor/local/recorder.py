@@ -1,7 +1,7 @@
-"""One group's sequence of collectives: writing this rank's, and comparing each with the other ranks' as it begins.
+"""Recording each collective of this rank in its journal, and comparing it with the other ranks' as it begins.
 
 The later of two ranks to arrive sees the earlier one's record. It stops before its own call starts, so a mismatch can
-neither abort the process nor give garbage.
+neither give garbage nor abort the process, as gloo does: https://github.com/pytorch/gloo/pull/456
 """
 
 import itertools
@@ -17,8 +17,9 @@ from typing import Any
 
 import torch.distributed as dist
 
+from safeddp.compat.torch_distributed import nccl_backend
+from safeddp.errors import DesyncError
 from safeddp.monitor import reports
-from safeddp.monitor.local.flight_recorder import nccl_backend
 from safeddp.monitor.local.journal import (
     DEPTH,
     FINISHED,
@@ -26,19 +27,20 @@ from safeddp.monitor.local.journal import (
     RECORD,
     SIGNATURE,
     SITES,
-    Call,
     Journal,
     Site,
     encode,
 )
+from safeddp.monitor.reports import Call
+from safeddp.utils import timing
 from safeddp.utils.messages import Line, describe_line, describe_stack, is_library
 
 # The operation, the dtype, how many elements must be the same on all ranks, the root, and the shape to show.
-What = tuple[str, Any, int, int, tuple[int, ...]]
+Collective = tuple[str, object, int, int, tuple[int, ...]]
 _pack, _COMPARED, _thread_id = IDENTITY.pack, SIGNATURE.size, threading.get_ident
 
 
-def bare(operation: str) -> What:
+def bare(operation: str) -> Collective:
     return operation, None, 0, -1, ()
 
 
@@ -53,21 +55,23 @@ def _handling(error: BaseException) -> str:
 
 
 class Recorder:
-    """What the streams of one rank share."""
+    """What the histories of one rank share."""
 
-    def __init__(self, rank: int, journals: Mapping[int, Journal], on_desync: Callable[[str], Any]) -> None:
+    def __init__(self, rank: int, journals: Mapping[int, Journal], end_job: Callable[[DesyncError], None]) -> None:
         """`journals` are those of this node's ranks, its own among them."""
-        self.rank, self.journals, self.on_desync = rank, journals, on_desync
+        self.rank, self.journals, self.end_job = rank, journals, end_job
         self.journal = journals[rank]
         self.main_thread = threading.get_ident()
-        self.latest: Stream | None = None  # where the last collective began, if the main thread began it
+        self.latest: History | None = None  # where the last collective began, if the main thread began it
         self.stopped_at: FrameType | None = None  # where the error that is ending this rank was raised
-        self._sites: dict[Any, Site] = {}
-        self._records: dict[Any, bytes] = {}
-        self._codes: list[Any] = []
+        self._sites: dict[tuple[str, ...], Site] = {}
+        self._records: dict[object, bytes] = {}
+        self._codes: list[object] = []
         self._libraries: dict[str, bool] = {}
 
-    def describe(self, what: What, frame: FrameType | None, own_thread: bool = True, is_new: bool = True) -> bytes:
+    def describe(
+        self, what: Collective, frame: FrameType | None, own_thread: bool = True, is_new: bool = True
+    ) -> bytes:
         """Return the record of a collective that `frame` leads to. A loop repeats the same few, so they are kept."""
         libraries, through = self._libraries, None
         while frame is not None:
@@ -85,7 +89,7 @@ class Recorder:
             return self.describe(what, sys._current_frames().get(self.main_thread), False, False)
         return self._records.get((what,)) or self._encode((what,), None, "")
 
-    def describe_past(self, what: What) -> bytes:
+    def describe_past(self, what: Collective) -> bytes:
         """Return the record of a collective that C++ began, at a line that the script has left since."""
         key, through = ("past", what), "backward" if what[0] == "all_reduce" else ""
         return self._records.get(key) or self._encode(key, None, through, "inside torch, as in DDP")
@@ -105,10 +109,12 @@ class Recorder:
         return record
 
 
-class Stream:
+class History:
+    """One group's sequence of collectives, on this rank and on its node's other members."""
+
     def __init__(self, recorder: Recorder, key: int, group: dist.ProcessGroup) -> None:
         self.recorder, self.key = recorder, key
-        # Streams are in cycles. A destroyed group must not wait for the collector, which may run in a forked worker.
+        # Weak, since a history is in a cycle, and a destroyed group must not be freed later, in a forked worker.
         self._group = weakref.ref(group)
         self.members, self.is_default = dist.get_process_group_ranks(group), group is dist.group.WORLD
         self.doubted: int | None = None  # a collective that was only counted here, and that another node has recorded
@@ -126,7 +132,7 @@ class Stream:
     @property
     def group(self) -> dist.ProcessGroup:
         group = self._group()
-        assert group is not None  # its tap holds it
+        assert group is not None  # its hook holds it
         return group
 
     @property
@@ -138,7 +144,7 @@ class Stream:
         self.indices = itertools.count(self.count)  # atomic, for collectives that callback threads begin
         self._memory[self._count_field] = _pack(self.key, self.count)
 
-    def begin(self, what: What, frame: FrameType | None) -> None:
+    def begin(self, what: Collective, frame: FrameType | None) -> None:
         """Record this rank's next collective. This runs at each one, with cold caches, so it makes few calls."""
         recorder, index = self.recorder, next(self.indices)
         self._record(index, recorder.describe(what, frame))
@@ -146,7 +152,7 @@ class Stream:
         self._memory[self._count_field] = _pack(self.key, index + 1)
         recorder.latest = self if _thread_id() == recorder.main_thread else None
 
-    def fill_in(self, index: int, what: What) -> None:
+    def fill_in(self, index: int, what: Collective) -> None:
         """Record a collective that was only counted when it began."""
         recorder = self.recorder
         if self._queues or index < self._last_begun:
@@ -176,7 +182,7 @@ class Stream:
             if theirs == signature or not (memory[FINISHED] or theirs.startswith(identity)):
                 continue  # the peer agrees, or has not come this far
             if peer.contradicts(self.key, index, signature):
-                time.sleep(0.1)  # for a record that was half written, and for the other ranks to add theirs
+                time.sleep(timing.RECORD_SETTLE)
                 if peer.contradicts(self.key, index, signature):
                     self.report(index)
 
@@ -215,8 +221,9 @@ class Stream:
 
     def report(self, index: int) -> None:
         if self._queues and any(map(self._is_in_doubt, range(max(index - DEPTH // 4, 0), index))):
-            time.sleep(1)  # the first mismatch may be there, and the rank that only counted it is looking it up
+            # The first mismatch may be there, and the rank that only counted it is looking it up.
+            time.sleep(timing.UNRECORDED_TICKS * timing.TICK)
         calls = self.calls(index)
         earlier = {rank: self.journals[rank].read(self.key, index - 1) for rank in calls}
         looping = [call for rank, call in calls.items() if (before := earlier[rank]) and before.line == call.line]
-        self.recorder.on_desync(reports.disagreement(calls, looping, index, self.named_members))
+        self.recorder.end_job(DesyncError(reports.disagreement(calls, looping, index, self.named_members)))

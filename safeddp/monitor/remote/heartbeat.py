@@ -10,10 +10,8 @@ from typing import NamedTuple
 
 from safeddp.errors import WorkerError
 from safeddp.system import network
+from safeddp.utils import timing
 from safeddp.utils.messages import name_ranks
-
-QUIET_TICKS = 5
-BUSY_SECONDS = 5  # between knocks on a busy rank, whose queue of connections nobody empties
 
 
 class Peer(NamedTuple):
@@ -27,11 +25,11 @@ class Heartbeats:
         self._peers, self._tick, self.lost_after = dict(peers), tick, lost_after
         self._quiet = dict.fromkeys(watched, 0.0)
         self._beats: dict[int, int] = {}
-        # A rank that has posted its farewell and gone refuses too, so rank 0 reads the board again before it judges.
+        # A rank that has left properly refuses too, so rank 0 reads the statuses again before it calls one lost.
         self.needs_readings, self.readings = False, 0
         self._refused_at: dict[int, int] = {}
         self._last_check = time.monotonic()
-        # A firewall refuses too, so a refusal counts only from a liveness_socket that has answered before.
+        # A firewall refuses too, so a refusal counts only from a socket that has answered before.
         self._answered = {rank for rank, answer in self._probe(peers).items() if answer == "open"}
 
     def _probe(self, ranks: Collection[int]) -> dict[int, network.Answer]:
@@ -48,16 +46,16 @@ class Heartbeats:
 
     def check(self) -> WorkerError | None:
         now = time.monotonic()
-        # Capped, since time for which this process did not run, and so could not listen, is no silence of theirs.
+        # Capped, since this process may itself have been stopped, and then could not have heard them.
         passed, self._last_check = min(now - self._last_check, self._tick + 1.1), now
         for rank in self._quiet:
             self._quiet[rank] += passed
-        answers = self._probe({rank for rank, quiet in self._quiet.items() if quiet >= QUIET_TICKS * self._tick})
+        answers = self._probe({rank for rank, quiet in self._quiet.items() if quiet >= timing.QUIET_TICKS * self._tick})
         gone, silent = [], []
         for rank, answer in answers.items():
             if answer == "open":
-                self._quiet[rank] = -BUSY_SECONDS
-            elif rank in self._peers and self._quiet[rank] > 0:  # no word came during the probe
+                self._quiet[rank] = -timing.BUSY_PROBE_INTERVAL
+            elif rank in self._peers and self._quiet[rank] > 0:  # no heartbeat came during the probe
                 if answer == "refused" and rank in self._answered:
                     if self.readings >= self._refused_at.setdefault(rank, self.readings) + 2 * self.needs_readings:
                         gone.append(rank)

@@ -5,8 +5,10 @@ import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from safeddp.monitor.local.journal import DEPTH, Call
-from safeddp.monitor.local.recorder import Stream
+from safeddp.monitor.detection import Place
+from safeddp.monitor.local.journal import DEPTH
+from safeddp.monitor.local.recorder import History
+from safeddp.monitor.reports import Call
 
 OVERLAP = 16  # collectives posted again, since before torch 2.14 the latest may be filled in afterwards
 
@@ -34,16 +36,16 @@ class Answer(NamedTuple):
 
 class Status(NamedTuple):
     beat: int
-    node: int  # the first of the ranks that see each other's journals
+    node: int  # the lowest of the ranks that see each other's journals
     groups: dict[int, Progress]
-    blocked: tuple[int, int] | None = None
+    blocked: Place | None = None
+    unfinished: Place | None = None
     answer: Answer | None = None
     lost_a_peer: bool = False
     left: bool = False
     finished: bool = False
     failure: list[Any] | None = None  # the error with which it left
     saw_closing: bool = False
-    unfinished: Sequence[int] | None = None  # the key and index of a collective that it began long ago
 
     def dumps(self) -> str:
         groups = [[key, *each[:3], base64.b64encode(each.digests).decode()] for key, each in self.groups.items()]
@@ -51,13 +53,13 @@ class Status(NamedTuple):
 
     @classmethod
     def loads(cls, text: str | bytes) -> "Status":
-        beat, node, rows, blocked, answer, *rest = json.loads(text)
+        beat, node, rows, blocked, unfinished, answer, *rest = json.loads(text)
         groups = {row[0]: Progress(row[1], row[2], row[3], base64.b64decode(row[4])) for row in rows}
         if answer is not None:
             answer = Answer(*answer)
             call = answer.call and Call(*answer.call)
             answer = answer._replace(call=call and call._replace(shape=tuple(call.shape)))
-        return cls(beat, node, groups, blocked and tuple(blocked), answer, *rest)
+        return cls(beat, node, groups, blocked and tuple(blocked), unfinished and tuple(unfinished), answer, *rest)
 
 
 class Reply(NamedTuple):
@@ -67,11 +69,11 @@ class Reply(NamedTuple):
     doubted: Sequence[int] = ()  # groups in whose next collective to compare only some ranks have a record
 
 
-def progress_of(streams: Iterable[Stream], agreed: Mapping[int, int]) -> dict[int, Progress]:
+def progress_of(histories: Iterable[History], agreed: Mapping[int, int]) -> dict[int, Progress]:
     result = {}
-    for stream in streams:
-        count = stream.count
-        start = min(max(agreed.get(stream.key, 0) - OVERLAP, count - DEPTH, 0), count)
-        digests = stream.recorder.journal.digests(stream.key, start, count)
-        result[stream.key] = Progress(len(stream.members), stream.is_default, count, digests)
+    for history in histories:
+        count = history.count
+        start = min(max(agreed.get(history.key, 0) - OVERLAP, count - DEPTH, 0), count)
+        digests = history.recorder.journal.digests(history.key, start, count)
+        result[history.key] = Progress(len(history.members), history.is_default, count, digests)
     return result

@@ -2,33 +2,35 @@
 
 import contextlib
 import json
-import threading
 import time
 from datetime import timedelta
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch.distributed as dist
 
-from safeddp.errors import DesyncError, LaunchError, SafeDDPError, WorkerError
-from safeddp.monitor.local.watcher import TICK_SECONDS
+from safeddp.errors import SafeDDPError
+from safeddp.monitor.job_errors import decode, encode
 from safeddp.system import network
+from safeddp.utils import timing
+from safeddp.utils.threads import start_thread
 
 VERDICT, NOTHING = "verdict", "null"
-POSTS_PER_SECOND = 1000  # of all ranks together
 
 
 class StatusStore(NamedTuple):
+    """Where the store is, as one node reaches it. The supervisor gets a copy, to announce a failure there."""
+
     host: str
     port: int
     token: str
     world_size: int
-    node: int = 0  # the first rank on this one
+    node: int = 0  # this node's lowest rank
     nodes: int = 1
 
     @property
     def tick(self) -> float:
         """Seconds between a rank's posts."""
-        return max(TICK_SECONDS, self.world_size / POSTS_PER_SECOND)
+        return max(timing.TICK, self.world_size / timing.POSTS_PER_SECOND)
 
     def connect(self, timeout: timedelta) -> dist.Store | None:
         address = self.host, self.port
@@ -47,19 +49,18 @@ class StatusStore(NamedTuple):
 
         def post() -> None:
             with contextlib.suppress(RuntimeError, ValueError):
-                if (store := self.connect(timedelta(seconds=2))) is not None:
+                if (store := self.connect(timedelta(seconds=timing.ANNOUNCE_CONNECT))) is not None:
                     found.append(decode(json.loads(store.compare_set(VERDICT, NOTHING, json.dumps(encode(error))))))
                     self.acknowledge(store)
-                    if self.node == 0:  # the board is on this node, whose ranks end next
+                    if self.node == 0:  # the store is on this node, whose ranks end next
                         self._linger(store)
 
-        thread = threading.Thread(target=post, daemon=True)  # a store behind a cut link never answers
-        try:
-            thread.start()
+        try:  # in a thread, since a store behind a cut link never answers
+            thread = start_thread("announce", post, "the other nodes will take this one for lost")
         except RuntimeError:  # Python 3.12 starts none at exit
             post()
         else:
-            thread.join(3 + 15 * self.tick)
+            thread.join(timing.ANNOUNCE_CONNECT + 1 + 15 * self.tick)  # which covers _linger
         return found[-1]
 
     def _linger(self, store: dist.Store) -> None:
@@ -68,14 +69,3 @@ class StatusStore(NamedTuple):
             if store.add("heard", 0) >= self.nodes - 1:
                 return
             time.sleep(self.tick)
-
-
-def encode(error: SafeDDPError) -> list[Any]:
-    return [type(error).__name__, str(error), getattr(error, "rank", None)]
-
-
-def decode(fields: list[Any]) -> SafeDDPError:
-    kind, text, rank = fields
-    if kind == "WorkerError":
-        return WorkerError(text, rank)
-    return LaunchError(text) if kind == "LaunchError" else DesyncError(text)

@@ -1,0 +1,90 @@
+"""A private name as data: where it is, and what stops working if a new version moves it."""
+
+import importlib
+import inspect
+import sys
+from functools import cache, cached_property
+from typing import Any
+
+from safeddp.errors import SafeDDPError
+from safeddp.utils.messages import warn
+
+NAMES: list["Private"] = []
+
+
+class Moved(SafeDDPError):
+    """A private name is not where it was."""
+
+    def __init__(self, path: str) -> None:
+        super().__init__(path)
+        self.reason = f"this version has moved {path.replace(':', '.')}"  # follows "because"
+
+    def __str__(self) -> str:
+        return f"This cannot work here, because {self.reason}. `safeddp doctor` shows the supported versions."
+
+
+class Private:
+    """`path` is like "module:Class._name". `users` are the protections and features that need it.
+
+    Every use checks, once, that the name exists. So a moved name is never set, or read with a default, in silence.
+    """
+
+    def __init__(self, path: str, *users: str, when: bool = True) -> None:
+        self.path, self.module, self.users = path, path.partition(":")[0], users if when else ()
+        NAMES.append(self)
+
+    def locate(self) -> tuple[Any, str]:
+        """Return the owner and the name, as `Patcher.wrap` takes them."""
+        *parents, name = self.path.partition(":")[2].split(".")
+        try:
+            owner = sys.modules.get(self.module) or importlib.import_module(self.module)
+            for parent in parents:
+                owner = getattr(owner, parent)
+        except (AttributeError, ImportError):
+            raise Moved(self.path) from None
+        if not hasattr(owner, name) and not _is_used_by(owner, name):
+            raise Moved(self.path)
+        return owner, name
+
+    @cached_property
+    def name(self) -> str:
+        return self.locate()[1]
+
+    @cached_property
+    def value(self) -> Any:
+        return getattr(*self.locate())
+
+    def __call__(self, *args: object, **kwargs: object) -> Any:
+        return self.value(*args, **kwargs)
+
+    def of(self, instance: object, *default: object) -> Any:
+        return getattr(instance, self.name, *default)
+
+    def set(self, instance: object, value: object) -> None:
+        setattr(instance, self.name, value)
+
+
+def _is_used_by(owner: object, name: str) -> bool:
+    """Tell whether a class's methods use a name. An attribute that only instances have is not on the class itself."""
+    members = (each for base in getattr(owner, "__mro__", ()) for each in vars(base).values())
+    functions = (inspect.unwrap(each) for each in members if inspect.isfunction(each) or type(each) is staticmethod)
+    codes = (each.__code__ for each in functions if inspect.isfunction(each))
+    return any(name in code.co_names or name in code.co_varnames for code in codes)
+
+
+def require(user: str) -> None:
+    """Raise Moved unless all names that `user` needs exist."""
+    for private in NAMES:
+        if user in private.users:
+            private.locate()
+
+
+@cache
+def usable(feature: str) -> bool:
+    """For a feature that training can do without: tell whether its names exist, and warn once if not."""
+    try:
+        require(feature)
+    except Moved as moved:
+        warn(f"{feature} is off, because {moved.reason}. `safeddp doctor` shows the supported versions.")
+        return False
+    return True

@@ -1,0 +1,57 @@
+"""What a job is asked to do, once the arguments of `launch` or `init` have been checked."""
+
+import math
+import numbers
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from datetime import timedelta
+from typing import Any
+
+from safeddp.errors import LaunchError
+from safeddp.launcher.platform import Platform
+from safeddp.utils import timing
+
+
+def _as_timedelta(name: str, value: object) -> timedelta:
+    seconds = value.total_seconds() if isinstance(value, timedelta) else value
+    if not isinstance(seconds, numbers.Real) or not 0 < float(seconds) < math.inf:
+        raise LaunchError(f"{name} must be a positive number of seconds, but it is {value!r}.")
+    return timedelta(seconds=float(seconds))
+
+
+@dataclass(frozen=True)
+class Timeouts:
+    """How long a job waits for a collective, before a notice, for a node to arrive, and for a silent node."""
+
+    timeout: timedelta = timedelta(seconds=timing.TIMEOUT)
+    warn_after: timedelta = timedelta(seconds=timing.WARN_AFTER)
+    join_timeout: timedelta = timedelta(seconds=timing.JOIN_TIMEOUT)
+    lost_after: timedelta = timedelta(seconds=timing.LOST_AFTER)
+
+    @classmethod
+    def of(cls, **seconds: object) -> "Timeouts":
+        return cls(**{name: _as_timedelta(name, value) for name, value in seconds.items()})
+
+
+@dataclass(frozen=True)
+class Options:
+    backend: str | None = None
+    timeouts: Timeouts = Timeouts()
+    disabled: frozenset[str] = frozenset()
+    log_dir: str | os.PathLike[str] | None = None
+
+    def with_flags(self, flags: Mapping[str, Any]) -> "Options":
+        """The command line's flags overrule a script's own arguments."""
+        own = {name: value for name, value in flags.items() if name in vars(self)}
+        seconds = {name: value for name, value in flags.items() if name not in own}
+        return replace(self, timeouts=Timeouts.of(**{**vars(self.timeouts), **seconds}), **own)
+
+
+@dataclass(frozen=True)
+class Settings:
+    """What each rank of a job is given."""
+
+    backend: str
+    timeouts: Timeouts
+    platform: Platform

@@ -1,0 +1,58 @@
+"""The machine as the launcher sees it in a rehearsal: nodes with virtual GPUs, whose ranks run on the CPU."""
+
+import importlib
+import os
+from typing import NamedTuple
+
+from safeddp.errors import LaunchError
+from safeddp.launcher.cluster import environments
+from safeddp.launcher.platform import Platform
+from safeddp.rehearsal import findings
+from safeddp.system.network import LOOPBACK
+from safeddp.utils.messages import user_line
+
+ENVIRONMENT = environments.ClusterEnvironment(
+    "safeddp rehearse", "NODE_RANK", "SAFEDDP_NODES", "", "", ("SAFEDDP_JOB",), starts_ranks=False, host=LOOPBACK
+)
+
+
+class Plan(NamedTuple):
+    folder: str  # which all of the rehearsal's processes share
+    gpus: int
+    nodes: int
+    steps: int | None
+
+
+def hidden_gpus(count: int) -> str:
+    """Return a CUDA_VISIBLE_DEVICES that names no real GPU, but has the right length for a script that counts it."""
+    return ",".join(["-1"] * count)
+
+
+class VirtualPlatform(Platform):
+    def __init__(self, plan: Plan) -> None:
+        self.plan = plan
+
+    def find_task(self) -> environments.Task | None:
+        return environments.find_task(os.environ, [ENVIRONMENT])
+
+    def gpu_count(self) -> int:
+        return self.plan.gpus
+
+    def backend(self, asked: str | None, local_size: int) -> str:
+        super().backend(asked, local_size)  # which refuses what the real job would
+        return "gloo"
+
+    def set_up_rank(self) -> None:
+        importlib.import_module("safeddp.rehearsal.setup").set_up(self)  # only now, since that imports torch
+
+    def check_larger_world(self, asked: int, running: int) -> None:
+        raise LaunchError(  # the script's address is the real cluster's, and nobody would come
+            f"The script asks for {asked} ranks, but the rehearsal has {running}.\n  {user_line()}\n"
+            "Make --gpus and --nodes agree with the script's own flags."
+        )
+
+    def note_error(self, error: Exception) -> None:
+        findings.record_error(self.plan.folder, error)
+
+    def note_wrong_gpu(self, line: str, text: str) -> None:
+        findings.record(self.plan.folder, "fault", line, text)
