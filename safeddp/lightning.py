@@ -15,8 +15,8 @@ from torch.utils.data import DistributedSampler
 
 from safeddp import ranks
 from safeddp.compat import lightning as compat
+from safeddp.compat import require
 from safeddp.compat.lightning import DDPStrategy, StrategyRegistry, reset_seed
-from safeddp.compat.private import require
 from safeddp.data.samplers import RankSampler
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import api, placement
@@ -138,7 +138,7 @@ class SafeDDPStrategy(DDPStrategy):
             return super().reduce(tensor.to(self.root_device), group, reduce_op).cpu()  # such as a batch's metadata
         return super().reduce(tensor, group, reduce_op)
 
-    def process_dataloader(self, dataloader: Any) -> Any:
+    def process_dataloader(self, dataloader: object) -> Any:
         module: Any = self.lightning_module
         share = getattr(dataloader, "sampler", None)
         if isinstance(share, RankSampler) and share.made_early:  # a Trainer starts its group only in fit()

@@ -1,8 +1,11 @@
 """The promises that hold for the package as a whole."""
 
 import ast
+import graphlib
+import inspect
 import pickle
 import re
+import textwrap
 
 import pytest
 
@@ -11,17 +14,22 @@ from safeddp.patching import registry
 from tests.helpers import ROOT, run_python
 
 LAYERS = [
+    "errors",
+    "utils",
+    "system",
+    "compat",
+    "ranks",
+    "collectives",
+    "patching",
     "model",
-    "data",
     "evaluation",
     "checkpoint",
-    "monitor",
-    "launcher",
-    "rehearsal",
-    "lightning.py",
-    "cli",
-    "__main__.py",
 ]
+LAYERS += ["data", "monitor", "launcher", "rehearsal", "lightning", "__init__", "cli", "__main__"]
+SOURCES = {
+    ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path.read_text()
+    for path in (ROOT / "safeddp").rglob("*.py")
+}
 
 
 def test_every_public_name_resolves_and_is_in_the_reference():
@@ -48,15 +56,58 @@ assert not {"monai", "ignite", "torchmetrics", "lightning", "safetensors"} & set
     assert run_python("-c", code) == (0, "")
 
 
-def test_imports_point_down():
-    def layer(parts):
-        return LAYERS.index(parts[0]) if parts[0] in LAYERS else -1
+def imported_by(source):
+    """Return the modules of safeddp that a source imports, in any spelling and at any depth."""
+    found = set()
+    for node in ast.walk(ast.parse(source)):
+        if isinstance(node, ast.Import):
+            found |= {each.name for each in node.names}
+        elif isinstance(node, ast.ImportFrom):
+            assert not node.level, "a relative import"
+            named = (f"{node.module}.{each.name}" for each in node.names)
+            found |= {name if name in SOURCES else node.module for name in named}
+    return found & SOURCES.keys()
 
-    for path in (ROOT / "safeddp").rglob("*.py"):
-        own = path.relative_to(ROOT / "safeddp").parts
-        for node in ast.walk(ast.parse(path.read_text())):
-            if isinstance(node, ast.ImportFrom) and node.module.startswith("safeddp.") and own != ("__init__.py",):
-                assert layer(node.module.split(".")[1:]) <= layer(own), f"{path} imports {node.module}"
+
+def check_imports(sources):
+    def layer(module):
+        return LAYERS.index([*module.split("."), "__init__"][1])
+
+    graph = {module: imported_by(source) for module, source in sources.items()}
+    for module, imported in graph.items():
+        assert [each for each in imported if layer(each) > layer(module)] == [], module
+    graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_no_module_imports_a_higher_layer_and_there_is_no_cycle():
+    check_imports(SOURCES)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "from safeddp import launcher",
+        "from safeddp import launch",
+        "import safeddp",
+        "import safeddp.lightning",
+        "from safeddp.lightning import SafeDDPStrategy",
+        "def later():\n    from safeddp.monitor import reports",
+        "from ..launcher import api",
+        "from safeddp.model import prepared",  # a cycle within the layer
+    ],
+)
+def test_a_wrong_import_is_found(line):
+    with pytest.raises((AssertionError, graphlib.CycleError)):
+        check_imports({**SOURCES, "safeddp.model.plain": line})
+
+
+def test_each_public_function_documents_its_arguments_and_an_example():
+    for name in safeddp.__all__:
+        if inspect.isfunction(function := getattr(safeddp, name)):
+            described = re.findall(r"^    (\w+): ", inspect.getdoc(function), re.MULTILINE)
+            assert set(inspect.signature(function).parameters) <= set(described), name
+            example = inspect.getdoc(function).partition("Example:\n")[2]
+            assert f"safeddp.{name}(" in ast.unparse(ast.parse(textwrap.dedent(example))), name
 
 
 def test_the_docs_list_the_table_of_protections():

@@ -1,4 +1,8 @@
+import functools
 import inspect
+import os
+import resource
+import signal
 import sys
 import types
 
@@ -6,7 +10,7 @@ import ignite.distributed  # noqa: F401  # so that the entries for these apply a
 import monai  # noqa: F401
 import pytest
 import torch
-import torchmetrics  # noqa: F401
+import torchmetrics
 
 import safeddp
 from safeddp.cli import run
@@ -135,3 +139,91 @@ class Reconstruction(torch.nn.MSELoss):
 def test_a_loss_keeps_its_own_keywords():
     with safeddp.init():
         assert Reconstruction()(loss=torch.ones(1), original=torch.zeros(1)) == 1
+
+
+def everything():
+    """Return what each loaded module and each of its classes holds, and the process's settings."""
+    from torch.optim.optimizer import _global_optimizer_pre_hooks
+    from torch.utils.data._utils.collate import default_collate_fn_map
+
+    found = {("environment", name): value for name, value in os.environ.items()}
+    found["signals"] = [signal.getsignal(number) for number in signal.valid_signals()]
+    found["others"] = [*sys.meta_path, *_global_optimizer_pre_hooks.values(), *default_collate_fn_map.values()]
+    found["open files"] = resource.getrlimit(resource.RLIMIT_NOFILE)
+    for name, module in list(sys.modules.items()):
+        owners = [module, *(each for each in vars(module).values() if type(each) in CLASSES)] if module else []
+        for owner in owners:
+            found.update({(name, id(owner), key): id(each) for key, each in vars(owner).items() if is_code(each)})
+    return found
+
+
+CLASSES = (type, type(torch.nn.Module), type(torch.distributed.ProcessGroup), type(torchmetrics.Metric))
+
+
+def is_code(value):
+    return issubclass(type(value), (types.FunctionType, types.BuiltinFunctionType, type, classmethod, property))
+
+
+def switch_everything_on():
+    safeddp.should_stop()
+    run.take_over_spawn()
+    assert set(protections.applied()) == set(registry.TABLE)
+
+
+def test_undoing_restores_every_target(monkeypatch):
+    with safeddp.init():  # which imports what the installers need
+        switch_everything_on()
+    targets, replace = [], Patcher.replace
+
+    def noting(patch, owner, name, new):
+        targets.append((owner, name, vars(owner).get(name)))
+        replace(patch, owner, name, new)
+
+    monkeypatch.setattr(Patcher, "replace", noting)
+    before = everything()
+    with safeddp.init():
+        switch_everything_on()
+        assert len([key for key, each in everything().items() if before.get(key) != each]) > 40
+        assert len({(id(owner), name) for owner, name, _ in targets}) == len(targets) > 35  # each is patched once
+    assert [(owner, name) for owner, name, original in targets if vars(owner).get(name) is not original] == []
+    assert {key for key, each in everything().items() if before.get(key) != each} == set()
+
+
+class Library:
+    def call(self):
+        return ["stock"]
+
+
+def naming(name):
+    return lambda original, self, /: [name, *original(self)]
+
+
+def test_handlers_run_in_their_declared_order_however_they_come_and_go():
+    stock, patchers = Library.call, {order: Patcher(order) for order in (2, 0, 1)}
+    for order, patch in patchers.items():
+        patch.wrap(Library, "call", naming(order))
+    assert (Library().call(), Library.call.__wrapped__) == ([2, 1, 0, "stock"], stock)
+    patchers.pop(1).close()
+    assert Library().call() == [2, 0, "stock"]
+    for patch in patchers.values():
+        patch.close()
+    assert Library.call is stock
+
+
+def test_another_librarys_patch_on_top_of_ours_keeps_working():
+    with Patcher(0) as first, Patcher(1) as second:
+        first.wrap(Library, "call", naming("first"))
+        ours = Library.call
+        Library.call = functools.wraps(ours)(lambda self: ["theirs", *ours(self)])
+        second.wrap(Library, "call", naming("second"))
+        assert Library().call() == ["second", "theirs", "first", "stock"]
+    assert Library().call() == ["stock"]
+
+
+def test_an_installer_that_fails_halfway_leaves_nothing_behind(monkeypatch):
+    stock = torch.cuda.set_device
+    monkeypatch.delattr(torch.accelerator, "set_device_index")  # own_gpu's second target
+    with caught_warnings() as caught, safeddp.init(disable=["visible_gpus"]):
+        assert torch.cuda.set_device is stock
+    assert len(caught) == 1
+    assert "'own_gpu' is off" in caught[0]

@@ -23,8 +23,7 @@ from typing import NamedTuple
 import torch.distributed as dist
 
 from safeddp import ranks
-from safeddp.compat import torch_distributed
-from safeddp.compat.private import usable
+from safeddp.compat import torch_distributed, usable
 from safeddp.errors import CheckpointError
 from safeddp.utils import timing
 from safeddp.utils.messages import is_library, warn

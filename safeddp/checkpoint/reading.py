@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from safeddp.checkpoint.unpickler import REFUSAL, plain_data_allowed
-from safeddp.compat.private import Moved
+from safeddp.compat import Moved
 from safeddp.errors import CheckpointError
 from safeddp.utils.messages import warn
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 
 from safeddp import ranks
 from safeddp.checkpoint.limits import leaves
-from safeddp.compat import torch_distributed
-from safeddp.compat.private import usable
+from safeddp.compat import torch_distributed, usable
 from safeddp.errors import CheckpointError
 
 
@@ -32,7 +31,7 @@ def is_shard(value: object) -> bool:
     return is_dtensor(value) or _is_zero(value)
 
 
-def is_consolidated(shard: Any) -> bool:
+def is_consolidated(shard: object) -> bool:
     """Tell whether the script has itself gathered a ZeroRedundancyOptimizer's state on this rank."""
     return _is_zero(shard) and bool(torch_distributed.consolidated_state.of(shard))
 

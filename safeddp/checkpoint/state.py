@@ -184,7 +184,7 @@ def _restore_model(model: nn.Module, saved: Any, ours: bool) -> None:
         swinunetr.follow_record(layer, state, path, ours)
 
 
-def _restore(file: Path, content: Any, into: Mapping[str, Any]) -> dict[str, Any]:
+def _restore(file: Path, content: object, into: Mapping[str, Any]) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise CheckpointError(f"{file} holds a {type(content).__name__}, not a dict of named entries.")
     own = content.pop(OWN_ENTRY, {})

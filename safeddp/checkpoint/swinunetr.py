@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from safeddp.checkpoint.values import metadata_of
-from safeddp.compat.private import require
+from safeddp.compat import require
 from safeddp.model.mixins import Mixin, mix_into
 
 
@@ -65,7 +65,7 @@ class LegacyPatchMerging(Mixin):
         )
         return merged
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+    def _save_to_state_dict(self, destination: object, prefix: str, keep_vars: bool) -> None:
         # Beside the layers' versions, the record goes wherever the state dict does, and adds no key.
         if hasattr(destination, "_metadata"):
             destination._metadata[prefix[:-1]][_RECORD] = True
@@ -90,7 +90,7 @@ def set_legacy(layer: nn.Module, on: bool) -> None:
         layer.__class__ = type(layer).__bases__[1]
 
 
-def follow_record(layer: nn.Module, state: Any, path: str, ours: bool) -> None:
+def follow_record(layer: nn.Module, state: object, path: str, ours: bool) -> None:
     """Make `layer` merge as the one at `path` in `state` did. Only in our own files does no record mean the new way."""
     record = metadata_of(state).get(path)
     if isinstance(record, Mapping) and (ours or record.get(_RECORD)):

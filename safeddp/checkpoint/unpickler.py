@@ -19,8 +19,7 @@ import torch
 
 from safeddp.checkpoint.numpy_values import NumpyBuilder
 from safeddp.checkpoint.safe_globals import safe_globals
-from safeddp.compat import torch_core
-from safeddp.compat.private import require
+from safeddp.compat import require, torch_core
 from safeddp.patching.patcher import Patcher
 
 REFUSAL = "safeddp does not load "  # torch.load keeps only an error's text
@@ -129,7 +128,7 @@ class _CheckedLoad:
         is_tensor_class = isinstance(value, type) and issubclass(value, torch.Tensor)
         return id(value) in self._makers and id(value) not in self._users_ids and not is_tensor_class
 
-    def _check_call(self, function: object, args: Any) -> None:
+    def _check_call(self, function: object, args: object) -> None:
         """Check a call that torch is about to make, and the calls which that makes in turn."""
         while True:
             if type(args) is not tuple or self._is_only_ours(function) or any(map(self._is_only_ours, args)):
@@ -143,7 +142,7 @@ class _CheckedLoad:
             if not is_subclass or kind.__setstate__ is torch.Tensor.__setstate__:  # else the class reads its own state
                 self._check_attributes(state)
 
-    def _check_attributes(self, state: Any) -> None:
+    def _check_attributes(self, state: object) -> None:
         for part in state if type(state) is tuple else [state]:  # a tuple holds __dict__ and __slots__
             if part is not None and not isinstance(part, dict):
                 raise UnpicklingError("an object whose attributes are not in a dict")

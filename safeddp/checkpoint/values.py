@@ -19,7 +19,7 @@ from safeddp.model.prepared import unwrap
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.device, torch.dtype)
 
 
-def _needs_other_opcodes(value: Any) -> bool:
+def _needs_other_opcodes(value: object) -> bool:
     """Tell whether pickle writes this atom in a way that `weights_only` loading refuses."""
     return (type(value) is bytes and not value) or (type(value) is int and value.bit_length() > 2000)
 
@@ -59,7 +59,7 @@ def storable(state: object, where: str, on_shard: Callable[[Any, str], object]) 
     done: dict[int, tuple[object, object]] = {}  # by id: the result, and the value to keep it alive
     open_places: dict[int, str] = {}
 
-    def convert(value: Any, where: str) -> Any:
+    def convert(value: object, where: str) -> Any:
         if type(value) in _ATOMS and not _needs_other_opcodes(value):
             return value
         if id(value) in open_places:

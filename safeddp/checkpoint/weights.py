@@ -20,7 +20,7 @@ from safeddp.checkpoint.state import OWN_ENTRY
 from safeddp.checkpoint.values import metadata_of
 from safeddp.errors import CheckpointError
 from safeddp.model.plain import require_module, to_tensor
-from safeddp.model.prepared import unwrap
+from safeddp.model.prepared import dead_cross_attention, unwrap
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import some, warn
 from safeddp.utils.tree import map_tensors
@@ -54,18 +54,6 @@ def _report(chosen: Candidate, targets: Mapping[str, Any], wanted: Mapping[str, 
         missing=[name for name in left if name not in weights],
         unexpected=[name for name in state if name not in used],
         mismatched=[name for name in left if name in weights],
-    )
-
-
-def _dead_cross_attention(model: nn.Module) -> tuple[str, ...]:
-    """Return the prefixes of the tensors that MONAI's TransformerBlock builds and never uses."""
-    return tuple(
-        f"{path}.{part}.".lstrip(".")
-        for path, layer in model.named_modules(remove_duplicate=False)
-        if getattr(layer, "with_cross_attention", None) is not None and not layer.with_cross_attention
-        if getattr(layer.forward, "__qualname__", "") == "TransformerBlock.forward"
-        if layer.forward.__module__.startswith("monai.")
-        for part in ("norm_cross_attn", "cross_attn")
     )
 
 
@@ -176,7 +164,7 @@ def load_weights(
         raise CheckpointError(f"No tensor in {origin} fits the model.\n{details}")
     report, weights = _report(chosen, targets, wanted), chosen.weights()
     patterns = [allow_missing] if isinstance(allow_missing, str) else list(allow_missing)
-    dead = _dead_cross_attention(model)
+    dead = dead_cross_attention(model)
 
     def may_stay(name: str) -> bool:
         known = not keys.matters(name) or name.startswith(dead) or (chosen.layout and chosen.layout.lacks(name))

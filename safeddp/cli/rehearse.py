@@ -61,7 +61,7 @@ def _wait(nodes: list["subprocess.Popen[bytes]"]) -> int:
             status, deadline = next(filter(None, codes)), time.monotonic() + timing.STRAGGLER_WAIT
         if None not in codes or time.monotonic() > deadline:
             return status if status >= 0 else 128 - status
-        time.sleep(0.05)
+        time.sleep(timing.POLL)
 
 
 def main(

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import safeddp
 from safeddp.cli.scripts import Script, supply_flags
+from safeddp.compat import cpython, require
 from safeddp.errors import LaunchError, SafeDDPError
 from safeddp.launcher.cluster import environments
 from safeddp.launcher.options import Options
@@ -17,7 +18,7 @@ from safeddp.patching import registry
 from safeddp.patching.import_hooks import after_import
 
 if TYPE_CHECKING:
-    from safeddp.cli.launcher import CommandLauncher
+    from safeddp.cli.spawn import CommandLauncher
 
 LOCAL_RANK_FLAGS = ("--local_rank", "--local-rank")
 NO_RANKS = (
@@ -62,12 +63,13 @@ class Command:
 
     def _install_launcher(self) -> "CommandLauncher":
         importlib.import_module("torch")  # first, since a rehearsal acts on that import with modules of ours
-        from safeddp.cli.launcher import CommandLauncher
+        from safeddp.cli.spawn import CommandLauncher
 
         self._launcher = self._launcher or CommandLauncher(self._platform, self._flags)
         return self._launcher
 
     def run(self) -> None:
+        require(cpython.COMMAND)
         if self._nprocs is not None:
             self._install_launcher()
             safeddp.launch(_as_rank, (self._script,), None if self._nprocs == "auto" else int(self._nprocs))

@@ -88,7 +88,7 @@ def supply_flags(values: Mapping[tuple[str, ...], int], on_supplied: Callable[[s
     """Give the script's argument parser each value, under whichever of its spellings that parser has."""
     original = argparse.ArgumentParser.parse_known_args
 
-    def parse_known_args(parser: argparse.ArgumentParser, /, args: Any = None, namespace: Any = None) -> Any:
+    def parse_known_args(parser: argparse.ArgumentParser, /, args: Any = None, namespace: object = None) -> Any:
         words = list(sys.argv[1:] if args is None else args)
         if set(words) <= set(sys.argv):  # all of the command line, or what an earlier parser has left of it
             for spellings, value in values.items():

@@ -1,7 +1,8 @@
-"""Turning a script's mp.spawn into `launch`, under the `safeddp` command."""
+"""How a script starts its ranks under the `safeddp` command: mp.spawn becomes `launch`, which obeys the flags."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from concurrent import futures
+from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -9,7 +10,23 @@ import torch
 import safeddp
 from safeddp import ranks
 from safeddp.errors import LaunchError
+from safeddp.launcher import api
+from safeddp.launcher.launcher import Launcher, Worker
+from safeddp.launcher.options import Options
+from safeddp.launcher.platform import Platform
 from safeddp.patching.patcher import Function, Patcher
+
+
+class CommandLauncher(Launcher):
+    def __init__(self, platform: Platform, flags: Mapping[str, object]) -> None:
+        super().__init__(platform)
+        self._flags = flags
+        self.own_rank = ExitStack()  # of a task that was taken for a rank, and may yet start its node's ranks
+        Patcher().replace(api, "default_launcher", lambda: self)  # for the life of the process
+
+    def launch(self, worker: Worker, args: tuple[object, ...], nprocs: int | None, options: Options) -> list[object]:
+        self.own_rank.close()
+        return super().launch(worker, args, nprocs, options.with_flags(self._flags))
 
 
 class _Running:

@@ -2,3 +2,7 @@
 
 Names that are stored in files, such as `_orig_mod`, `_metadata` and `_modules`, are part of a format and are not here.
 """
+
+from safeddp.compat.private import Moved, require, usable
+
+__all__ = ["Moved", "require", "usable"]

@@ -11,7 +11,8 @@ from safeddp.compat.private import Private
 PREPARE = "What prepare() adds to stock DDP, such as joined gradients for the model's own methods,"
 INPUT_COPIES = "Moving a model's inputs with no wait for the GPU"
 COMPILE_MARKS = "Keeping safeddp's own code out of torch.compile"
-REHEARSED_COMPILE = "torch.compile in a rehearsal"
+NO_KERNELS = "Sparing a rehearsal the building of torch.compile's kernels"
+TRACED_GPUS = "Showing virtual GPUs to torch.compile"
 
 # Reached through public names, so that these cannot move.
 if TYPE_CHECKING:
@@ -64,7 +65,7 @@ frame_action = Private(f"{_FRAMES}_FrameAction", COMPILE_MARKS)
 frame_strategy = Private(f"{_FRAMES}_FrameExecStrategy", COMPILE_MARKS)
 set_frame_strategy = Private(f"{_FRAMES}set_code_exec_strategy", COMPILE_MARKS)
 frame_callback = Private(f"{_FRAMES}get_eval_frame_callback", COMPILE_MARKS)
-inductor_compile = Private("torch._inductor.compile_fx:compile_fx", REHEARSED_COMPILE)
-trace_attribute = Private("torch._dynamo.symbolic_convert:InstructionTranslatorBase._load_attr", REHEARSED_COMPILE)
-lookup_backend = Private("torch._dynamo:lookup_backend", REHEARSED_COMPILE)
-dynamo_variables = Private("torch._dynamo:variables", REHEARSED_COMPILE)
+inductor_compile = Private("torch._inductor.compile_fx:compile_fx", NO_KERNELS)
+trace_attribute = Private("torch._dynamo.symbolic_convert:InstructionTranslatorBase._load_attr", TRACED_GPUS)
+lookup_backend = Private("torch._dynamo:lookup_backend", NO_KERNELS)
+dynamo_variables = Private("torch._dynamo:variables", TRACED_GPUS)

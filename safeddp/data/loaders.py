@@ -13,8 +13,7 @@ from monai.utils import get_seed
 from torch.utils.data import IterableDataset
 
 from safeddp import collectives, ranks
-from safeddp.compat import cpython, torch_loaders
-from safeddp.compat.private import usable
+from safeddp.compat import cpython, torch_loaders, usable
 from safeddp.data.samplers import EvalSampler, TrainSampler
 from safeddp.data.seeding.paired import ambiguous_pair
 from safeddp.data.seeding.per_sample import SeededDataset, SeededIndices, show_real_dataset
@@ -148,7 +147,7 @@ class _Pass:
         return batch
 
 
-def _length(dataset: Any, caller: str) -> int:
+def _length(dataset: object, caller: str) -> int:
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
         raise SafeDDPError(
             f"{caller}() divides the cases by index, so it needs a dataset with __len__ and __getitem__, but got a "
@@ -168,7 +167,7 @@ def _generator(seed: int, rank: int) -> torch.Generator:
     return torch.Generator().manual_seed((seed + rank) % 2**64)
 
 
-def _warn_of_options(dataset: Any, options: Mapping[str, Any]) -> None:
+def _warn_of_options(dataset: object, options: Mapping[str, Any]) -> None:
     if not options.get("in_order", True) and options.get("num_workers", 0) > 1:
         warn(
             "in_order=False is ignored: train_loader() counts the cases that are done from the start of the epoch, so "
@@ -183,7 +182,7 @@ def _warn_of_options(dataset: Any, options: Mapping[str, Any]) -> None:
 
 
 def train_loader(
-    dataset: Any, batch_size: int | None = 1, *, seed: int | None = None, **loader_kwargs: Any
+    dataset: object, batch_size: int | None = 1, *, seed: int | None = None, **loader_kwargs: object
 ) -> TrainLoader:
     """Collective. Return a MONAI DataLoader over this rank's share of `dataset`.
 

@@ -22,7 +22,7 @@ class _Pass(NamedTuple):
     batches: Iterator[int]
 
 
-def _distributed_sampler(loader: Any) -> Any:
+def _distributed_sampler(loader: DataLoader) -> Any:
     """Return the loader's DistributedSampler, or the script's own copy of that class."""
     for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
         if all(hasattr(sampler, name) for name in ("dataset", "num_replicas", "total_size", "epoch")):
@@ -59,11 +59,11 @@ def warn_of_repeated_order(patch: Patcher) -> None:
     """https://github.com/pytorch/pytorch/issues/31232"""
     used: weakref.WeakKeyDictionary[Any, Any] = weakref.WeakKeyDictionary()
 
-    def set_epoch(original: Function, sampler: Any, /, epoch: int) -> None:
+    def set_epoch(original: Function, sampler: DistributedSampler, /, epoch: int) -> None:
         used.pop(sampler, None)
         original(sampler, epoch)
 
-    def check(sampler: Any) -> str | None:
+    def check(sampler: DistributedSampler) -> str | None:
         order = sampler.epoch, getattr(sampler, "seed", 0)
         repeats, used[sampler] = used.get(sampler) == order, order
         if not repeats or not getattr(sampler, "shuffle", False) or isinstance(sampler, TrainSampler):
@@ -81,7 +81,7 @@ def warn_of_padding(patch: Patcher) -> None:
     """https://github.com/pytorch/pytorch/issues/25162"""
     untrained: weakref.WeakSet[Any] = weakref.WeakSet()  # samplers whose pass has seen no backward yet
 
-    def backward(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def backward(original: Function, /, *args: object, **kwargs: object) -> Any:
         untrained.clear()
         return original(*args, **kwargs)
 

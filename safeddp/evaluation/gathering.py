@@ -18,7 +18,7 @@ NO_CASES = "aggregate() found no cases in this {} on any rank. Call the metric o
 def compact(data: Any) -> Any:
     """Detach the tensors in a nest, and copy those that are views, whose whole base would otherwise be sent."""
 
-    def visit(value: Any) -> Any:
+    def visit(value: torch.Tensor) -> Any:
         if value.layout == torch.strided and value.untyped_storage().nbytes() > value.nbytes:
             return value.detach().clone()
         return value.detach() if value.requires_grad else value
@@ -26,7 +26,7 @@ def compact(data: Any) -> Any:
     return map_tensors(visit, data)
 
 
-def _part(values: Any) -> Any:
+def _part(values: object) -> Any:
     if isinstance(values, (torch.Tensor, np.ndarray)):
         if values.ndim == 0:
             raise SafeDDPError("gather() joins along the first axis, which a scalar lacks. Write gather([value]).")
@@ -67,7 +67,7 @@ def join(parts: Sequence[Any], what: str = "gather()") -> Any:
     return np.concatenate(filled) if isinstance(filled[0], np.ndarray) else torch.cat(filled)
 
 
-def gather(values: Any) -> Any:
+def gather(values: object) -> Any:
     """Collective. Join each rank's list, array or tensor along the first axis, in rank order, on every rank.
 
     A tensor comes back plain, detached and on the device that it was on. Tensors inside a list come back on the CPU.

@@ -35,17 +35,17 @@ def find_rank_locally(patch: Patcher) -> None:
 _REDUCTIONS = {"SUM": operator.add, "PRODUCT": operator.mul, "MAX": torch.maximum, "MIN": torch.minimum}
 
 
-def _round(kind: str, value: Any) -> list[tuple[str, Any]]:
+def _round(kind: str, value: object) -> list[tuple[str, Any]]:
     return collectives.exchange(lambda: (kind, compact(to_tensor(value))), "aggregate()")
 
 
-def _parts(kind: str, value: Any) -> list[Any]:
+def _parts(kind: str, value: object) -> list[Any]:
     """Return the values of the ranks that are still computing."""
     parts = [each for its_kind, each in _round(kind, value) if its_kind == kind]
     return to_device(parts, value.device) if isinstance(value, torch.Tensor) else parts
 
 
-def _all_reduce(value: Any, op: str = "SUM", group: Any = None) -> Any:
+def _all_reduce(value: object, op: str = "SUM", group: Any = None) -> Any:
     parts = _parts(op, value)
     if op in ("MAX", "MIN") and not any(isinstance(part, torch.Tensor) for part in parts):
         return max(parts) if op == "MAX" else min(parts)
@@ -53,7 +53,7 @@ def _all_reduce(value: Any, op: str = "SUM", group: Any = None) -> Any:
     return functools.reduce(reduce, map(torch.as_tensor, parts) if op in ("MAX", "MIN") else parts)
 
 
-def _all_gather(value: Any, group: Any = None) -> Any:
+def _all_gather(value: object, group: Any = None) -> Any:
     parts = _parts("gather", value)
     return join([torch.atleast_1d(part) for part in parts], "aggregate()") if isinstance(value, torch.Tensor) else parts
 

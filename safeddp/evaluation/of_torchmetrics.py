@@ -33,7 +33,7 @@ def _has_cases(metric: Metric) -> bool:
     return metric.update_called or any(changed(getattr(metric, name), each) for name, each in defaults.items())
 
 
-def _join_states(metric: Metric, *_: Any, **__: Any) -> None:
+def _join_states(metric: Metric, *_: object, **__: object) -> None:
     """Give a metric the states of all ranks, in one exchange."""
     reductions = libraries.state_reductions.of(metric)
 

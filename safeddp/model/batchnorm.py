@@ -1,6 +1,5 @@
 """Converting batch-norm layers so that they use the statistics of all ranks."""
 
-from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cache
 from types import FunctionType
@@ -14,8 +13,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.overrides import TorchFunctionMode
 
 from safeddp import ranks
-from safeddp.compat import torch_core
-from safeddp.compat.private import require, usable
+from safeddp.compat import require, torch_core, usable
 from safeddp.compat.torch_core import BatchNormBase
 from safeddp.errors import SafeDDPError
 from safeddp.model.mixins import Mixin, mix_into
@@ -32,17 +30,17 @@ _frame_callback = torch_core.frame_callback.value if usable(torch_core.COMPILE_M
 class GroupHandle:
     """Holds a process group, which can be neither copied nor pickled, in a layer that can be both."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: dist.ProcessGroup) -> None:
         self.group = group
         self.members = dist.get_process_group_ranks(group)
 
-    def __deepcopy__(self, memo: Any) -> "GroupHandle":
+    def __deepcopy__(self, memo: object) -> "GroupHandle":
         return self
 
     def __getstate__(self) -> dict[str, Any]:
         return {"group": None, "members": self.members}
 
-    def get(self) -> Any:
+    def get(self) -> dist.ProcessGroup | None:
         if self.group is None and len(self.members) != ranks.world()[1]:
             raise SafeDDPError(
                 f"This batch-norm layer was synchronized over {name_ranks(self.members)} and then pickled, which "
@@ -61,7 +59,7 @@ class Synced(Mixin):
     def has_own_group(self) -> bool:
         return bool(getattr(self, "_sync_group", None) or getattr(self, "process_group", None))
 
-    def _peers(self: Any) -> Any:
+    def _peers(self: Any) -> dist.ProcessGroup | None:
         """Return the group to synchronize with, or None where the layer acts as plain batch norm."""
         if not self.training or not ranks.has_group():
             return None
@@ -69,7 +67,7 @@ class Synced(Mixin):
         return group if group.size() > 1 else None
 
 
-def _renamed(function: Any, name: str) -> Any:
+def _renamed(function: Function, name: str) -> Any:
     """Copy a function under another name, by which TorchScript tells methods apart."""
     result = FunctionType(function.__code__, function.__globals__, name, function.__defaults__, function.__closure__)
     result.__annotations__ = function.__annotations__
@@ -110,14 +108,14 @@ def _warn_of_graph_breaks() -> None:
     )
 
 
-def _run_synced(layer: Any, is_compiled: bool, forward: Callable[..., Any], *args: Any) -> Any:
+def _run_synced(layer: Any, is_compiled: bool, forward: Function, *args: object) -> Any:
     if is_compiled:
         _warn_of_graph_breaks()
     with overflow_skipped(layer):
         return forward(*args)
 
 
-def _synced_forward(layer: Any, input: Tensor, group: Any) -> Tensor:
+def _synced_forward(layer: Any, input: Tensor, group: dist.ProcessGroup) -> Tensor:
     torch_core.check_input_dim.of(layer)(input)
     momentum: float | Tensor = layer.momentum or 0.0
     tracking = layer.track_running_stats
@@ -130,7 +128,7 @@ def _synced_forward(layer: Any, input: Tensor, group: Any) -> Tensor:
 
 
 def _batch_norm(
-    group: Any,
+    group: dist.ProcessGroup,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
@@ -153,7 +151,7 @@ def _batch_norm(
 class SyncedCustom(Synced):
     """For a subclass with a `forward` of its own, which may call `super().forward` or `F.batch_norm`."""
 
-    def forward(self, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, *args: object, **kwargs: object) -> Any:
         own_forward = super().forward  # type: ignore[misc]
         group = self._peers()
         if group is None:
@@ -162,18 +160,20 @@ class SyncedCustom(Synced):
 
 
 class _Redirect(TorchFunctionMode):
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__()
         self.group, self.used = group, False
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Function, types: tuple[type, ...], args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
             self.used = True
             return _batch_norm(self.group, *args, **kwargs or {})
         return func(*args, **kwargs or {})
 
 
-def _redirected(group: Any, forward: Any, args: Any, kwargs: Any) -> Any:
+def _redirected(
+    group: dist.ProcessGroup, forward: Function, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Any:
     with _Redirect(group) as redirect:
         output = forward(*args, **kwargs)
     if not redirect.used:
@@ -198,7 +198,7 @@ class BatchNorm(BatchNormBase):
 class SyncedByTorch(Synced):
     """For a subclass of torch's SyncBatchNorm, which synchronizes by itself on a GPU."""
 
-    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+    def forward(self: Any, *args: object, **kwargs: object) -> Any:
         (args, kwargs), sources = strip((args, kwargs))
         with overflow_skipped(self) if self.training and ranks.world()[1] > 1 else nullcontext():
             output = super().forward(*args, **kwargs)  # type: ignore[misc]
@@ -206,7 +206,7 @@ class SyncedByTorch(Synced):
         return with_metadata(output, sources) if sources and not training else output
 
 
-def _convert(layer: Any, group: Any) -> None:
+def _convert(layer: Any, group: dist.ProcessGroup | None) -> None:
     require("convert_sync_batchnorm")
     cls = type(layer)
     if cls is nn.SyncBatchNorm:
@@ -222,7 +222,7 @@ def _convert(layer: Any, group: Any) -> None:
         layer._sync_group = GroupHandle(group)
 
 
-def convert_sync_batchnorm(model: M, process_group: Any = None) -> M:
+def convert_sync_batchnorm(model: M, process_group: dist.ProcessGroup | None = None) -> M:
     """Synchronize every batch-norm layer of `model` across ranks, in place, and return it.
 
     A drop-in for `torch.nn.SyncBatchNorm.convert_sync_batchnorm` that takes MetaTensors, runs on CPU and CUDA, and
@@ -251,10 +251,10 @@ def convert_sync_batchnorm(model: M, process_group: Any = None) -> M:
 def replace_torchs_layers(patch: Patcher) -> None:
     """Give a script's own converter call, and layers that it built as SyncBatchNorm, the safe behaviour."""
 
-    def converter(cls: type, module: nn.Module, process_group: Any = None) -> nn.Module:
+    def converter(cls: type, module: nn.Module, process_group: dist.ProcessGroup | None = None) -> nn.Module:
         return convert_sync_batchnorm(module, process_group)
 
-    def ddp_init(original: Function, self: Any, /, module: nn.Module, *args: Any, **kwargs: Any) -> None:
+    def ddp_init(original: Function, self: Any, /, module: nn.Module, *args: object, **kwargs: object) -> None:
         for layer in module.modules():
             if isinstance(layer, nn.SyncBatchNorm):
                 _convert(layer, None)

@@ -8,8 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from safeddp.compat import torch_core
-from safeddp.compat.private import usable
+from safeddp.compat import torch_core, usable
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.tree import map_tensors
 

@@ -3,13 +3,14 @@
 from typing import Any
 
 import torch
+from torch import nn
 
 from safeddp.compat import torch_core
 from safeddp.model.plain import strip, with_metadata
 from safeddp.patching.patcher import Function, Patcher
 
 
-def _call(original: Function, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
+def _call(original: Function, loss: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     # Only MONAI's and torch's own losses, which read no metadata. A script's subclass, part or hook may read it.
     if torch.compiler.is_compiling() or not all(map(_is_stock, loss.modules())):
         return original(loss, *args, **kwargs)
@@ -18,7 +19,7 @@ def _call(original: Function, loss: Any, /, *args: Any, **kwargs: Any) -> Any:
     return with_metadata(output, sources[:1]) if sources else output
 
 
-def _is_stock(module: Any) -> bool:
+def _is_stock(module: nn.Module) -> bool:
     is_known = type(module).__module__.startswith(("monai.losses.", "torch.nn."))
     has_function = any(callable(each) for each in vars(module).values())
     has_hook = torch_core.forward_hooks.of(module) or torch_core.forward_pre_hooks.of(module)

@@ -16,7 +16,7 @@ class Mixin:
     def name_for(base: type) -> str:
         return base.__name__
 
-    def __reduce_ex__(self, protocol: Any) -> Any:
+    def __reduce_ex__(self, protocol: object) -> Any:
         # Pickle finds classes by name, and a made class has none, so store the recipe.
         made = next(cls for cls in type(self).__mro__ if "_recipe" in vars(cls))
         return rebuild, _recipe(made), self.__getstate__()
@@ -29,7 +29,7 @@ def _recipe(cls: type) -> tuple[type, ...]:
     return (*_recipe(base), mixin)
 
 
-def rebuild(base: type, *mixins: Any) -> Any:
+def rebuild(base: type, *mixins: type) -> Any:
     """Make the empty object that pickle fills. Stored models name this function and the mixins, so they stay put."""
     for mixin in mixins:
         base = mixed(mixin, base)
@@ -49,6 +49,6 @@ def mixed(mixin: Any, base: Any) -> type:
     return type(base)(mixin.name_for(base), (mixin, base), namespace)
 
 
-def mix_into(module: nn.Module, mixin: Any, base: type | None = None) -> None:
+def mix_into(module: nn.Module, mixin: type, base: type | None = None) -> None:
     if not isinstance(module, mixin):
         object.__setattr__(module, "__class__", mixed(mixin, base or type(module)))

@@ -16,7 +16,7 @@ from safeddp.utils.tree import map_tensors
 M = TypeVar("M", bound=nn.Module)
 
 
-def is_meta_tensor(value: Any) -> bool:
+def is_meta_tensor(value: object) -> bool:
     # Known by its interface, so that a rank which never uses MONAI is spared the seconds that importing it takes.
     return isinstance(value, torch.Tensor) and hasattr(type(value), "copy_meta_from")
 
@@ -25,7 +25,7 @@ def as_plain(value: Any) -> Any:
     return value.as_subclass(torch.Tensor) if is_meta_tensor(value) else value
 
 
-def to_tensor(data: Any) -> Any:
+def to_tensor(data: object) -> Any:
     """Turn every MetaTensor in a nest of dicts, lists and tuples into a plain tensor.
 
     Nothing is copied, autograd is kept, and containers keep their types.
@@ -41,11 +41,11 @@ def to_tensor(data: Any) -> Any:
 
 
 @runs_eagerly(callees_too=True)
-def strip(data: Any) -> tuple[Any, list[Any]]:
+def strip(data: object) -> tuple[Any, list[Any]]:
     """Return `to_tensor(data)` and the MetaTensors that were in it."""
     found = []
 
-    def visit(value: Any) -> Any:
+    def visit(value: object) -> Any:
         if is_meta_tensor(value):
             found.append(value)
         return as_plain(value)
@@ -54,11 +54,11 @@ def strip(data: Any) -> tuple[Any, list[Any]]:
 
 
 @runs_eagerly(callees_too=True)
-def with_metadata(output: Any, sources: list[Any]) -> Any:
+def with_metadata(output: object, sources: list[Any]) -> Any:
     """Give each tensor in `output` the metadata that MONAI would have passed on to it from the inputs."""
     from monai.data.meta_obj import get_track_meta
 
-    def attach(value: Any) -> Any:
+    def attach(value: object) -> Any:
         if type(value) is not torch.Tensor:
             return value
         # Of several inputs, the one on the same grid is the image; the others are labels or conditions.
@@ -73,19 +73,19 @@ class PlainInputs(Mixin):
     """Strips in `__call__`, which leaves `forward` as it was for TorchScript and for signature checks."""
 
     @runs_eagerly(callees_too=False)
-    def __call__(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self: Any, /, *args: object, **kwargs: object) -> Any:
         (args, kwargs), sources = strip((args, kwargs))
         output = self._call_plainly(args, kwargs)
         if sources and not (self.training and torch.is_grad_enabled()):
             return with_metadata(output, sources)
         return output
 
-    def _call_plainly(self, args: Any, kwargs: Any) -> Any:
+    def _call_plainly(self, args: object, kwargs: dict[str, object]) -> Any:
         # Compilation starts here. It would not start inside torch's own modules, such as Sequential.
         return super().__call__(*args, **kwargs)  # type: ignore[misc]
 
 
-def require_module(model: Any, caller: str) -> None:
+def require_module(model: object, caller: str) -> None:
     if not isinstance(model, nn.Module):
         kind = f"the class {model.__name__}" if isinstance(model, type) else f"a {type(model).__name__}"
         raise SafeDDPError(f"{caller}() takes an instance of torch.nn.Module, but got {kind}.")

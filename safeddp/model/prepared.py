@@ -10,8 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 from safeddp import ranks
-from safeddp.compat import torch_core
-from safeddp.compat.private import usable
+from safeddp.compat import torch_core, usable
 from safeddp.compat.torch_core import BUFFER_OPTIONS, DDP_OPTIONS
 from safeddp.errors import SafeDDPError
 from safeddp.model.batchnorm import Synced, convert_sync_batchnorm
@@ -40,7 +39,7 @@ class Undistributed(Wrapper):
         self._finish_building()
 
     @runs_eagerly(callees_too=False)
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: object, **kwargs: object) -> Any:
         if self.module.training and torch.is_grad_enabled() and ranks.has_group():
             self._require_frozen()
         (args, kwargs), finish_moving = self._start_moving(args, kwargs)
@@ -77,7 +76,7 @@ class Undistributed(Wrapper):
             )
 
 
-def _with_graph(output: Any) -> list[torch.Tensor]:
+def _with_graph(output: object) -> list[torch.Tensor]:
     # Also those in other objects, such as the distribution that a VAE returns.
     return [tensor for tensor in tensors_in(output, within_objects=3) if tensor.grad_fn is not None]
 
@@ -112,7 +111,7 @@ class Distributed(Wrapper, DistributedDataParallel):
         return torch_core.join_config.of(self).enable and super().will_sync_module_buffers()
 
     @runs_eagerly(callees_too=False)
-    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    def forward(self, /, *args: object, **kwargs: object) -> Any:
         (args, kwargs), finish_moving = self._start_moving(args, kwargs)
         try:
             return super().forward(*args, **kwargs) if torch.is_grad_enabled() else self.module(*args, **kwargs)
@@ -120,7 +119,7 @@ class Distributed(Wrapper, DistributedDataParallel):
             finish_moving()
 
     @runs_eagerly(callees_too=False)
-    def _pre_forward(self, /, *args: Any, **kwargs: Any) -> Any:
+    def _pre_forward(self, /, *args: object, **kwargs: object) -> Any:
         try:
             return super()._pre_forward(*args, **kwargs)
         except RuntimeError as error:
@@ -128,7 +127,7 @@ class Distributed(Wrapper, DistributedDataParallel):
             raise
 
     @runs_eagerly(callees_too=True)
-    def _post_forward(self, output: Any) -> Any:
+    def _post_forward(self, output: object) -> Any:
         output = super()._post_forward(output)
         self._gradients.forward_ran()
         if self._drifting and self.require_backward_grad_sync:
@@ -193,19 +192,24 @@ def _from_monai(layer: nn.Module, class_name: str) -> bool:
     return getattr(forward, "__qualname__", "") == f"{class_name}.forward" and forward.__module__.startswith("monai.")
 
 
-@contextmanager
-def _dead_parameters_frozen(model: nn.Module) -> Iterator[None]:
-    """Hide from DDP the cross-attention parameters that MONAI's TransformerBlock builds and never uses.
+def dead_cross_attention(model: nn.Module) -> tuple[str, ...]:
+    """Return the prefixes of the parameters that MONAI's TransformerBlock builds and never uses.
 
     https://github.com/Project-MONAI/MONAI/issues/8845
     """
-    dead = [
-        parameter
-        for layer in model.modules()
+    return tuple(
+        f"{path}.{part}.".lstrip(".")
+        for path, layer in model.named_modules(remove_duplicate=False)
         if _from_monai(layer, "TransformerBlock") and not layer.with_cross_attention
-        for name, parameter in layer.named_parameters()
-        if name.startswith(("norm_cross_attn.", "cross_attn.")) and parameter.requires_grad
-    ]
+        for part in ("norm_cross_attn", "cross_attn")
+    )
+
+
+@contextmanager
+def _dead_parameters_frozen(model: nn.Module) -> Iterator[None]:
+    """Hide them from DDP, which would wait for their gradients."""
+    prefixes = dead_cross_attention(model)
+    dead = [each for name, each in model.named_parameters() if name.startswith(prefixes) and each.requires_grad]
     for parameter in dead:
         parameter.requires_grad_(False)
     try:

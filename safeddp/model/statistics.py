@@ -20,7 +20,7 @@ def synced_batch_norm(
     bias: Tensor | None,
     momentum: float | Tensor,
     eps: float,
-    group: Any,
+    group: dist.ProcessGroup,
 ) -> Tensor:
     """Collective. `F.batch_norm` in training mode, as if on the joined batch.
 
@@ -67,7 +67,7 @@ def overflow_skipped(layer: nn.Module) -> Iterator[None]:
             torch.where(is_finite, buffer, old, out=buffer)
 
 
-def _joined_moments(input: Tensor, group: Any) -> tuple[Tensor, Tensor, Tensor]:
+def _joined_moments(input: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor, Tensor]:
     """Return each rank's count, and the mean and biased variance per channel over all ranks, in float64."""
     channels = input.shape[1]
     local = input.new_zeros(1 + 2 * channels, dtype=torch.float64)
@@ -143,7 +143,7 @@ class _OnCPU(torch.autograd.Function):
         mean: Tensor,
         var: Tensor,
         eps: float,
-        group: Any,
+        group: dist.ProcessGroup,
     ) -> Tensor:
         scale = torch.ones_like(mean) if weight is None else weight
         ctx.save_for_backward(input, scale, mean, var)
@@ -187,7 +187,7 @@ class _OnGPU(torch.autograd.Function):
         mean: Tensor,
         var: Tensor,
         eps: float,
-        group: Any,
+        group: dist.ProcessGroup,
     ) -> Tensor:
         inverse_std = (var + eps).rsqrt()
         ctx.save_for_backward(input, weight, mean, inverse_std, counts.to(torch.int32))

@@ -80,7 +80,7 @@ class Wrapper(nn.Module):
             super().__delattr__(name)
 
     @runs_eagerly(callees_too=True)
-    def _start_moving(self, args: Any, kwargs: Any) -> tuple[Any, Callable[[], None]]:
+    def _start_moving(self, args: object, kwargs: dict[str, object]) -> tuple[Any, Callable[[], None]]:
         # The model's device now, so that a later model.cpu() or .to() is followed.
         anchor = next(self.parameters(), None)
         return start_moving((args, kwargs), ranks.context().device if anchor is None else anchor.device)
@@ -97,7 +97,9 @@ class Wrapper(nn.Module):
 
 
 @runs_eagerly(callees_too=False)
-def _call_method(wrapper: Wrapper, name: str, function: Any, args: Any, kwargs: Any) -> Any:
+def _call_method(
+    wrapper: Wrapper, name: str, function: Any, args: tuple[object, ...], kwargs: dict[str, object]
+) -> Any:
     method = getattr(wrapper.module, name)
     if function is not None and getattr(method, "__func__", None) is not function:
         # The script has put its own function in the method's place, and that is calling the one that it replaced.
@@ -113,7 +115,7 @@ def _call_method(wrapper: Wrapper, name: str, function: Any, args: Any, kwargs: 
 @functools.cache
 def _through_wrapper(name: str, function: Callable[..., Any] | None) -> Callable[..., Any]:
     @runs_eagerly(callees_too=False)
-    def call_method(wrapper: Wrapper, /, *args: Any, **kwargs: Any) -> Any:
+    def call_method(wrapper: Wrapper, /, *args: object, **kwargs: object) -> Any:
         return graph_break(_call_method)(wrapper, name, function, args, kwargs)
 
     if function is not None:

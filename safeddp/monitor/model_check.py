@@ -2,7 +2,6 @@
 
 import inspect
 import itertools
-from typing import Any
 
 import torch.distributed as dist
 from torch import nn
@@ -37,7 +36,7 @@ def _compare(module: nn.Module) -> None:
 
 
 def compare_models(patch: Patcher) -> None:
-    def ddp_init(original: Function, /, *args: Any, **kwargs: Any) -> None:
+    def ddp_init(original: Function, /, *args: object, **kwargs: object) -> None:
         call = inspect.signature(original).bind(*args, **kwargs).arguments
         on_all_ranks = call.get("process_group") in (None, dist.group.WORLD) and call.get("device_mesh") is None
         if on_all_ranks and call.get("init_sync", True):

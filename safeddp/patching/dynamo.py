@@ -5,8 +5,7 @@ from typing import TypeVar
 
 import torch
 
-from safeddp.compat import torch_core
-from safeddp.compat.private import usable
+from safeddp.compat import torch_core, usable
 
 F = TypeVar("F", bound=Callable[..., object])
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
 from safeddp import ranks
-from safeddp.compat.private import Moved, require
+from safeddp.compat import Moved, require
 from safeddp.patching.import_hooks import after_import
 from safeddp.patching.patcher import Patcher
 from safeddp.patching.registry import TABLE, Scope, disabled

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from safeddp.compat import torch_core
+from safeddp.compat import torch_core, usable
 from safeddp.compat.private import Private
 from safeddp.patching.import_hooks import after_import
 from safeddp.patching.patcher import Function, Patcher
@@ -18,7 +18,7 @@ from safeddp.utils.messages import is_framework_code
 
 
 def _run_graph_eagerly(
-    original: Function, /, model_: torch.fx.GraphModule, example_inputs_: Sequence[Any], *_: Any, **__: Any
+    original: Function, /, model_: torch.fx.GraphModule, example_inputs_: Sequence[Any], *_: object, **__: object
 ) -> Any:
     return torch_core.lookup_backend("aot_eager")(model_, list(example_inputs_))
 
@@ -42,7 +42,11 @@ def trace_without_kernels(patch: Patcher, virtual: Mapping[ModuleType, Mapping[s
         tracer.push(variables.VariableTracker.build(tracer, value))  # with no source, it gets no guard
 
     def wrap_on_import(private: Private, handler: Function) -> None:
-        patch.enter_context(after_import(private.module, lambda _: patch.wrap(*private.locate(), handler)))
+        def wrap(module: ModuleType) -> None:
+            if usable(private.users[0]):
+                patch.wrap(*private.locate(), handler)
+
+        patch.enter_context(after_import(private.module, wrap))
 
     # Below torch.compile, which then still checks `mode` and `options`, however it is called.
     wrap_on_import(torch_core.inductor_compile, _run_graph_eagerly)

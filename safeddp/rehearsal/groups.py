@@ -32,7 +32,7 @@ def on_loopback(init_method: str | None) -> str | None:
     return url._replace(netloc=f"{LOOPBACK}:{url.port}").geturl() if url.scheme == "tcp" and url.port else init_method
 
 
-def _new_group(platform: VirtualPlatform, original: Function, /, *args: Any, **kwargs: Any) -> Any:
+def _new_group(platform: VirtualPlatform, original: Function, /, *args: object, **kwargs: object) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs).arguments
     require_present(platform, call.get("device_id"), "binds a process group to")
     return original(**{**call, **_ON_GLOO})
@@ -43,7 +43,7 @@ def use_gloo(patch: Patcher, platform: VirtualPlatform) -> None:
     folder, gpus_in_job = platform.plan.folder, platform.plan.gpus * platform.plan.nodes
     spawn_is_off = "mp_spawn" in registry.disabled()
 
-    def init_process_group(original: Function, /, *args: Any, **kwargs: Any) -> None:
+    def init_process_group(original: Function, /, *args: object, **kwargs: object) -> None:
         call = inspect.signature(original).bind(*args, **kwargs).arguments
         require_present(platform, call.get("device_id"), "binds its process group to")
         if call.get("store") is not None or dist.is_initialized():  # safeddp's own call, or one that torch refuses
@@ -60,7 +60,7 @@ def use_gloo(patch: Patcher, platform: VirtualPlatform) -> None:
             findings.mark(folder, findings.BEGUN)
         original(**{**call, **_ON_GLOO, "init_method": on_loopback(call.get("init_method"))})
 
-    def ddp_init(original: Function, /, *args: Any, **kwargs: Any) -> None:
+    def ddp_init(original: Function, /, *args: object, **kwargs: object) -> None:
         call = inspect.signature(original).bind(*args, **kwargs)
         for device in call.arguments.get("device_ids") or ():
             require_present(platform, device, "builds DistributedDataParallel on")

@@ -5,8 +5,7 @@ import os
 import warnings
 from multiprocessing import spawn
 
-from safeddp.compat import cpython
-from safeddp.compat.private import require
+from safeddp.compat import cpython, require
 from safeddp.launcher import api
 from safeddp.launcher.launcher import Launcher
 from safeddp.patching.patcher import Function, Patcher

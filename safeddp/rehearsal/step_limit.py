@@ -66,7 +66,7 @@ class _SharedLengths:
                 elif time.monotonic() > deadline:  # the other ranks may make theirs at another place
                     content.setdefault("decided_in", os.path.join(os.path.dirname(self._path), "other-cuts"))
             if "decided_in" not in content:
-                time.sleep(0.05)
+                time.sleep(timing.POLL)
                 continue
             with _opened(content["decided_in"]) as decided:
                 self._known = cut_lengths(dict(decided["cuts"]), [length, *content["lengths"].values()], self._steps)
@@ -97,7 +97,7 @@ class _Cut:
 def cut_passes(patch: Patcher, folder: str, steps: int) -> None:
     whole = torch_loaders.index_sampler.of(DataLoader).fget
 
-    def length_of(loader: Any) -> int | None:
+    def length_of(loader: DataLoader) -> int | None:
         with contextlib.suppress(TypeError, NotImplementedError):
             if not isinstance(loader.dataset, IterableDataset):
                 return len(whole(loader))
@@ -105,12 +105,12 @@ def cut_passes(patch: Patcher, folder: str, steps: int) -> None:
         findings.record(folder, "note", user_line(), text)
         return None
 
-    def init(original: Function, loader: Any, /, *args: Any, **kwargs: Any) -> None:
+    def init(original: Function, loader: DataLoader, /, *args: object, **kwargs: object) -> None:
         original(loader, *args, **kwargs)
         if (length := length_of(loader)) is not None:
             loader._safeddp_lengths = _SharedLengths(folder, steps, length)
 
-    def index_sampler(loader: Any) -> Any:
+    def index_sampler(loader: DataLoader) -> Any:
         lengths = getattr(loader, "_safeddp_lengths", None)
         # Asked again, since some loaders put an endless sampler in place once they are made.
         return whole(loader) if lengths is None or length_of(loader) is None else _Cut(whole(loader), lengths)

@@ -38,7 +38,7 @@ class _OnCPU(TorchFunctionMode):
         require_present(self._platform, device, "puts a tensor on")
         return CPU
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(self, func: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = dict(kwargs or {}), getattr(func, "__name__", "")
         if func is torch.device:
             return func("cuda", *args) if args and type(args[0]) is int else func(*args, **kwargs)

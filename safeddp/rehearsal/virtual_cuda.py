@@ -24,7 +24,7 @@ _NO_EFFECT += ["reset_peak_memory_stats", "reset_max_memory_allocated", "set_per
 _AMOUNTS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "utilization")
 
 
-def _nothing(*args: Any, **kwargs: Any) -> None:
+def _nothing(*args: object, **kwargs: object) -> None:
     pass
 
 
@@ -46,7 +46,7 @@ class Event:
 
     synchronize = wait = _nothing
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: object = None) -> None:
         self._when = time.perf_counter()
 
     def query(self) -> bool:

@@ -28,7 +28,7 @@ def main_origin() -> dict[str, str]:
     return {}
 
 
-def is_from_cell(obj: Any) -> bool:
+def is_from_cell(obj: object) -> bool:
     """Tell whether this is a class or function of a `__main__` that no other process can import, as a notebook's."""
     return isinstance(obj, (type, FunctionType)) and obj.__module__ == "__main__" and not main_origin()
 
@@ -36,7 +36,7 @@ def is_from_cell(obj: Any) -> bool:
 class Pickler(cloudpickle.Pickler):
     """Pickles by name what the receiver can import, a script's own definitions too, and the rest by value."""
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, CodeType):
             # Tracebacks need the file name, which is dropped: https://github.com/cloudpipe/cloudpickle/pull/560
             return marshal.loads, (marshal.dumps(obj),)
@@ -49,7 +49,7 @@ class Pickler(cloudpickle.Pickler):
         return super().reducer_override(obj)
 
 
-def dumps(obj: Any, pickler: type[Pickler] = Pickler) -> bytes:
+def dumps(obj: object, pickler: type[Pickler] = Pickler) -> bytes:
     buffer = io.BytesIO()
     module = SimpleNamespace(__name__=__name__, Pickler=pickler)
     torch.save(obj, buffer, pickle_module=module, pickle_protocol=5)

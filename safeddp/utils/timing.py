@@ -32,18 +32,20 @@ JOIN_RETRY = 10  # for a port on which something other than a store answered
 JOIN_STORE_REQUEST = 60
 
 # Ending a job.
-SUPERVISOR_POLL = 0.05  # forked loader workers keep a dead rank's pipes open, and older kernels have no pidfd
+POLL = 0.05  # a death is polled for: forked workers keep a dead rank's pipes open, and old kernels have no pidfd
 BLAME_GRACE = 0.5  # a dying rank's sockets close a moment before the kernel reports its death
 REPORT_GRACE = 1  # for the reporting rank to print: torchrun and mpirun kill it as soon as another exits
 ANNOUNCE_CONNECT = 2  # a failing rank must not wait long for a store behind a cut link
 ERROR_LINGER = 0.5  # for other nodes to read a rendezvous error, before the store's process ends
 KILL_WAIT = 10  # for a failed rank to be killed by its supervisor, and for a killed one to release its GPU
 NCCL_IDLE_WAIT = 2  # for calls that were queued just before an exception
+CAUSE_WAIT = 4  # beyond the ticks that a loss takes to be found, for a rank that lost a peer to learn why
 THREAD_JOIN = 2  # a thread that takes longer hangs on a store that cannot be reached
 
 # DataLoader workers.
 WORKER_SHUTDOWN_WAIT = 0.2  # idle workers are gone by then; busy ones are left to finish in the background
 WORKER_CHECK_INTERVAL = 0.5  # torch looks for dead workers only every 5 s
+WORKER_TERMINATE_WAIT = 1  # a worker that takes longer is inside C code, where no Python handler runs
 UPDATE_INTERVAL_PER_TENSOR = 2e-5  # between looks for in-place changes of a dataset, which then cost under 1%
 
 # Checkpoints.

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 
-def map_tensors(function: Callable[[Any], Any], data: Any, whole: tuple[type, ...] = ()) -> Any:
+def map_tensors(function: Callable[[Any], Any], data: object, whole: tuple[type, ...] = ()) -> Any:
     """Apply `function` to every tensor, and to containers of the types in `whole`.
 
     Other containers keep their types, and one with no changed tensor is not copied.
@@ -17,7 +17,7 @@ def map_tensors(function: Callable[[Any], Any], data: Any, whole: tuple[type, ..
     return _map(function, data, (torch.Tensor, *whole))[0]
 
 
-def _map(function: Callable[[Any], Any], data: Any, leaves: tuple[type, ...]) -> tuple[Any, bool]:
+def _map(function: Callable[[Any], Any], data: object, leaves: tuple[type, ...]) -> tuple[Any, bool]:
     # Says whether it changed anything, because torch.compile cannot trace `is` between containers.
     if isinstance(data, leaves):
         result = function(data)
@@ -40,7 +40,7 @@ def _children(data: Any) -> list[tuple[Any, Any]]:
     return []
 
 
-def _with(data: Any, changes: dict[Any, Any]) -> Any:
+def _with(data: object, changes: dict[Any, Any]) -> Any:
     if isinstance(data, (list, tuple)):
         items = [changes.get(index, item) for index, item in enumerate(data)]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
@@ -59,7 +59,7 @@ def _with(data: Any, changes: dict[Any, Any]) -> Any:
     return instance
 
 
-def _put(data: Any, key: Any, value: Any) -> None:
+def _put(data: object, key: Any, value: Any) -> None:
     if isinstance(data, (list, MutableMapping)):
         data[key] = value
     else:
@@ -67,12 +67,12 @@ def _put(data: Any, key: Any, value: Any) -> None:
 
 
 @contextmanager
-def replaced_in_place(function: Callable[[Any], Any], data: Any) -> Iterator[Any]:
+def replaced_in_place(function: Callable[[Any], Any], data: object) -> Iterator[Any]:
     """Like `map_tensors`, but mutable containers stay themselves, and get their tensors back after the block."""
     originals: dict[int, tuple[Any, Any]] = {}  # by the replacement's id, which keeping it reserves
     changed = []
 
-    def visit(value: Any) -> Any:
+    def visit(value: object) -> Any:
         if isinstance(value, torch.Tensor):
             result = function(value)
         else:
@@ -96,12 +96,12 @@ def replaced_in_place(function: Callable[[Any], Any], data: Any) -> Iterator[Any
         changed.clear()
 
 
-def to_device(data: Any, device: torch.device) -> Any:
+def to_device(data: object, device: torch.device) -> Any:
     """Move every tensor in a nest to `device`."""
     return map_tensors(lambda tensor: tensor if tensor.device == device else tensor.to(device), data)
 
 
-def tensors_in(data: Any, within_objects: int = 0) -> list[torch.Tensor]:
+def tensors_in(data: object, within_objects: int = 0) -> list[torch.Tensor]:
     """`within_objects` is how deep to look into the attributes of objects that are neither containers nor modules."""
     if isinstance(data, torch.Tensor):
         return [data]

@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import time
 from unittest import mock
 
 import pytest
@@ -14,6 +13,7 @@ import safeddp
 from safeddp import ranks
 from safeddp.launcher.options import Timeouts
 from safeddp.utils import timing
+from tests.events import marking_a_load
 from tests.helpers import caught_warnings, failure, run_python, wait_until, write_script
 
 pytestmark = pytest.mark.internals
@@ -59,9 +59,10 @@ def late_save(path, load, history):
     elif history == "another file" and rank == 0:
         save(path.with_name("last.pt"), 2)
     if rank == 0:
-        time.sleep(1)
+        wait_until(lambda: len(list(path.parent.glob("*.loads"))) == 2)
     save(path, 3)
-    loaded = load(path.parent / ".." / path.parent.name / path.name)
+    with marking_a_load(path.with_name(f"{rank}.loads")):
+        loaded = load(path.parent / ".." / path.parent.name / path.name)
     dist.barrier()
     return loaded
 
@@ -156,13 +157,15 @@ def test_a_file_older_than_rank_0s_is_warned_of(two_ranks, tmp_path):
 
 def test_rank_0_may_destroy_the_group_or_return(tmp_path):
     script = """
-    import time, torch, torch.distributed as dist, safeddp
+    import pathlib, torch.distributed as dist, safeddp
+    from tests.events import marking_a_load, wait_until
 
     def worker(rank):
         dist.destroy_process_group()
-        time.sleep(rank == 0)
+        wait_until(lambda: rank or pathlib.Path("loads").exists())
         safeddp.save_checkpoint("best.pt", {"epoch": 1})
-        loaded = [safeddp.load_checkpoint("best.pt", collective=False)["epoch"]]
+        with marking_a_load(pathlib.Path("loads")):
+            loaded = [safeddp.load_checkpoint("best.pt", collective=False)["epoch"]]
         if rank == 1:
             safeddp.save_checkpoint("best.pt", {"epoch": 2})
             loaded.append(safeddp.load_checkpoint("best.pt", collective=False)["epoch"])

@@ -5,6 +5,7 @@ Importing torch takes seconds, so a task forks once for each scenario. The fork'
 """
 
 import argparse
+import atexit
 import ctypes
 import json
 import os
@@ -18,6 +19,7 @@ import torch
 import torch.distributed as dist
 
 import safeddp
+from tests.helpers import wait_until
 
 
 def ones(size, dtype=None):
@@ -61,8 +63,10 @@ def sizes(rank):
 
 
 def returns(rank):
-    if rank:
-        time.sleep(2)
+    if rank == 0:
+        atexit.register(Path("returned").touch)
+    else:
+        wait_until(Path("returned").exists)
         dist.barrier()
 
 
@@ -131,8 +135,8 @@ def main_worker(local_rank, scenario, args):
 
 
 def run(scenario, args):
-    patience = {"warn_after": 1, "timeout": 4} if scenario in ("late", "stalls") else {}
-    results = safeddp.launch(main_worker, (scenario, args), args.nprocs, lost_after=3, **patience)
+    timeouts = {"warn_after": 1, "timeout": 4} if scenario in ("late", "stalls") else {}
+    results = safeddp.launch(main_worker, (scenario, args), args.nprocs, lost_after=3, **timeouts)
     print("results", json.dumps([os.getpid(), results]))
 
 

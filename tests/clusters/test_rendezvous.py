@@ -72,7 +72,7 @@ def meet(endpoint, index, count, timeouts=TIMEOUTS):
 
 @pytest.fixture
 def endpoint():
-    """A store that outlives the meetings, as torchrun's does."""
+    """A store that outlives each rendezvous, as torchrun's does."""
     store = network.serve_store("127.0.0.1", 0, timedelta(seconds=20))
     yield Endpoint(("127.0.0.1",), (store.port,), served=True)
     del store
@@ -91,7 +91,7 @@ def test_members_that_contradict_each_other(endpoint, members, message):
 
 
 @pytest.mark.parametrize("last", ["finished", "left open by a killed rank 0"])
-def test_a_restarted_rank_that_comes_first_waits_for_a_new_meeting(endpoint, last):
+def test_a_restarted_rank_that_comes_first_waits_for_a_new_round(endpoint, last):
     with ThreadPoolExecutor() as threads:
         if last == "finished":
             assert list(threads.map(lambda index: meet(endpoint, index, 2), range(2))) == [[0, 1]] * 2
@@ -105,13 +105,13 @@ def test_a_restarted_rank_that_comes_first_waits_for_a_new_meeting(endpoint, las
         assert meet(endpoint, 0, 2) == early.result() == [0, 1]
 
 
-def test_a_rank_that_said_farewell_while_rank_zero_was_busy_is_not_lost():
+def test_a_rank_that_left_while_rank_zero_was_busy_is_not_lost():
     with network.listen("127.0.0.1") as liveness_socket:
         heartbeats = Heartbeats({1: Peer("node1", liveness_socket.getsockname())}, [1], 0.001, 30)
     heartbeats.needs_readings = True
     time.sleep(0.01)
     assert heartbeats.check() is None
-    heartbeats.readings += 2  # which showed no farewell
+    heartbeats.readings += 2  # which did not show that it left
     assert "The job lost rank 1 on node1" in str(heartbeats.check())
     heartbeats.forget(1)
     assert heartbeats.check() is None

@@ -1,6 +1,7 @@
 """Loaders under the limits of a cluster with no sudo. Each case runs in a fork, since a hard limit cannot be raised."""
 
 import ctypes
+import gc
 import multiprocessing
 import os
 import re
@@ -35,6 +36,7 @@ def in_fork(function, *args, protect):
 
     def run():
         os.setsid()
+        gc.freeze()  # or the garbage of earlier tests would give its descriptors back in the middle of a count
         warnings.simplefilter("ignore")
         resource.setrlimit(resource.RLIMIT_NOFILE, (1024, 1024))
         if protect:
@@ -74,7 +76,7 @@ def test_keeping_every_loss(scans):
     assert isinstance(in_fork(keep_losses, dataset, protect=False), str)
     steps, (early, late) = in_fork(keep_losses, dataset, protect=True)
     assert steps == 2000
-    assert late[0] <= early[0] and late[1] <= early[1]
+    assert late == early
 
 
 class OneSlow(list):

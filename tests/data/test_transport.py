@@ -1,4 +1,4 @@
-"""Batches that cross in parcels equal those that stock torch sends."""
+"""Batches that cross through memfds equal those that stock torch sends."""
 
 import gc
 import multiprocessing
@@ -267,19 +267,24 @@ def test_tensors_shared_on_purpose_stay_shared(protected):
     assert tensor.mean() == 2
 
 
+def mapped_slabs():
+    with open("/proc/self/maps") as maps:
+        return {line for line in maps if "memfd:safeddp" in line or "/dev/shm/" in line}
+
+
 def test_kept_batches_are_never_overwritten_and_stop_costing_mappings(protected, monkeypatch):
     gc.collect()
     monkeypatch.setattr(slabs, "MAX_LENT", 20)
-    before, kept = usage(), {}
+    before, earlier, kept = usage(), mapped_slabs(), {}
     for index, batch in enumerate(DataLoader(Filled(300, 40_000), num_workers=2)):
         if index % 3 == 0:
             kept[index] = batch.numpy()[0, 1:] if index % 2 else batch
     assert all((batch == index).all() for index, batch in kept.items())
     wait_until(lambda: usage()[0] <= before[0], limit=10)
-    assert 20 <= usage()[1] <= 20 + before[1]  # an earlier test's may go meanwhile
+    assert len(mapped_slabs() - earlier) == 20
     kept.clear()
     del batch
-    assert usage()[1] <= before[1]
+    assert mapped_slabs() - earlier == set()
 
 
 def through_a_queue(batch):

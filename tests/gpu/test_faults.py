@@ -16,6 +16,7 @@ from torch import nn
 
 import safeddp
 from safeddp.monitor.local import hooks
+from tests.events import until_ahead, until_frozen
 from tests.gpu.probes import keep_gpu_busy, ones
 from tests.helpers import failure, wait_until
 from tests.monitor import test_desyncs as desyncs
@@ -61,7 +62,7 @@ def barrier_in_finally(rank):
     try:
         if rank == 1:
             raise ValueError("bad scan")
-        time.sleep(0.5)
+        until_ahead([1])
         connect()
     finally:
         dist.barrier()
@@ -247,7 +248,7 @@ def frozen(rank):
         keep_gpu_busy(1)
         threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGSTOP)).start()
     else:
-        time.sleep(1.5)
+        until_frozen(1)
     dist.all_reduce(total)
     total.item()
 

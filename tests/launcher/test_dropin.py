@@ -14,6 +14,7 @@ import torch.distributed as dist
 import torch.multiprocessing as mp
 
 import safeddp
+from tests.events import until_ahead
 from tests.helpers import caught_warnings, failure, save_as_if_from_gpu
 
 pytestmark = pytest.mark.internals
@@ -87,7 +88,7 @@ def test_a_contradiction_gives_both_sets_of_numbers(two_ranks):
 
 def sees_rank_zeros_file(path):
     if dist.get_rank() == 0:
-        time.sleep(0.5)
+        until_ahead([1, 2])
         path.touch()
     dist.init_process_group("nccl")
     return path.exists()

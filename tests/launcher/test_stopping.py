@@ -3,7 +3,6 @@
 import multiprocessing
 import os
 import signal
-import time
 
 import psutil
 import pytest
@@ -104,8 +103,8 @@ def test_stocks_loader_workers_die_of_the_signal(tmp_path_factory, monkeypatch):
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_workers_outlast_each_signal_and_other_children_can_still_be_terminated(method):
-    context, process = multiprocessing.get_context(method), psutil.Process()
+def test_workers_outlast_each_signal_and_other_children_can_still_be_terminated(method, tmp_path):
+    context, process, mark = multiprocessing.get_context(method), psutil.Process(), tmp_path / "runs"
     before = set(process.children(recursive=True))
     with protections.restoring():
         safeddp.should_stop()
@@ -116,9 +115,9 @@ def test_workers_outlast_each_signal_and_other_children_can_still_be_terminated(
                     child.send_signal(number)
             next(batches)
         assert len(list(batches)) == 18
-        other = context.Process(target=time.sleep, args=(60,))
+        other = context.Process(target=exec, args=(f"import time; open({str(mark)!r}, 'w'); time.sleep(60)", {}))
         other.start()
-        time.sleep(0.2)  # Python drops a signal that comes before a forked child has run
+        wait_until(mark.exists)  # Python drops a signal that comes before a forked child has run
         other.terminate()
         other.join(20)
     assert other.exitcode == -signal.SIGTERM

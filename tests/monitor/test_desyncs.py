@@ -12,6 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tqdm import tqdm
 
 import safeddp
+from tests.events import until_ahead, until_returned
 from tests.helpers import failure, run_python, write_script
 
 pytestmark = pytest.mark.internals
@@ -50,12 +51,12 @@ def sizes(rank):
 
 def returns_first(rank):
     if rank:
-        time.sleep(1)
+        until_returned(0)
         dist.barrier()
 
 
 def returns_last(rank):
-    dist.barrier() if rank else time.sleep(1)
+    dist.barrier() if rank else until_ahead([1])
 
 
 def in_a_subgroup(rank):
@@ -149,8 +150,8 @@ FAULTS = {
 
 
 def together(rank, fault):
-    if fault is garbage:
-        time.sleep(0.3 if rank == 0 else 0)
+    if fault is garbage and rank == 0:
+        until_ahead([1, 2])
     fault(rank)
 
 

@@ -17,6 +17,7 @@ from safeddp import ranks
 from safeddp.monitor.detection import deadlocked
 from safeddp.monitor.local import journal
 from safeddp.patching import protections
+from tests.events import until_ahead
 from tests.helpers import caught_warnings
 
 pytestmark = pytest.mark.internals
@@ -128,7 +129,7 @@ def side_group_served_by_a_thread(rank):
 
 
 def far_ahead(rank):
-    time.sleep(0.5 if rank else 0)
+    until_ahead([0] if rank else [], by=journal.DEPTH + 50)
     works = [dist.broadcast(torch.ones(1 + index % 7), 0, async_op=True) for index in range(journal.DEPTH + 50)]
     for work in works:
         work.wait()

@@ -15,8 +15,7 @@ from monai.transforms import RandomizableTrait, Transform
 from tqdm import tqdm
 
 from safeddp import collectives, ranks
-from safeddp.compat import libraries
-from safeddp.compat.private import usable
+from safeddp.compat import libraries, usable
 from safeddp.compat.torch_loaders import SHARED_CACHE
 from safeddp.data.cache.digests import digest
 from safeddp.data.cache.fingerprint import cases_of, fingerprint, summarize_case, transforms_in
@@ -162,7 +161,7 @@ class SharedCacheDataset(CacheDataset):
             raise SafeDDPError(f"Case {index}{case} cannot be {verb}: {type(cause).__name__}: {cause}{hint}") from error
 
     def _fill(
-        self, indices: list[int], segments: Mapping[int, Segment], transforms: Mapping[int, Any], bar: Any
+        self, indices: list[int], segments: Mapping[int, Segment], transforms: Mapping[int, Any], bar: tqdm
     ) -> Any:
         own, places = segments[ranks.world()[0]], np.zeros((len(indices), 2), np.int64)
         aliases = {key: position for position, key in enumerate(transforms)}

@@ -9,7 +9,7 @@ import os
 import random
 import sys
 from collections.abc import Iterable, Iterator, Mapping
-from types import CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -61,7 +61,7 @@ def _is_the_scripts_code(function: FunctionType) -> bool:
     return not is_library_file(function.__code__.co_filename) and "-packages" not in function.__code__.co_filename
 
 
-def _settings_of(value: Any) -> SimpleNamespace:
+def _settings_of(value: object) -> SimpleNamespace:
     """Return the data that can be read as attributes of one of the script's modules, classes or objects."""
     classes = (value if isinstance(value, type) else type(value)).__mro__
     owners = [*filter(_is_the_scripts, reversed(classes)), value]
@@ -94,7 +94,7 @@ class _Walk:
         self._known: dict[tuple[int, frozenset[str]], tuple[object, bytes]] = {}  # the object, so its id stays its own
         self._open: set[int] = set()
 
-    def digest(self, value: Any, names: frozenset[str], depth: int) -> bytes:
+    def digest(self, value: object, names: frozenset[str], depth: int) -> bytes:
         """`names` are the attributes that the surrounding code reads. Empty, any may be read."""
         if isinstance(value, _ATOMS):
             return hashlib.sha256(repr(value).encode(errors="replace")).digest()
@@ -108,8 +108,8 @@ class _Walk:
             self._known[id(value), names] = value, whole if parts else b""
         return self._known[id(value), names][1]
 
-    def _parts(self, value: Any, names: frozenset[str], depth: int) -> Iterable[bytes]:
-        def each_of(*items: Any) -> list[bytes]:
+    def _parts(self, value: object, names: frozenset[str], depth: int) -> Iterable[bytes]:
+        def each_of(*items: object) -> list[bytes]:
             return [self.digest(item, names, depth) for item in items]
 
         if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_meta:
@@ -152,14 +152,14 @@ class _Walk:
         return [] if state is None else each_of(state, shared, [each for each in methods if _is_the_scripts_code(each)])
 
 
-def _content_of(cell: Any) -> Any:
+def _content_of(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # not filled yet
         return None
 
 
-def _state_of(value: Any) -> Any:
+def _state_of(value: object) -> Any:
     """Return what pickle would keep of an object, or None for a handle such as a lock or a file."""
     try:
         reduced = value.__reduce_ex__(4)

@@ -16,7 +16,7 @@ from torch.utils.data import ConcatDataset, Subset
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 
 
-def transforms_in(item: Any, found: dict[int, Any]) -> dict[int, Any]:
+def transforms_in(item: object, found: dict[int, Any]) -> dict[int, Any]:
     """Return the transforms by id, in an order that is the same on all ranks.
 
     `applied_operations` names a transform by its id, which `Invertd` checks, and which differs between processes.
@@ -48,7 +48,7 @@ def summarize_case(case: Any, content: Callable[[np.ndarray], Any] = lambda arra
     return str(case) if isinstance(case, (str, bytes, os.PathLike, numbers.Number)) else type(case).__name__
 
 
-def cases_of(data: Any) -> Any:
+def cases_of(data: object) -> Any:
     """Return the cases of `data` without loading any, or None if only loading them would tell."""
     if isinstance(data, Subset):
         cases = cases_of(data.dataset)
@@ -61,6 +61,6 @@ def cases_of(data: Any) -> Any:
     return data if isinstance(data, _LISTS) else None
 
 
-def fingerprint(value: Any) -> str:
+def fingerprint(value: object) -> str:
     whole = summarize_case(value, lambda array: hashlib.sha256(array.tobytes()).hexdigest())
     return hashlib.sha256(repr(whole).encode(errors="replace")).hexdigest()[:8]

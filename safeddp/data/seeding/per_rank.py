@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import DataLoader, IterableDataset, get_worker_info
 
 from safeddp import ranks
 from safeddp.compat import torch_loaders
@@ -16,11 +16,11 @@ from safeddp.data.workers.hooks import LoaderView
 from safeddp.patching.patcher import Function, Patcher
 
 
-def _seed_numpy(generator: Any, seed: int) -> None:
+def _seed_numpy(generator: np.random.RandomState, seed: int) -> None:
     generator.seed((seed & 0xFFFFFFFF, seed >> 32))  # it takes 32 bits at a time
 
 
-def _generators(dataset: Any) -> Iterator[tuple[Any, Any]]:
+def _generators(dataset: object) -> Iterator[tuple[Any, Any]]:
     """Yield each generator to reseed, with a fingerprint of its state."""
     # An iterable dataset may shuffle alike on all ranks and then take its share, so its own generator stays.
     owners = [each.owner for each in randomizables(dataset) if not isinstance(each.owner, IterableDataset)]
@@ -46,13 +46,13 @@ class _SeedWorker:
             _mix_in_rank(info.dataset, self._rank)
 
 
-def _mix_in_rank(dataset: Any, rank: int) -> None:
+def _mix_in_rank(dataset: object, rank: int) -> None:
     for generator, state in _generators(dataset):
         _seed_numpy(generator, mix(state, rank))
 
 
 def seed_each_rank(patch: Patcher) -> None:
-    def start_pass(original: Function, iterator: Any, /, loader: Any) -> None:
+    def start_pass(original: Function, iterator: object, /, loader: DataLoader) -> None:
         original(iterator, loader)
         rank = ranks.world()[0]
         if rank == 0 or getattr(loader, "seeds_samples", False):
@@ -62,7 +62,7 @@ def seed_each_rank(patch: Patcher) -> None:
         elif not isinstance(loader.dataset, IterableDataset):  # which may divide its data by this seed
             torch_loaders.base_seed.set(iterator, mix(torch_loaders.base_seed.of(iterator), rank))
 
-    def start_workers(original: Function, iterator: Any, /, loader: Any) -> None:
+    def start_workers(original: Function, iterator: object, /, loader: Any) -> None:
         if not getattr(loader, "seeds_samples", False):
             loader = LoaderView(loader, worker_init_fn=_SeedWorker(loader.worker_init_fn, ranks.world()[0]))
         original(iterator, loader)

@@ -10,6 +10,7 @@ import torch
 from monai.transforms import Randomizable
 from torch.utils.data import Subset, get_worker_info
 
+from safeddp.data.samplers import TrainSampler
 from safeddp.data.seeding.paired import paired_positions
 from safeddp.data.seeding.transforms import mix, randomizables
 
@@ -24,7 +25,7 @@ class Request(NamedTuple):
 class SeededIndices:
     """A loader's batches of indices, as requests."""
 
-    def __init__(self, indices: Any, sampler: Any) -> None:
+    def __init__(self, indices: Any, sampler: TrainSampler) -> None:
         self._indices, self._sampler = indices, sampler
 
     def __len__(self) -> int:

@@ -17,7 +17,7 @@ _DEEP = 100
 _LONG = 64  # a container with more items than this, and data as its first, is taken to be all data
 
 
-def mix(*numbers: Any) -> int:
+def mix(*numbers: object) -> int:
     """Return a 62-bit seed that depends on all of `numbers`, so that near inputs give unrelated streams."""
     return int.from_bytes(hashlib.blake2b(repr(numbers).encode(), digest_size=8).digest(), "big") >> 2
 
@@ -30,7 +30,7 @@ class Found(NamedTuple):
     holders: tuple[Any, ...]  # the objects with generators through which it was reached, outermost first
 
 
-def randomizables(dataset: Any) -> list[Found]:
+def randomizables(dataset: object) -> list[Found]:
     """Return every MONAI object with a generator that `dataset` leads to.
 
     As in MONAI's own seeding, the datasets in a list start from the same position, which keeps a ZipDataset's image and
@@ -41,7 +41,7 @@ def randomizables(dataset: Any) -> list[Found]:
         return []
     found, seen = [], set()
 
-    def visit(item: Any, parent: int, ordinal: int, holders: tuple[Any, ...], depth: int) -> int:
+    def visit(item: object, parent: int, ordinal: int, holders: tuple[Any, ...], depth: int) -> int:
         if isinstance(item, _LEAVES) or id(item) in seen or depth > _DEEP:
             return ordinal
         seen.add(id(item))
@@ -50,20 +50,21 @@ def randomizables(dataset: Any) -> list[Found]:
             position, inner = mix(parent, ordinal), 0
             found.append(Found(item, position, holders))
             for child in children:
-                inner = visit(child, position, inner, (*holders, item), depth + 1)
+                inner = visit(child, position, inner, (*holders, item), depth + 1)  # noqa: F821
             return ordinal + 1
         in_transform = bool(holders) and not isinstance(holders[-1], Dataset)
         side_by_side, start = isinstance(item, (list, tuple)) and not in_transform, ordinal
         for child in children:
             own_start = start if side_by_side and _is_dataset(child) else ordinal
-            ordinal = max(ordinal, visit(child, parent, own_start, holders, depth + 1))
+            ordinal = max(ordinal, visit(child, parent, own_start, holders, depth + 1))  # noqa: F821
         return ordinal
 
     visit(dataset, 0, 0, (), 0)
+    del visit  # it refers to itself, and would keep the dataset until the next garbage collection
     return found
 
 
-def _is_dataset(item: Any) -> bool:
+def _is_dataset(item: object) -> bool:
     is_indexed = hasattr(type(item), "__getitem__") and not isinstance(item, (list, tuple, dict))
     return isinstance(item, Dataset) or (is_indexed and not callable(item))
 
@@ -74,7 +75,7 @@ def state_of(generator: np.random.RandomState) -> Hashable:
     return (*state["key"][:4].tolist(), state["pos"]) if "key" in state else repr(state)
 
 
-def _references(item: Any, randomizable: type) -> list[Any]:
+def _references(item: object, randomizable: type) -> list[Any]:
     if isinstance(item, (list, tuple, dict)):
         values = item.values() if isinstance(item, dict) else item
         first = next(iter(values), None)

@@ -103,7 +103,7 @@ class Sender:
         self._filled[memory.ctypes.data] = slab
         return tensor_over(memory).untyped_storage()
 
-    def collate(self, collate_fn: Callable[[Any], Any], samples: Any) -> BatchMessage:
+    def collate(self, collate_fn: Callable[[Any], Any], samples: object) -> BatchMessage:
         self._pool.next_batch()
         filled = self._filled = {}
         try:

@@ -15,7 +15,7 @@ def collate_small_arrays(patch: Patcher) -> None:
     table = torch_loaders.collate_functions.value
     original = table[np.ndarray]
 
-    def collate_arrays(batch: Any, *, collate_fn_map: Any = None) -> Any:
+    def collate_arrays(batch: Any, *, collate_fn_map: object = None) -> Any:
         dtype, shape = batch[0].dtype, batch[0].shape
         is_plain = dtype.kind in "biuf" and dtype.isnative and 0 < batch[0].nbytes <= SMALL
         if is_plain and all(

@@ -27,7 +27,7 @@ class _Collate:
         self._collate_fn, self._receiver, self._prefetch = collate_fn, receiver, prefetch
         self._sender: Sender | None = None
 
-    def __call__(self, samples: Any) -> Any:
+    def __call__(self, samples: object) -> Any:
         if self._sender is None:
             info: Any = get_worker_info()
             self._sender = Sender(self._receiver, info.id, self._prefetch)
@@ -77,13 +77,13 @@ def _start_workers(original: Function, iterator: Any, /, loader: Any) -> None:
         transfer.file.close()
 
 
-def _next_pass(original: Function, iterator: Any, /, *args: Any, **kwargs: Any) -> None:
+def _next_pass(original: Function, iterator: object, /, *args: object, **kwargs: object) -> None:
     if updates := getattr(iterator, "_safeddp_updates", None):
         updates.before_pass()
     original(iterator, *args, **kwargs)
 
 
-def _next_batch(original: Function, iterator: Any, /) -> Any:
+def _next_batch(original: Function, iterator: object, /) -> Any:
     if updates := getattr(iterator, "_safeddp_updates", None):
         updates.before_batch()
     return original(iterator)

@@ -75,12 +75,12 @@ def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
 class _Pickler(ForkingPickler):
     """multiprocessing's pickler, but memory that nobody shared on purpose goes out of band, as a Block."""
 
-    def __init__(self, file: Any, protocol: int = pickle.DEFAULT_PROTOCOL) -> None:
+    def __init__(self, file: io.BytesIO, protocol: int = pickle.DEFAULT_PROTOCOL) -> None:
         super().__init__(file, protocol)
         self._keeps_read_only = protocol >= 5  # as stock's does from Python 3.14 on
         self.parts: list[Any] = []
 
-    def _out_of_band(self, part: Any) -> Any:
+    def _out_of_band(self, part: object) -> Any:
         self.parts.append(part)
         return _part, (len(self.parts) - 1,)
 
@@ -115,17 +115,17 @@ class _Pickler(ForkingPickler):
 class _CachePickler(_Pickler):
     """For an object that will be unpacked many times, and so can share nothing."""
 
-    def __init__(self, file: Any, aliases: Mapping[int, int]) -> None:
+    def __init__(self, file: io.BytesIO, aliases: Mapping[int, int]) -> None:
         super().__init__(file, 4)  # so that each item is writable, as CacheDataset's copy is
         self._aliases = aliases
 
     def _copies(self, storage: torch.UntypedStorage) -> bool:
         return True
 
-    def persistent_id(self, obj: Any) -> int | None:
+    def persistent_id(self, obj: object) -> int | None:
         return self._aliases.get(obj) if type(obj) is int else None
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, torch.Tensor):
             with torch_loaders.as_plain_tensors():
                 if not obj.is_cpu:
@@ -146,7 +146,9 @@ def _is_ordinary(tensor: torch.Tensor) -> bool:
     )
 
 
-def pack(obj: Any, aliases: Mapping[int, int] | None = None, *, in_place: bool = False) -> tuple[Packed, list[Block]]:
+def pack(
+    obj: object, aliases: Mapping[int, int] | None = None, *, in_place: bool = False
+) -> tuple[Packed, list[Block]]:
     """With `aliases` the result can be kept, and each number among them is looked up anew by `unpack`.
 
     With `in_place`, each tensor's block is its own memory, never a compact copy.

@@ -49,7 +49,7 @@ def explain_worker_deaths(patch: Patcher) -> None:
                 raise died(str(error), killed=True) from None
             raise
 
-    def get_data(original: Function, iterator: Any, /, timeout: float = 5.0) -> Any:
+    def get_data(original: Function, iterator: object, /, timeout: float = 5.0) -> Any:
         # torch checks its workers only when a wait runs out, and the SIGCHLD handler is absent in a thread.
         deadline = time.monotonic() + timeout
         try:

@@ -12,13 +12,14 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.popen_fork import Popen
-from typing import Any
 
 import torch
+from torch.utils.data import DataLoader
 
 from safeddp.compat import cpython, torch_loaders
 from safeddp.data.workers.hooks import LoaderView, WorkerInit, has_thread_workers
 from safeddp.patching.patcher import Function, Patcher
+from safeddp.utils import timing
 
 SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
 # What a loader sends its own workers, since they ignore SIGTERM. Neither schedulers nor scripts use it.
@@ -60,7 +61,7 @@ def _signals_held(start_method: str) -> Iterator[None]:
 
 
 def ignore_job_signals(patch: Patcher) -> None:
-    def start_workers(original: Function, iterator: Any, /, loader: Any) -> None:
+    def start_workers(original: Function, iterator: object, /, loader: DataLoader) -> None:
         if has_thread_workers(loader):
             original(iterator, loader)
             return
@@ -83,7 +84,7 @@ def _terminator(popen: Popen) -> Callable[[], None]:
             return
         with contextlib.suppress(ProcessLookupError):
             os.kill(process.pid, _TERMINATE)
-        if process.wait(1) is None:  # it is inside C code, where Python's handler cannot run
+        if process.wait(timing.WORKER_TERMINATE_WAIT) is None:
             process.kill()
 
     return terminate

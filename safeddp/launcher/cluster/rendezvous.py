@@ -82,7 +82,7 @@ class _Attempt:
         self.store: dist.Store | None = None
         self._began = time.monotonic()
         self._thread = start_thread("connect", lambda: self._connect(address), "the job's store may not be found")
-        self._thread.join(0.1)
+        self._thread.join(2 * timing.POLL)
 
     def _connect(self, address: network.Address) -> None:
         with contextlib.suppress(RuntimeError):

@@ -10,8 +10,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
 from safeddp import ranks
-from safeddp.compat import torch_distributed
-from safeddp.compat.private import Moved, require
+from safeddp.compat import Moved, require, torch_distributed
 from safeddp.compat.torch_distributed import nccl_backend
 from safeddp.monitor.local.flight_recorder import is_idle
 from safeddp.patching.patcher import Function, Patcher
@@ -28,7 +27,7 @@ def bind_barriers(patch: Patcher) -> None:
     """
     device, signature = ranks.context().device, inspect.signature(dist.barrier)
 
-    def barrier(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def barrier(original: Function, /, *args: object, **kwargs: object) -> Any:
         if device.type == "cuda":
             given = signature.bind(*args, **kwargs).arguments
             group = given.get("group") or dist.group.WORLD
@@ -44,7 +43,7 @@ def bind_barriers(patch: Patcher) -> None:
 def exit_on_timeout(patch: Patcher) -> None:
     """torchrun asks torch to abort NCCL before it ends a rank. That frees the main thread, with wrong data."""
 
-    def make_group(original: Function, /, *args: Any, **kwargs: Any) -> Any:
+    def make_group(original: Function, /, *args: object, **kwargs: object) -> Any:
         mode = os.environ.get(ERROR_HANDLING, os.environ.get(ERROR_HANDLING.removeprefix("TORCH_")))
         with Patcher() as meanwhile:
             meanwhile.set_env({ERROR_HANDLING: EXIT} if mode == ABORT_THEN_EXIT else {})
@@ -82,7 +81,7 @@ class Teardown:
         """Abort the groups with no call in flight. That loses nothing, and frees peers that are destroying them."""
         deadline = time.monotonic() + timing.NCCL_IDLE_WAIT
         while not all(map(is_idle, self._groups)) and time.monotonic() < deadline:
-            time.sleep(0.05)
+            time.sleep(timing.POLL)
         for group in [each for each in self._groups if is_idle(each)]:
             self._groups.remove(group)
             group.abort()

@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -24,7 +25,7 @@ def handling(action: Callable[[int], object]) -> Iterator[None]:
     """Call `action` on a scheduler's signals, and then any handler of the script's own."""
     before = {number: signal.getsignal(number) for number in SIGNALS}
 
-    def handler(number: Any, frame: Any) -> None:
+    def handler(number: Any, frame: FrameType | None) -> None:
         action(number)
         own = before[number]
         if callable(own):

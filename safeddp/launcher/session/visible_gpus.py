@@ -5,7 +5,7 @@ https://github.com/pytorch/pytorch/issues/23544
 
 import os
 import threading
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 
@@ -35,7 +35,7 @@ def check_late_changes(patch: Patcher) -> None:
     device, bound, pid = ranks.context().device, os.environ.get(VISIBLE), os.getpid()
     is_fixed = device.type != "cuda"  # once a script has started CUDA, stock ignores the variable too
 
-    def start_cuda(original: Function, /, *args: Any, **kwargs: Any) -> None:
+    def start_cuda(original: Function, /, *args: object, **kwargs: object) -> None:
         nonlocal is_fixed
         is_fixed = is_fixed or threading.current_thread() is threading.main_thread()
         original(*args, **kwargs)

@@ -128,7 +128,7 @@ class _PayloadPickler(pickling.Pickler):
     cells: "_Cells | None" = None
     has_warned = False
 
-    def reducer_override(self, obj: Any) -> Any:
+    def reducer_override(self, obj: object) -> Any:
         if isinstance(obj, _Cells):
             return (self.cells or obj).reduce()
         if pickling.is_from_cell(obj):

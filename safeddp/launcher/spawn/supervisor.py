@@ -19,8 +19,7 @@ from pathlib import Path
 
 import torch
 
-from safeddp.compat import cpython
-from safeddp.compat.private import require
+from safeddp.compat import cpython, require
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import placement
 from safeddp.launcher.cluster import rendezvous
@@ -209,7 +208,7 @@ class Supervisor:
 
     def _wait(self) -> None:
         while not all(rank.over and not rank.outcome.failure for rank in self._ranks):
-            self._read(timing.SUPERVISOR_POLL)
+            self._read(timing.POLL)
             for rank in self._ranks:
                 if not rank.over and rank.process.poll() is not None:
                     self._note_exit(rank)

@@ -56,7 +56,7 @@ def _what(operation: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torc
 class NativeHook:
     """Sees every collective, those of DDP's C++ reducer too."""
 
-    def __init__(self, group: Any, history: History) -> None:
+    def __init__(self, group: dist.ProcessGroup, history: History) -> None:
         self.group, self.history = group, history
         kinds = torch_distributed.hook_operations.value.__members__
         operations = {kind.value: _OPERATIONS.get(name.lower().replace("_", "")) for name, kind in kinds.items()}
@@ -89,7 +89,7 @@ class MethodHook:
 
     open: ClassVar[dict[dist.ProcessGroup, "MethodHook"]] = {}
 
-    def __init__(self, group: Any, history: History) -> None:
+    def __init__(self, group: dist.ProcessGroup, history: History) -> None:
         self.group, self.history = group, history
         self._sequence_number = torch_distributed.sequence_number.of(group)
         self._seen = self._sequence_number()
@@ -128,7 +128,7 @@ class MethodHook:
             self._count()
             self.history.begin(bare(operation), sys._getframe())
 
-    def call(self, operation: str | None, method: Function, args: Any, kwargs: Any) -> Any:
+    def call(self, operation: str | None, method: Function, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         with self._lock:
             self._count()
             if operation is not None:
@@ -185,7 +185,9 @@ def choose_hook(patch: Patcher) -> type[NativeHook | MethodHook]:
         return NativeHook
 
     @runs_eagerly(callees_too=True)
-    def route(operation: str | None, method: Function, group: dist.ProcessGroup, /, *args: Any, **kwargs: Any) -> Any:
+    def route(
+        operation: str | None, method: Function, group: dist.ProcessGroup, /, *args: object, **kwargs: object
+    ) -> Any:
         hook = MethodHook.open.get(group)
         return method(group, *args, **kwargs) if hook is None else hook.call(operation, method, args, kwargs)
 

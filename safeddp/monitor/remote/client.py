@@ -242,7 +242,7 @@ class StatusClient:
         """A peer's connection has closed. Wait for as long as it takes to learn why; a verdict ends the process."""
         self._status = self._status._replace(lost_a_peer=True)
         self._expect_loss()
-        self._done.wait(4 + 3 * timing.QUIET_TICKS * self.status_store.tick)
+        self._done.wait(timing.CAUSE_WAIT + 3 * timing.QUIET_TICKS * self.status_store.tick)
 
     def leave(self, finished: bool, failure: SafeDDPError | None) -> None:
         histories = self._histories()
