@@ -32,7 +32,7 @@ def when_reached(tensors: Sequence[Tensor], hook: Callable[[], None]) -> None:
 
 
 class _Running:
-    """Stands for a backward that is under way. autograd calls it at the end, and only drops it after an exception."""
+    """A backward that is under way. autograd calls it at the end, or drops it uncalled after an exception."""
 
     def __init__(self, among: "weakref.WeakSet[_Running]", then: Callable[[], None] | None = None) -> None:
         self.task, self._among, self._then = torch_core.current_backward(), among, then
@@ -72,7 +72,7 @@ class Gradients:
         return set(map(id, parameters)) <= set(map(id, self._parameters.values()))
 
     def forward_ran(self) -> None:
-        # Those modes count backward passes in their own way.
+        # DDP's static_graph and similar modes count backward passes in their own way.
         is_followed = self._ddp.require_backward_grad_sync and not self.needs_forward
         self._expected = "joined" if is_followed else "local"
 

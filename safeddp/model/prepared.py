@@ -131,8 +131,8 @@ class Distributed(Wrapper, DistributedDataParallel):
         output = super()._post_forward(output)
         self._gradients.forward_ran()
         if self._drifting and self.require_backward_grad_sync:
-            # Not before the next forward as in DDP, so that evaluation finds all ranks equal; and not now, since
-            # backward may read them.
+            # Buffers are broadcast after backward. Now is too early, since backward may read them. Before the next
+            # forward, as in DDP, is too late for an evaluation in between.
             when_reached([each for each in tensors_in(output) if each.requires_grad], self._share_after_backward)
         return output
 

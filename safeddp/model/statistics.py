@@ -80,7 +80,7 @@ def _joined_moments(input: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Te
     else:
         dist.all_gather(list(rows), local, group=group)
     counts, means, variances = rows.split([1, channels, channels], dim=1)
-    shares = counts / counts.sum().clamp(min=1)  # an empty rank's is 0, so it needs no mask, whose size the host asks
+    shares = counts / counts.sum().clamp(min=1)  # 0 for an empty rank; a mask would make the host wait
     mean = (shares * means).sum(0)
     # Combining variances, not sums of squares, keeps the precision when the mean is large.
     return counts.flatten(), mean, (shares * (variances + (means - mean).square())).sum(0)

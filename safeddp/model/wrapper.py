@@ -102,7 +102,7 @@ def _call_method(
 ) -> Any:
     method = getattr(wrapper.module, name)
     if function is not None and getattr(method, "__func__", None) is not function:
-        # The script has put its own function in the method's place, and that is calling the one that it replaced.
+        # The script has replaced the method, and its replacement is now calling the old one.
         method = MethodType(function, wrapper.module._modules.get("_orig_mod", wrapper.module))
     if not torch.is_grad_enabled():
         return method(*args, **kwargs)

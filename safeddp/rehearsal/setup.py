@@ -9,9 +9,8 @@ from safeddp.compat import cpython, require
 from safeddp.launcher import api
 from safeddp.launcher.launcher import Launcher
 from safeddp.patching.patcher import Function, Patcher
-from safeddp.rehearsal import compilation, findings, groups, step_limit, tensors
+from safeddp.rehearsal import compilation, findings, groups, step_limit, tensors, virtual_cuda
 from safeddp.rehearsal.platform import VirtualPlatform, hidden_gpus
-from safeddp.rehearsal.virtual_cuda import VirtualCuda
 from safeddp.utils import messages
 
 _ABOUT_MISSING_CUDA = r".*(CUDA is not available|no accelerator is found|Disabling autocast)"
@@ -47,7 +46,7 @@ def set_up(platform: VirtualPlatform) -> None:
     patch.replace(api, "default_launcher", lambda: Launcher(platform))
     patch.wrap(messages, "emit_warning", record_warning)
     patch.wrap(spawn, "get_preparation_data", preparation)
-    compilation.trace_without_kernels(patch, VirtualCuda(platform).install(patch))
+    compilation.trace_without_kernels(patch, virtual_cuda.install(patch, platform))
     groups.use_gloo(patch, platform)
     tensors.keep_on_cpu(patch, platform)
     if plan.steps is not None:

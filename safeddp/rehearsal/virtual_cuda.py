@@ -23,6 +23,10 @@ _NO_EFFECT = ["init", "synchronize", "empty_cache", "ipc_collect", "set_stream",
 _NO_EFFECT += ["reset_peak_memory_stats", "reset_max_memory_allocated", "set_per_process_memory_fraction"]
 _AMOUNTS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "utilization")
 
+# Not on an object: torch.compile traces these functions, and can follow their globals but not a closure's objects.
+_platform = Platform()
+_selected: int | None = None
+
 
 def _nothing(*args: object, **kwargs: object) -> None:
     pass
@@ -67,77 +71,82 @@ def _show_to_scripts(patch: Patcher, module: ModuleType, virtual: Mapping[str, o
     patch.callback(setattr, module, "__class__", real)
 
 
-class VirtualCuda:
-    def __init__(self, platform: Platform) -> None:
-        self._platform = platform
-        self._selected: int | None = None
+def _about_a_gpu(answer: object) -> Callable[..., object]:
+    def ask(device: object = None) -> object:
+        require_present(_platform, device, "asks about")
+        return answer
 
-    def install(self, patch: Patcher) -> dict[ModuleType, dict[str, object]]:
-        """Return the attributes that now differ for the script."""
-        virtual: dict[ModuleType, dict[str, object]] = {
-            torch.cuda: self._cuda(),
-            torch.accelerator: self._accelerator(),
-            torch.distributed: {"is_nccl_available": lambda: True},
-        }
-        # For every caller, since MONAI and Ignite also select a GPU on the script's behalf.
-        patch.wrap(torch.cuda, "set_device", self._set_device)
-        patch.wrap(torch.accelerator, "set_device_index", self._set_device)
-        for module, attributes in virtual.items():
-            _show_to_scripts(patch, module, attributes)
-        return virtual
+    return ask
 
-    def _about_a_gpu(self, answer: object) -> Callable[..., object]:
-        def ask(device: object = None) -> object:
-            require_present(self._platform, device, "asks about")
-            return answer
 
-        return ask
+def _select(device: object) -> contextlib.AbstractContextManager[None]:
+    require_present(_platform, device, "selects")
+    return contextlib.nullcontext()
 
-    def _select(self, device: object) -> contextlib.AbstractContextManager[None]:
-        require_present(self._platform, device, "selects")
-        return contextlib.nullcontext()
 
-    def _set_device(self, original: Function, /, device: object) -> None:
-        """The protection `own_gpu` lies above this. Without it, a rank may select any GPU of its node."""
-        require_present(self._platform, device, "selects")
-        if gpu_named(device) is not None:
-            self._selected = gpu_named(device)
+def _set_device(original: Function, /, device: object) -> None:
+    """The protection `own_gpu` lies above this. Without it, a rank may select any GPU of its node."""
+    global _selected
+    require_present(_platform, device, "selects")
+    if gpu_named(device) is not None:
+        _selected = gpu_named(device)
 
-    def _current_device(self) -> int:
-        return own_gpu(self._platform) if self._selected is None else self._selected
 
-    def _common(self) -> dict[str, object]:
-        return {
-            **dict.fromkeys(_NO_EFFECT, _nothing),
-            **dict.fromkeys(_AMOUNTS, self._about_a_gpu(0)),
-            "is_available": lambda: True,
-            "device_count": self._platform.gpu_count,
-            "current_stream": Stream,
-        }
+def _current_device() -> int:
+    return own_gpu(_platform) if _selected is None else _selected
 
-    def _cuda(self) -> dict[str, object]:
-        properties = SimpleNamespace(name=NAME, total_memory=MEMORY, major=8, minor=0, multi_processor_count=108)
-        return {
-            **self._common(),
-            **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _DTYPES},
-            **dict.fromkeys(("Stream", "stream", "default_stream"), Stream),
-            "Event": Event,
-            "nvtx": SimpleNamespace(range_push=_nothing, range_pop=_nothing, mark=_nothing, range=Stream),
-            "current_device": self._current_device,
-            "device": self._select,
-            "get_device_name": self._about_a_gpu(NAME),
-            "get_device_properties": self._about_a_gpu(properties),
-            "get_device_capability": self._about_a_gpu((properties.major, properties.minor)),
-            "mem_get_info": self._about_a_gpu((MEMORY, MEMORY)),
-            "memory_summary": lambda *args, **kwargs: NAME,
-            "get_rng_state": self._about_a_gpu(torch.zeros(16, dtype=torch.uint8)),
-            "is_bf16_supported": lambda *args, **kwargs: True,
-        }
 
-    def _accelerator(self) -> dict[str, object]:
-        return {
-            **self._common(),
-            "current_accelerator": lambda check_available=False: torch.device("cuda"),
-            "current_device_index": self._current_device,
-            "device_index": self._select,
-        }
+def _common() -> dict[str, object]:
+    return {
+        **dict.fromkeys(_NO_EFFECT, _nothing),
+        **dict.fromkeys(_AMOUNTS, _about_a_gpu(0)),
+        "is_available": lambda: True,
+        "device_count": lambda: _platform.gpu_count(),
+        "current_stream": Stream,
+    }
+
+
+def _cuda() -> dict[str, object]:
+    properties = SimpleNamespace(name=NAME, total_memory=MEMORY, major=8, minor=0, multi_processor_count=108)
+    return {
+        **_common(),
+        **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _DTYPES},
+        **dict.fromkeys(("Stream", "stream", "default_stream"), Stream),
+        "Event": Event,
+        "nvtx": SimpleNamespace(range_push=_nothing, range_pop=_nothing, mark=_nothing, range=Stream),
+        "current_device": _current_device,
+        "device": _select,
+        "get_device_name": _about_a_gpu(NAME),
+        "get_device_properties": _about_a_gpu(properties),
+        "get_device_capability": _about_a_gpu((properties.major, properties.minor)),
+        "mem_get_info": _about_a_gpu((MEMORY, MEMORY)),
+        "memory_summary": lambda *args, **kwargs: NAME,
+        "get_rng_state": _about_a_gpu(torch.zeros(16, dtype=torch.uint8)),
+        "is_bf16_supported": lambda *args, **kwargs: True,
+    }
+
+
+def _accelerator() -> dict[str, object]:
+    return {
+        **_common(),
+        "current_accelerator": lambda check_available=False: torch.device("cuda"),
+        "current_device_index": _current_device,
+        "device_index": _select,
+    }
+
+
+def install(patch: Patcher, platform: Platform) -> dict[ModuleType, dict[str, object]]:
+    """Return the attributes that now differ for the script."""
+    global _platform
+    _platform = platform
+    virtual: dict[ModuleType, dict[str, object]] = {
+        torch.cuda: _cuda(),
+        torch.accelerator: _accelerator(),
+        torch.distributed: {"is_nccl_available": lambda: True},
+    }
+    # For every caller, since MONAI and Ignite also select a GPU on the script's behalf.
+    patch.wrap(torch.cuda, "set_device", _set_device)
+    patch.wrap(torch.accelerator, "set_device_index", _set_device)
+    for module, attributes in virtual.items():
+        _show_to_scripts(patch, module, attributes)
+    return virtual

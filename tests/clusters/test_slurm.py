@@ -69,7 +69,7 @@ def test_lightning_under_srun_equals_one_process(slurm, tmp_path):
 def test_a_prompt_and_a_batch_script_are_alone_whatever_they_inherit(slurm, tmp_path):
     source = """
     import os
-    from safeddp.launcher.clusters import find_task
+    from safeddp.launcher.cluster.environments import find_task
     task = find_task(os.environ)
     print("tasks", task and task.place.world_size)
     """

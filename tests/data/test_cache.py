@@ -336,7 +336,7 @@ def own_items(make):
         ours = safeddp.SharedCacheDataset(*make(safeddp.context().rank), progress=False)
     stock = CacheDataset(ours.data, ours.transform, progress=False)
     assert [float(np.sum(np.asarray(each))) for each in ours] == [float(np.sum(np.asarray(each))) for each in stock]
-    return len(ours._cache._shelves), caught
+    return len(ours._cache._segments), caught
 
 
 @pytest.mark.parametrize("name", DIFFERENT)
@@ -354,7 +354,9 @@ def test_differences_that_cannot_matter_leave_the_cache_shared(two_ranks, name):
 
 def shelves_for_scans(cases):
     transform = pipeline()
-    return [len(safeddp.SharedCacheDataset(each, transform, progress=False)._cache._shelves) for each in (cases, cases)]
+    return [
+        len(safeddp.SharedCacheDataset(each, transform, progress=False)._cache._segments) for each in (cases, cases)
+    ]
 
 
 def test_a_real_pipeline_is_shared_also_at_its_second_use(two_ranks, cases):

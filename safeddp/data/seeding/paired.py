@@ -12,7 +12,7 @@ from safeddp.data.seeding.transforms import Found, state_of
 
 
 def _seeds_its_parts_alike(transform: Any) -> bool:
-    """MONAI's RandFlipd, for one, hands its seed on to its RandFlip. That is no wish to keep them in step."""
+    """MONAI's RandFlipd, for one, hands its seed on to its RandFlip. Those two are not a pair."""
     method = type(transform).set_random_state
     is_general = method in (Randomizable.set_random_state, Compose.set_random_state)
     return not is_general and getattr(method, "__module__", "").startswith("monai.")

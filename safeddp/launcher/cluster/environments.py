@@ -192,7 +192,7 @@ def find_task(env: Mapping[str, str], others: Sequence[ClusterEnvironment] = ())
         return outer and _read_task(outer, env)
     if outer is None or "TORCHELASTIC_RUN_ID" in env:
         return _read_task(TORCHRUN, env)
-    if _number(env, outer.world_size) != _number(env, TORCHRUN.world_size):  # which may count the ranks yet to start
+    if _number(env, outer.world_size) != _number(env, TORCHRUN.world_size):  # WORLD_SIZE may count future ranks
         return _read_task(TORCHRUN if TORCHRUN.local_rank in env else outer, env)
     # A job script has copied the scheduler's numbers, perhaps before they were this task's.
     for copy, original in ((TORCHRUN.rank, outer.rank), (TORCHRUN.local_rank, outer.local_rank)):

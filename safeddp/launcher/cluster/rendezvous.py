@@ -128,7 +128,7 @@ def _giving_up_key(store: dist.Store) -> str:
 
 
 def announce(endpoint: Endpoint, error: SafeDDPError) -> SafeDDPError:
-    """Before the ranks have met, tell the other nodes' that they wait in vain for this task's. Return the error."""
+    """Tell the ranks that wait at the rendezvous that this node's ranks will not come. Return the error."""
     with contextlib.suppress(RuntimeError, KeyError):
         store = _stores[endpoint][0]
         store.compare_set(_giving_up_key(store), "", f"Another node could not start. {error}")
@@ -229,7 +229,7 @@ class Participant:
         if store.check(["closed"]):
             return False
         if store.add(f"claims/{self.index}", 1) > 1:
-            if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # by this rank, before a restart
+            if os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True":  # this rank claimed it before a restart
                 return False
             raise LaunchError(
                 f"Two processes came to {endpoint} as {own}. Give each node its own number, and each job its own port."

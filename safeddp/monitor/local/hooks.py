@@ -74,7 +74,7 @@ class NativeHook:
         group.register_pre_hook(_HOOK_ID, hook)
 
     def catch_up(self, *, look_closer: bool = False) -> None:
-        """Nothing escapes the hook."""
+        """There is nothing to count, since the hook sees every collective."""
 
     @runs_eagerly(callees_too=True)
     def begin_own(self, operation: str) -> None:
@@ -94,9 +94,9 @@ class MethodHook:
         self._sequence_number = torch_distributed.sequence_number.of(group)
         self._seen = self._sequence_number()
         self._lock = threading.RLock()
-        # Each one's index and sequence number. Under NCCL a rank goes on past a mismatch, so later calls leave them.
+        # The index and sequence number of each counted call. Kept after later calls, since NCCL runs past a mismatch.
         self._unrecorded: deque[tuple[int, int]] = deque(maxlen=_FLIGHT_RECORDER_SIZE)
-        self._passed = 0  # all of the node's ranks have begun this many, with no dispute
+        self._passed = 0  # collectives that all of the node's ranks have begun, and that need no second look
         self.open[group] = self
 
     def _count(self) -> None:
@@ -107,7 +107,7 @@ class MethodHook:
             self._seen += new
 
     def catch_up(self, *, look_closer: bool = False) -> None:
-        if self._lock.acquire(blocking=False):  # or a call is under way, which has counted, and may block for long
+        if self._lock.acquire(blocking=False):  # if not, `call` has counted already, and may block for long
             try:
                 self._count()
             finally:

@@ -51,7 +51,7 @@ class Unfinished:
         while left and index:
             index -= 1
             call = history.recorder.journal.read(history.key, index)
-            left -= not (call and call.operation.endswith(")"))  # safeddp's own travel in another group
+            left -= not (call and call.operation.endswith(")"))  # safeddp's own run in the private group
         return index
 
 

@@ -49,7 +49,7 @@ def _connect(host: str | None) -> tuple[StatusStore, dist.Store, socket.socket, 
         store = dist.PrefixStore(token, store)
         keys = [VERDICT, *(f"{kind}/{each}" for kind in ("status", "reply") for each in range(size))]
         store.multi_set(keys, [NOTHING] * len(keys))
-        store.check(keys[:1])  # an answer shows that the keys are there
+        store.check(keys[:1])  # a round trip, after which the keys surely exist
     else:
         with contextlib.suppress(RuntimeError):
             store = where.connect(timedelta(seconds=timing.STORE_CONNECT))
@@ -122,7 +122,7 @@ class StatusClient:
                     self._liveness_socket.accept()[0].close()
             error = self._heartbeats.check()
             if error is not None and not self._done.is_set():
-                if not self._status.left:  # a rank that has done its work needs nobody
+                if not self._status.left:  # a rank that has finished is not harmed by the loss
                     self._on_verdict(error)
                 self._done.set()
 
@@ -146,7 +146,7 @@ class StatusClient:
             self._wake.clear()
 
     def _reconnect(self) -> None:
-        """Try until it works or the job is over. If the store is gone for good, the heartbeats say with whom."""
+        """Try until it works or the job is over. If the store is gone for good, Heartbeats reports rank 0 as lost."""
         while not self._done.is_set():
             with contextlib.suppress(RuntimeError):
                 if (store := self.status_store.connect(timedelta(seconds=timing.STORE_RECONNECT))) is not None:
@@ -220,7 +220,7 @@ class StatusClient:
         return error
 
     def _after_rank_zero(self) -> SafeDDPError | None:
-        """With the store gone, all that can be seen is a collective that needs rank 0."""
+        """After rank 0 and its store have left, report any later collective in a group that it belonged to."""
         assert self._reply.closing
         last, has_left = Status.loads(self._reply.closing), self._status.left
         for history in self._histories():
@@ -257,7 +257,7 @@ class StatusClient:
     def close(self) -> None:
         self._done.set()
         self._wake.set()
-        for thread in self._threads:  # one that came back from torch during Python's exit would abort it
+        for thread in self._threads:  # a thread that returns from torch while Python exits aborts the process
             thread.join(timing.THREAD_JOIN)
         self._liveness_socket.close()
         self._store = self._first_store = None

@@ -21,7 +21,7 @@ class Peer(NamedTuple):
 
 class Heartbeats:
     def __init__(self, peers: Mapping[int, Peer], watched: Collection[int], tick: float, lost_after: float) -> None:
-        """`peers` may hold more ranks than are `watched`, to be named too if they go with one."""
+        """Only `watched` ranks are checked. A report also names the other `peers` that were lost with them."""
         self._peers, self._tick, self.lost_after = dict(peers), tick, lost_after
         self._quiet = dict.fromkeys(watched, 0.0)
         self._beats: dict[int, int] = {}

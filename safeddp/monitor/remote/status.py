@@ -66,7 +66,7 @@ class Reply(NamedTuple):
     agreed: list[tuple[int, int]]  # for each of the rank's groups, its key and how many collectives have been compared
     question: list[int] | None = None  # the key and index of a collective to describe
     closing: str | None = None  # rank 0's last status, once it is leaving
-    doubted: Sequence[int] = ()  # groups in whose next collective to compare only some ranks have a record
+    doubted: Sequence[int] = ()  # groups whose next collective some ranks have only counted, and must look up
 
 
 def progress_of(histories: Iterable[History], agreed: Mapping[int, int]) -> dict[int, Progress]:
