@@ -6,6 +6,7 @@ import signal
 import sys
 import types
 
+import cloudpickle
 import ignite.distributed  # noqa: F401  # so that the entries for these apply at once
 import monai  # noqa: F401
 import pytest
@@ -227,3 +228,24 @@ def test_an_installer_that_fails_halfway_leaves_nothing_behind(monkeypatch):
         assert torch.cuda.set_device is stock
     assert len(caught) == 1
     assert "'own_gpu' is off" in caught[0]
+
+
+def test_a_private_name_is_still_found_under_another_librarys_patch(monkeypatch):
+    iterator = torch.utils.data.dataloader._BaseDataLoaderIter
+    stock = iterator.__init__
+    monkeypatch.setattr(iterator, "__init__", lambda *args: stock(*args))
+    with caught_warnings() as caught, safeddp.init():
+        assert protections.is_on("loader_seeds")
+    assert caught == []
+
+
+def test_a_scripts_wrapper_of_a_patched_function_can_be_pickled():
+    with safeddp.init():
+        wrapper = functools.wraps(torch.distributed.new_group)(lambda: 1)
+        assert cloudpickle.loads(cloudpickle.dumps(wrapper))() == 1
+
+
+def test_a_misspelt_installer_is_not_blamed_on_torch(monkeypatch):
+    monkeypatch.setitem(registry.TABLE, "own_gpu", registry.Entry("", "", "model.plain:misspelt"))
+    with pytest.raises(AttributeError, match="misspelt"):
+        safeddp.init()

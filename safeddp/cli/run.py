@@ -5,7 +5,7 @@ import importlib
 import os
 import sys
 from collections.abc import Mapping
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import safeddp
 from safeddp.cli.scripts import Script, supply_flags
@@ -53,7 +53,7 @@ def take_over_spawn() -> None:
 class Command:
     """One run of a script. It leaves importing torch to the script, which may first set variables that torch reads."""
 
-    def __init__(self, script: Script, nprocs: int | str | None, flags: Mapping[str, object], platform: Platform):
+    def __init__(self, script: Script, nprocs: int | str | None, flags: Mapping[str, Any], platform: Platform):
         self._script, self._nprocs, self._flags, self._platform = script, nprocs, flags, platform
         self._launcher: CommandLauncher | None = None
 
@@ -91,7 +91,7 @@ class Command:
 
     def _run_as_task(self, task: environments.Task) -> None:
         launcher = self._install_launcher()
-        context, has_node = launcher.init_if_rank(task, Options(disabled=registry.disabled()).with_flags(self._flags))
+        context, has_node = launcher.init_if_rank(task, Options.of(**self._flags))
         if context is None:
             self._run_once()
             return

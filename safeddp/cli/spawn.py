@@ -12,7 +12,6 @@ from safeddp import ranks
 from safeddp.errors import LaunchError
 from safeddp.launcher import api
 from safeddp.launcher.launcher import Launcher, Worker
-from safeddp.launcher.options import Options
 from safeddp.launcher.platform import Platform
 from safeddp.patching.patcher import Function, Patcher
 
@@ -24,9 +23,11 @@ class CommandLauncher(Launcher):
         self.own_rank = ExitStack()  # of a task that was taken for a rank, and may yet start its node's ranks
         Patcher().replace(api, "default_launcher", lambda: self)  # for the life of the process
 
-    def launch(self, worker: Worker, args: tuple[object, ...], nprocs: int | None, options: Options) -> list[object]:
+    def launch(
+        self, worker: Worker, args: tuple[object, ...], nprocs: int | None, given: dict[str, object]
+    ) -> list[object]:
         self.own_rank.close()
-        return super().launch(worker, args, nprocs, options.with_flags(self._flags))
+        return super().launch(worker, args, nprocs, {**given, **self._flags})  # the flags overrule the script
 
 
 class _Running:

@@ -1,9 +1,9 @@
 """A private name as data: where it is, and what stops working if a new version moves it."""
 
 import importlib
-import inspect
 import sys
 from functools import cache, cached_property
+from types import CodeType
 from typing import Any
 
 from safeddp.errors import SafeDDPError
@@ -65,11 +65,21 @@ class Private:
 
 
 def _is_used_by(owner: object, name: str) -> bool:
-    """Tell whether a class's methods use a name. An attribute that only instances have is not on the class itself."""
-    members = (each for base in getattr(owner, "__mro__", ()) for each in vars(base).values())
-    functions = (inspect.unwrap(each) for each in members if inspect.isfunction(each) or type(each) is staticmethod)
-    codes = (each.__code__ for each in functions if inspect.isfunction(each))
-    return any(name in code.co_names or name in code.co_varnames for code in codes)
+    """Tell whether the code that defined a class uses a name. What only instances have is not on the class itself."""
+    return any(name in _names_in_module(base.__module__) for base in getattr(owner, "__mro__", ()))
+
+
+@cache
+def _names_in_module(module: str) -> set[str]:
+    """Read from its file, since another library may have replaced the methods."""
+    loader = getattr(sys.modules.get(module), "__loader__", None)
+    codes = [loader.get_code(module)] if loader and hasattr(loader, "get_code") else []
+    names: set[str] = set()
+    while codes:
+        if isinstance(code := codes.pop(), CodeType):
+            names.update(code.co_names, code.co_varnames)
+            codes += code.co_consts
+    return names
 
 
 def require(user: str) -> None:

@@ -7,10 +7,9 @@ from typing import Any
 
 from safeddp.errors import LaunchError
 from safeddp.launcher.launcher import Launcher
-from safeddp.launcher.options import Options, Timeouts
+from safeddp.launcher.options import Options
 from safeddp.launcher.platform import Platform
 from safeddp.launcher.spawn import payload, rank_main
-from safeddp.patching import registry
 from safeddp.ranks import Context
 from safeddp.utils import timing
 
@@ -74,9 +73,9 @@ def launch(
         if value != _SPAWN_DEFAULTS[name]:
             raise LaunchError(f"launch() supports only {name}={_SPAWN_DEFAULTS[name]!r}, not {value!r}. Leave it out.")
     payload.check_worker(worker, args)
-    timeouts = Timeouts.of(timeout=timeout, warn_after=warn_after, join_timeout=join_timeout, lost_after=lost_after)
-    options = Options(backend, timeouts, registry.disabled(disable), log_dir)
-    return default_launcher().launch(worker, tuple(args), nprocs, options)
+    seconds = {"timeout": timeout, "warn_after": warn_after, "join_timeout": join_timeout, "lost_after": lost_after}
+    given = {"backend": backend, "disable": disable, "log_dir": log_dir, **seconds}
+    return default_launcher().launch(worker, tuple(args), nprocs, given)
 
 
 def init(
@@ -105,5 +104,5 @@ def init(
         with safeddp.init() as context:
             train(context.device)
     """
-    timeouts = Timeouts.of(timeout=timeout, warn_after=warn_after, join_timeout=join_timeout, lost_after=lost_after)
-    return default_launcher().init(Options(backend, timeouts, registry.disabled(disable)))
+    seconds = {"timeout": timeout, "warn_after": warn_after, "join_timeout": join_timeout, "lost_after": lost_after}
+    return default_launcher().init(Options.of(backend, disable, **seconds))

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -29,9 +30,11 @@ class Launcher:
         self.platform = platform
         self.job_sizes: list[int] = []  # the world size of each job that it has run
 
-    def launch(self, worker: Worker, args: tuple[object, ...], nprocs: int | None, options: Options) -> list[object]:
+    def launch(
+        self, worker: Worker, args: tuple[object, ...], nprocs: int | None, given: dict[str, Any]
+    ) -> list[object]:
         try:
-            return self._launch(worker, args, nprocs, options)
+            return self._launch(worker, args, nprocs, Options.of(**given))
         except SafeDDPError as error:
             self.platform.note_error(error)
             raise
@@ -63,8 +66,7 @@ class Launcher:
             return self._run_here(self.init(options), worker, args)
         else:
             plan = tasks.alone(count)
-        self.job_sizes.append(plan.places[0].world_size)
-        return Supervisor(plan, settings, options).run(worker, args)
+        return Supervisor(plan, settings, options).run(worker, args, on_start=self.job_sizes.append)
 
     def _run_here(self, context: ranks.Context, worker: Worker, args: tuple[object, ...]) -> list[object]:
         self.job_sizes.append(context.world_size)

@@ -3,13 +3,14 @@
 import math
 import numbers
 import os
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any
 
 from safeddp.errors import LaunchError
 from safeddp.launcher.platform import Platform
+from safeddp.patching import registry
 from safeddp.utils import timing
 
 
@@ -36,16 +37,16 @@ class Timeouts:
 
 @dataclass(frozen=True)
 class Options:
-    backend: str | None = None
-    timeouts: Timeouts = Timeouts()
-    disabled: frozenset[str] = frozenset()
-    log_dir: str | os.PathLike[str] | None = None
+    backend: str | None
+    timeouts: Timeouts
+    disabled: frozenset[str]
+    log_dir: str | os.PathLike[str] | None
 
-    def with_flags(self, flags: Mapping[str, Any]) -> "Options":
-        """The command line's flags overrule a script's own arguments."""
-        own = {name: value for name, value in flags.items() if name in vars(self)}
-        seconds = {name: value for name, value in flags.items() if name not in own}
-        return replace(self, timeouts=Timeouts.of(**{**vars(self.timeouts), **seconds}), **own)
+    @classmethod
+    def of(
+        cls, backend: str | None = None, disable: Iterable[str] = (), log_dir: Any = None, **seconds: object
+    ) -> "Options":
+        return cls(backend, Timeouts.of(**seconds), registry.disabled(disable), log_dir)
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,8 @@ class _Target:
             return handler(inner, *args, **kwargs)
 
         self.dispatch = dispatch
-        vars(dispatch)["safeddp_target"] = self
+        _targets[id(dispatch)] = self
+        self.restore.callback(_targets.pop, id(dispatch))
 
     def _link(self, handler: Function, inner: Function) -> Function:
         @functools.wraps(self.original)  # so that a handler can read the original's signature
@@ -52,14 +53,12 @@ class _Target:
             self.restore.close()
 
 
-def _target_of(function: object) -> _Target | None:
-    target = getattr(function, "safeddp_target", None)  # which another library's wrapper may have copied
-    return target if target is not None and target.dispatch is function and target.handlers else None
+_targets: dict[int, _Target] = {}  # by the id of `dispatch`, whose own attributes functools.wraps would copy
 
 
 def without_later_handlers(function: Function) -> Function:
     """Return a function as it behaves now, whatever handlers it gets afterwards."""
-    target = _target_of(function)
+    target = _targets.get(id(function))
     return function if target is None else functools.partial(target.outermost[0], target.outermost[1])
 
 
@@ -87,7 +86,7 @@ class Patcher(ExitStack):
 
         The handler's own parameters are positional-only, and it spells the others as the function does.
         """
-        target = _target_of(vars(owner).get(name))
+        target = _targets.get(id(vars(owner).get(name)))
         if target is None:
             target = _Target(getattr(owner, name))
             target.restore.enter_context(Patcher()).replace(owner, name, target.dispatch)

@@ -54,6 +54,8 @@ def _install(name: str, patch: Patcher, args: tuple[object, ...]) -> None:
     except Moved as moved:
         report_unavailable(name, moved.reason)
     except (AttributeError, ImportError) as moved:
+        if "'safeddp." in str(moved):  # a misspelt installer
+            raise
         report_unavailable(name, f"this version has moved a part of {TABLE[name].target}: {moved}")
     except Unavailable as reason:
         report_unavailable(name, str(reason))

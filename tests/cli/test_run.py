@@ -274,3 +274,9 @@ def test_one_task_per_node_may_turn_out_to_spawn(tmp_path):
         started = [node.start(*run, env={**env, "RANK": str(index)}) for index, node in enumerate(nodes)]
         outputs = list(map(machines.finish, started))
     assert "rank 3: total 4.0" in outputs[1]
+
+
+def test_a_flag_overrules_a_value_that_the_script_left_unset(tmp_path):
+    source = "import safeddp\nif __name__ == '__main__':\n    print(safeddp.launch(abs, timeout=None))"
+    status, output = command("run", "--timeout", 60, write_script(tmp_path, source))
+    assert (status, output.splitlines()[-1]) == (0, "[0]")

@@ -275,6 +275,7 @@ def mapped_slabs():
 def test_kept_batches_are_never_overwritten_and_stop_costing_mappings(protected, monkeypatch):
     gc.collect()
     monkeypatch.setattr(slabs, "MAX_LENT", 20)
+    monkeypatch.setattr(slabs, "_lent", set())  # less any batch that an earlier test still holds
     before, earlier, kept = usage(), mapped_slabs(), {}
     for index, batch in enumerate(DataLoader(Filled(300, 40_000), num_workers=2)):
         if index % 3 == 0:

@@ -70,6 +70,15 @@ def in_different_groups(rank):
         dist.all_reduce(torch.ones(1), group=group if rank else None)
 
 
+def in_a_group_that_one_has_destroyed(rank):
+    group = dist.new_group()
+    dist.barrier(group)
+    if rank == 0:
+        dist.barrier(group)
+    dist.destroy_process_group(group)
+    dist.barrier()
+
+
 def in_groups_whose_keys_collide(rank):
     dist.new_group([0])  # so that the ranks have different slots left
     for _ in range(61):  # with the default group, the private one and that, the next is the 65th
@@ -140,6 +149,7 @@ FAULTS = {
     returns_last: [r"rank 0 +returned", rf"rank 1 +barrier +{LINE}returns_last"],
     in_a_subgroup: ["of the group of ranks 1-2", r"rank 2 +broadcast \(root 1\)", "same src"],
     in_different_groups: ["wait for each other in different groups", rf"ranks 0-1 +all_reduce .*{LINE}"],
+    in_a_group_that_one_has_destroyed: ["wait for each other in different groups", rf"rank 1 +barrier +{LINE}"],
     in_groups_whose_keys_collide: ["collective 1 of the group of ranks 0-1", r"rank 1 +all_reduce +int32"],
     early_break: [r"rank 0 +all_reduce .*backward", r"rank 1 +barrier", "leave the loop early"],
     different_models: ["models differ", r"rank 0 +1.weight float32\[3, 2\]", r"rank 1 +1.weight float32\[4, 2\]"],

@@ -155,8 +155,10 @@ class DefaultGroup:
 
     def mark_unused(self) -> None:
         """The collectives so far were safeddp's own, so the script's init_process_group may still change the group."""
-        if protections.is_on("process_group"):
-            self._own_calls, self._variables = self._calls(), _start_variables()
+        self._own_calls = self._calls() if protections.is_on("process_group") else None
+
+    def note_variables(self) -> None:
+        self._variables = _start_variables()
 
     def has_been_used(self) -> bool:
         return self._own_calls is None or self._calls() != self._own_calls

@@ -108,8 +108,9 @@ class Session:
             else:
                 self.open_group(**({"device_id": device} if device and "nccl" in self.group.backend else {}))
             undo.callback(lambda: self.monitor.stop(finished=not (self._is_adopted or self._has_failed)))
+            self._has_failed = True  # unless the last step succeeds too
             undo.enter_context(answering_waiting_loads(self))
-            self._undo = undo.pop_all()
+            self._undo, self._has_failed = undo.pop_all(), False
 
     def close(self, error: BaseException | None) -> None:
         """`error` is the exception with which the rank's work has ended, if any."""
@@ -152,6 +153,7 @@ class Session:
         self.group.destroy()
 
     def _start_monitor(self) -> None:
+        self.group.note_variables()
         self.monitor.start()
         place, lost_after = self.group.place, self.group.timeouts.lost_after.total_seconds()
         has_one_supervisor = self.is_spawned and place.world_size <= place.local_size

@@ -59,14 +59,17 @@ class Supervisor:
         self._oom_kills = limits.oom_kills()
         self._late_death: SafeDDPError | None = None  # it holds nobody up, so the others may finish, and save, first
 
-    def run(self, worker: Callable[..., object], args: tuple[object, ...]) -> list[object]:
-        """Return the ranks' results, or raise for the first that failed."""
+    def run(
+        self, worker: Callable[..., object], args: tuple[object, ...], on_start: Callable[[int], None]
+    ) -> list[object]:
+        """Return the ranks' results, or raise for the first that failed. `on_start` gets the world size."""
         with contextlib.ExitStack() as cleanup:
             try:
                 require(cpython.LAUNCH)
                 payload.check_main_guard()
                 packed = payload.pack(worker, args)
                 self._log_folder = make_log_folder(self._options.log_dir)
+                on_start(self._plan.places[0].world_size)
                 self._set_up(cleanup)
                 self._start_ranks(packed)
                 del packed

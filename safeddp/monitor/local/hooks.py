@@ -5,6 +5,7 @@ import math
 import os
 import sys
 import threading
+import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -97,7 +98,8 @@ class MethodHook:
         # The index and sequence number of each counted call. Kept after later calls, since NCCL runs past a mismatch.
         self._unrecorded: deque[tuple[int, int]] = deque(maxlen=_FLIGHT_RECORDER_SIZE)
         self._passed = 0  # collectives that all of the node's ranks have begun, and that need no second look
-        self.open[group] = self
+        self._reading = threading.Lock()
+        self.open[group], history.look_up = self, weakref.WeakMethod(self._look_up)
 
     def _count(self) -> None:
         new = self._sequence_number() - self._seen
@@ -113,7 +115,14 @@ class MethodHook:
             finally:
                 self._lock.release()
         if self._unrecorded and (look_closer or self._is_disputed()):
-            self._read_flight_recorder()
+            self._look_up()
+
+    def _look_up(self) -> None:
+        if self._reading.acquire(blocking=False):  # if not, it is under way, perhaps in this thread
+            try:
+                self._read_flight_recorder()
+            finally:
+                self._reading.release()
 
     def _is_disputed(self) -> bool:
         """Tell whether Python on another rank started a collective that C++ started here."""

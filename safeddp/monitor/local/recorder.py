@@ -119,6 +119,7 @@ class History:
         self.members, self.is_default = dist.get_process_group_ranks(group), group is dist.group.WORLD
         self.doubted: int | None = None  # a collective that was only counted here, and that another node has recorded
         self.journals = {rank: recorder.journals[rank] for rank in self.members if rank in recorder.journals}
+        self.look_up: Callable[[], Callable[[], None] | None] = lambda: None  # weakly, a MethodHook's
         self.count = self._last_begun = 0
         self._queues = nccl_backend(group) is not None  # its calls return before they have run
         ring = recorder.journal.ring(key)
@@ -221,7 +222,9 @@ class History:
 
     def report(self, index: int) -> None:
         if self._queues and any(map(self._is_in_doubt, range(max(index - DEPTH // 4, 0), index))):
-            # The first mismatch may be there, and the rank that only counted it is looking it up.
+            # The first mismatch may be there. The rank that only counted it looks it up, and then reports first.
+            if look_up := self.look_up():
+                look_up()
             time.sleep(timing.UNRECORDED_TICKS * timing.TICK)
         calls = self.calls(index)
         earlier = {rank: self.journals[rank].read(self.key, index - 1) for rank in calls}

@@ -62,10 +62,11 @@ class NodeWatcher:
             key: GroupState(each.counts(), len(each.members), each.named_members) for key, each in histories.items()
         }
         for key in {each.blocked[0] for each in states.values() if each.blocked} - groups.keys():
-            # A deadlock may lead through a group that this rank is not in.
+            # A deadlock may lead through a group that this rank is not in, or has destroyed.
             begun = {rank: count for rank, each in recorder.journals.items() if (count := each.count(key)) is not None}
             groups.update({key: GroupState(begun, len(begun), list(begun))} if begun else {})
         waits = [each for each in self._detector.look(groups, states, now) if recorder.rank in each.places]
+        waits = [each for each in waits if each.kind == "deadlock" or each.place[0] in histories]
         for wait in waits:
             self._report(wait, histories, now)
         for history in histories.values():
