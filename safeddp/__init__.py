@@ -1,9 +1,18 @@
 """Drop-in distributed training for MONAI: one process's results on N ranks, and faults that are named."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from safeddp.errors import CheckpointError, DesyncError, LaunchError, SafeDDPError, SafeDDPWarning, WorkerError
+from safeddp.errors import (
+    CheckpointError,
+    DesyncError,
+    LaunchError,
+    NeedsLinux,
+    SafeDDPError,
+    SafeDDPWarning,
+    WorkerError,
+)
 
 if TYPE_CHECKING:
     from safeddp.checkpoint.state import load_checkpoint, save_checkpoint
@@ -66,11 +75,24 @@ _HOMES = {
     "model.prepared": ("prepare", "unwrap"),
     "ranks": ("Context", "context"),
 }
+_NOT_ON_WINDOWS = ("data.cache.dataset", "data.sharing", "launcher.api", "launcher.session.stopping")
+
+
+def _refusing(name: str) -> type:
+    """Return a stand-in that can be imported, and even subclassed, but not called."""
+
+    def refuse(*args: object, **kwargs: object) -> None:
+        raise NeedsLinux(f"safeddp.{name}")
+
+    return type(name, (), {"__new__": refuse})
+
 
 if not TYPE_CHECKING:  # a type checker that saw this would accept any misspelt name
 
     def __getattr__(name: str) -> Any:
         for home, names in _HOMES.items():
+            if name in names and sys.platform == "win32" and home in _NOT_ON_WINDOWS:
+                return _refusing(name)
             if name in names:
                 import_module("torch")  # first, since the command line acts on that import with modules of ours
                 value = globals()[name] = getattr(import_module(f"safeddp.{home}"), name)

@@ -1,8 +1,7 @@
 """safeddp's own collectives. They use a private gloo group, which keeps them off the GPU."""
 
 import json
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -12,7 +11,6 @@ import torch.distributed as dist
 
 from safeddp import ranks
 from safeddp.errors import SafeDDPError
-from safeddp.system import memfd
 from safeddp.system.network import Host, Topology
 from safeddp.utils import pickling
 from safeddp.utils.messages import by_rank
@@ -63,15 +61,6 @@ def topology() -> Topology:
     control = _current()
     control.topology = control.topology or Topology([Host(*each) for each in share(Host.here())])
     return control.topology
-
-
-def open_on_node(
-    own: memfd.MemFile, addresses: Sequence[memfd.Address], flags: int = os.O_RDONLY
-) -> dict[int, memfd.MemFile]:
-    """Open the memfds of this node's ranks. A rank in another container may be out of reach, and is left out."""
-    rank = ranks.world()[0]
-    files = {peer: own if peer == rank else memfd.reopen(addresses[peer], flags) for peer in topology().peers(rank)}
-    return {peer: file for peer, file in files.items() if file is not None}
 
 
 def recorded_as(operation: str) -> dist.ProcessGroup:

@@ -32,3 +32,10 @@ class CheckpointError(SafeDDPError):
 
 class SafeDDPWarning(UserWarning):
     """Category of every warning that safeddp gives."""
+
+
+class NeedsLinux(LaunchError, SystemExit):
+    """For what cannot work on Windows. As a SystemExit, it ends a script with its one line and no traceback."""
+
+    def __init__(self, what: str) -> None:
+        SystemExit.__init__(self, f"{what} does not run on Windows. Use it under WSL2: https://aka.ms/wsl")

@@ -1,5 +1,12 @@
 """`SafeDDPStrategy`, for Lightning's Trainer. Importing this module also registers it under the name "safeddp"."""
 
+import sys
+
+from safeddp.errors import NeedsLinux
+
+if sys.platform == "win32":  # before the imports that would fail there
+    raise NeedsLinux("safeddp.lightning")
+
 import itertools
 import os
 import warnings
@@ -20,7 +27,7 @@ from safeddp.compat.lightning import DDPStrategy, StrategyRegistry, reset_seed
 from safeddp.data.samplers import RankSampler
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import api, placement
-from safeddp.launcher.cluster import environments, tasks
+from safeddp.launcher.cluster import endpoints, tasks
 from safeddp.launcher.options import Settings, Timeouts
 from safeddp.launcher.platform import Platform
 from safeddp.launcher.session.session import Session
@@ -104,15 +111,15 @@ class SafeDDPStrategy(DDPStrategy):
             ignored.append("process_group_backend")
         return ignored
 
-    def _endpoint(self, platform: Platform) -> environments.Endpoint:
+    def _endpoint(self, platform: Platform) -> endpoints.Endpoint:
         cluster: Any = self.cluster_environment
         os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
         task = platform.find_task()
         if task is not None and task.environment.job and task.place.world_size == self.world_size:
-            return environments.endpoint_of(task, os.environ)  # Lightning gives all steps of a SLURM job one port
-        endpoint = environments.endpoint_from_env(os.environ)
+            return endpoints.endpoint_of(task, os.environ)  # Lightning gives all steps of a SLURM job one port
+        endpoint = endpoints.endpoint_from_env(os.environ)
         return (
-            replace(endpoint, hosts=(LOOPBACK,))
+            replace(endpoint, hosts=(LOOPBACK,), is_local=True)
             if self.world_size == self.num_processes and not endpoint.served
             else endpoint
         )

@@ -78,12 +78,15 @@ def main(folder):
     for name in NAMES:
         with caught_warnings() as caught, safeddp.init(disable=name, timeout=60):
             results[name] = [work(folder / "last.pt"), caught, ranks.session().monitor._client is not None]
-    with pytest.MonkeyPatch.context() as patch, caught_warnings() as caught:
-        if rank == 0:
-            patch.setattr(memfd, "memfd_create", no_memfd)
-        with safeddp.init(timeout=60):
-            safeddp.setup_sharing()
-            results["no memfd"] = [work(folder / "last.pt"), caught, sorted(protections.unavailable())]
+    for lacking in ("no memfd", "no file either"):
+        with pytest.MonkeyPatch.context() as patch, caught_warnings() as caught:
+            if rank == 0:
+                patch.setattr(memfd, "memfd_create", no_memfd)
+            if (rank, lacking) == (0, "no file either"):
+                patch.setattr(memfd.MemFile, "on_disk", no_memfd)
+            with safeddp.init(timeout=60):
+                safeddp.setup_sharing()
+                results[lacking] = [work(folder / "last.pt"), caught, sorted(protections.unavailable())]
     for unlucky in range(2):
         with pytest.MonkeyPatch.context() as patch, safeddp.init(timeout=60):
             if rank == unlucky:
@@ -124,14 +127,17 @@ def test_the_rest_still_gives_one_processs_result(results, alone, name):
         assert caught == []
 
 
-def test_where_one_rank_has_no_memfd_each_loss_is_named_once_and_the_job_goes_on(results, alone):
-    (score, caught, unavailable), (_, others, _) = (each["no memfd"] for each in results)
+@pytest.mark.parametrize(
+    ("lacking", "off"),
+    [("no memfd", ["batch_transport"]), ("no file either", ["batch_transport", "desync_monitor", "job_watch"])],
+)
+def test_where_one_rank_has_no_memfd_each_loss_is_named_once_and_the_job_goes_on(results, alone, lacking, off):
+    (score, caught, unavailable), (_, others, _) = (each[lacking] for each in results)
     assert_close(score, alone, atol=1e-6, rtol=0)
-    assert (unavailable, others) == (["batch_transport", "desync_monitor", "job_watch"], [])
-    subjects = ["'batch_transport' is off", "'desync_monitor' is off", "'job_watch' is off", "copy for each rank"]
-    for subject, message in zip(subjects, caught, strict=True):
+    assert (unavailable, others) == (off, [])
+    for subject, message in zip([*(f"'{name}' is off" for name in off), "copy for each rank"], caught, strict=True):
         assert subject in message
-        assert "no anonymous shared memory (memfd_create): [Errno 38]" in message
+        assert "[Errno 38]" in message
 
 
 def test_a_failed_reconnection_to_the_status_store_does_not_hang_the_job(results):

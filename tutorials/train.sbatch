@@ -25,6 +25,9 @@ wait "$step"
 status=$?
 if [ -n "$signalled" ]; then
     wait "$step" # the signal only interrupted the first wait, and the ranks are saving now
-    scontrol requeue "$SLURM_JOB_ID"
+    status=$?
+    if [ "$status" = 0 ]; then # a step that failed would only fail again
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
 fi
 exit "$status"

@@ -40,7 +40,7 @@ def _remove_leftovers(folder: Path, namespace: str, now: float) -> None:
 def _copy_permissions(path: Path, old: os.stat_result, descriptor: int) -> None:
     """Give the new file the old one's owner, group, ACL and mode. What cannot be kept leaves it narrower."""
     for owner, group in ((-1, old.st_gid), (old.st_uid, -1)):
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, AttributeError):  # Windows has no fchown
             os.fchown(descriptor, owner, group)
     mode, kept = old.st_mode & 0o777, os.fstat(descriptor).st_gid == old.st_gid
     if hasattr(os, "getxattr"):
@@ -53,7 +53,7 @@ def _copy_permissions(path: Path, old: os.stat_result, descriptor: int) -> None:
             kept = error.errno in (errno.ENODATA, errno.ENOTSUP)  # there is none
     if not kept:  # the group's bits would now be for other people, so it gets only what everyone had
         mode &= 0o707 | (mode & 0o007) << 3
-    with contextlib.suppress(OSError):  # some file systems have no modes
+    with contextlib.suppress(OSError, AttributeError):  # some systems have no modes
         os.fchmod(descriptor, mode)
 
 

@@ -14,7 +14,7 @@ from typing import Any
 from safeddp.cli import remedies
 from safeddp.errors import LaunchError
 from safeddp.launcher import placement
-from safeddp.launcher.cluster import environments
+from safeddp.launcher.cluster import endpoints, environments
 from safeddp.system import limits
 
 PACKAGES = ("safeddp", "torch", "monai", "numpy", "lightning", "pytorch-ignite", "torchmetrics")
@@ -63,7 +63,7 @@ def _cluster(gpus: int) -> dict[str, Any]:
                 "started_by": environment,
                 "ranks": f"launch starts {max(gpus, 1)} on this node, and waits for nobody",
             }
-        place, endpoint = task.place, environments.endpoint_of(task, os.environ)
+        place, endpoint = task.place, endpoints.endpoint_of(task, os.environ)
     except LaunchError as error:
         return {"error": str(error)}
     index = placement.device_index(place.local_rank, gpus)

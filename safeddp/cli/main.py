@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from safeddp.cli.scripts import Script
-from safeddp.errors import LaunchError
+from safeddp.errors import LaunchError, NeedsLinux
 from safeddp.utils import timing
 
 _SECONDS = {
@@ -88,6 +88,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     args, unknown = parser.parse_known_args(argv)
     if unknown:
         commands[args.command].error(f"unknown option {unknown[0]} (the script's own go after its name)")
+    if sys.platform == "win32":
+        raise NeedsLinux(f"safeddp {args.command}")
     if args.command == "doctor":
         from safeddp.cli import doctor
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from safeddp.compat.versions import SUPPORTED
 
 GIB = 2**30
-_SHARED_MEMORY = "Run on Linux, with /proc mounted and memfd_create allowed, and with no low `ulimit -f`."
+_SHARED_MEMORY = "Run on Linux, with memfd_create and Unix sockets allowed, and with no low `ulimit -f`."
 
 
 class Problem(NamedTuple):

@@ -17,6 +17,7 @@ from safeddp.launcher.platform import Platform
 from safeddp.launcher.session.session import Session
 from safeddp.launcher.spawn.supervisor import Supervisor
 from safeddp.monitor.job_errors import failure_of, is_clean
+from safeddp.system import limits
 from safeddp.utils.logging import configure_log, log
 from safeddp.utils.messages import warn
 from safeddp.utils.tree import to_device
@@ -42,7 +43,9 @@ class Launcher:
     def _launch(self, worker: Worker, args: tuple[object, ...], nprocs: int | None, options: Options) -> list[object]:
         task = self._find_task()
         if task is not None and environments.counts_nodes(task, os.environ):
-            if task.place.world_size not in (1, nprocs):
+            # A script that spawns its ranks may set RANK=0 and WORLD_SIZE itself. In a pod, they may count the pods.
+            may_be_own = task.place.rank == 0 and "KUBERNETES_SERVICE_HOST" not in os.environ
+            if task.place.world_size > 1 and not (may_be_own and task.place.world_size == nprocs):
                 warn(
                     f"WORLD_SIZE is {task.place.world_size}, but with no LOCAL_RANK this node trains alone, unless the "
                     "script's own init_process_group joins the others. Export LOCAL_RANK=0 to have launch join them."
@@ -60,12 +63,14 @@ class Launcher:
                 if task.place.rank == 0 and nprocs not in (None, 1, gpus, task.place.local_size):
                     warn(f"nprocs={nprocs} is ignored: {task.environment.name} has started one task for each rank.")
                 _warn_of_log_dir(options, task)
+                _warn_of_few_cpus(plan, task)
                 return self._run_here(Session.in_this_process(plan, settings, options.disabled), worker, args)
         elif count == 1 and task and task.environment is TORCHRUN and ranks.session() is None:
             _warn_of_log_dir(options, task)
             return self._run_here(self.init(options), worker, args)
         else:
             plan = tasks.alone(count)
+        _warn_of_few_cpus(plan, task)
         return Supervisor(plan, settings, options).run(worker, args, on_start=self.job_sizes.append)
 
     def _run_here(self, context: ranks.Context, worker: Worker, args: tuple[object, ...]) -> list[object]:
@@ -104,12 +109,19 @@ class Launcher:
             return None, True
         self.job_sizes.append(plan.places[0].world_size)
         _warn_of_log_dir(options, task)
+        _warn_of_few_cpus(plan, task)
         context = Session.in_this_process(plan, self._settings(options, 1), options.disabled)
-        return context, plan.endpoint is None or plan.places[0].node is not None
+        return context, plan.is_task_per_node
 
     def _find_task(self) -> Task | None:
         task = self.platform.find_task()
         log.debug("found %s", task or "no cluster, so the job is on this node alone")
+        if task is None and (sign := environments.unjoined_tasks(os.environ)):
+            warn(
+                f"{sign}, so this seems to be one of several tasks, but safeddp cannot find the others. It trains "
+                "alone, unless the script's own init_process_group joins them. Start the script with torchrun, or "
+                "export RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT in each task."
+            )
         return task
 
     def _settings(self, options: Options, local_size: int) -> Settings:
@@ -120,3 +132,12 @@ def _warn_of_log_dir(options: Options, task: Task) -> None:
     if options.log_dir is not None and task.place.rank == 0:
         starter = task.environment.name
         warn(f"log_dir is ignored: {starter} has started the ranks, so use its own option for their output.")
+
+
+def _warn_of_few_cpus(plan: tasks.TaskPlan, task: Task | None) -> None:
+    is_scheduled = task.place.rank == 0 and task.environment.starts_ranks if task else "SLURM_JOB_ID" in os.environ
+    on_gpu = torch.cuda.device_count() > 0
+    if is_scheduled and (
+        text := placement.few_cpus(limits.usable_cpus(), os.cpu_count() or 1, plan.cpu_sharers, on_gpu)
+    ):
+        warn(text)

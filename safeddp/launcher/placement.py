@@ -97,6 +97,16 @@ def hidden_peers(gpus: Sequence[Gpu]) -> str | None:
     return None
 
 
+def few_cpus(usable: int, on_node: int, ranks: int, on_gpu: bool) -> str | None:
+    """Return a warning if ranks are confined to too few of their node's CPUs. A GPU's needs a second, to load data."""
+    if usable >= min(on_node, ranks * (2 if on_gpu else 1)):
+        return None
+    return (
+        f"{ranks} rank(s) and their loader workers may use only {usable} of this node's {on_node} CPUs, so training "
+        "will be slow. Ask the scheduler for more (srun --cpus-per-task), or give mpirun --bind-to none."
+    )
+
+
 def thread_environment(env: Mapping[str, str], cpus: int, local_size: int) -> dict[str, str]:
     """Divide the CPUs among a node's ranks, unless the user chose."""
     if env.get("OMP_NUM_THREADS") or env.get("MKL_NUM_THREADS"):

@@ -10,6 +10,8 @@ class Platform:
     """The real machine. A subclass may stand in for it, and is pickled to the ranks."""
 
     def find_task(self) -> environments.Task | None:
+        for name in os.environ.keys() - environments.without_inherited(os.environ).keys():
+            del os.environ[name]  # an earlier job's, which would mislead the script too
         return environments.find_task(os.environ)
 
     def gpu_count(self) -> int:

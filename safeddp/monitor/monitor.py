@@ -27,7 +27,7 @@ from safeddp.monitor.remote.client import StatusClient
 from safeddp.monitor.remote.store import StatusStore
 from safeddp.patching import protections
 from safeddp.patching.patcher import Function, Patcher
-from safeddp.system import memfd
+from safeddp.system.descriptors import share_on_node
 from safeddp.utils import timing
 from safeddp.utils.logging import log
 from safeddp.utils.messages import name_ranks, warn
@@ -72,24 +72,25 @@ class Monitor:
 
     def _open_journals(self) -> dict[int, Journal]:
         """Collective. Return the journals of this node's ranks, or none on all ranks if one cannot make its own."""
-        rank, own, reason = ranks.world()[0], None, memfd.why_unavailable()
+        rank, own, reason = ranks.world()[0], None, None
         try:
-            own = None if reason else Journal.create_file()
+            own = Journal.create_file()
         except OSError as error:
             reason = f"it cannot have a few MiB of shared memory, as under a low `ulimit -f`: {error}"
-        addresses, reasons = zip(*collectives.share([own and own.address, reason]), strict=True)
+        reasons = collectives.share(reason)
         if own is None or any(reasons):
             failing = [peer for peer, each in enumerate(reasons) if each]
             for name in filter(protections.is_on, ("desync_monitor", "job_watch")):
                 protections.report_unavailable(name, f"on {name_ranks(failing)} {reasons[failing[0]]}")
             return {}
-        files = collectives.open_on_node(own, addresses, os.O_RDWR)
-        hidden = collectives.share(len(files) < len(collectives.topology().peers(rank)))  # all have opened `own` by now
+        peers = collectives.topology().peers(rank)
+        files = share_on_node(own, rank, peers, collectives.share)
+        hidden = collectives.share(len(files) < len(peers))
         if any(hidden) and rank == 0 and self._hook_class is not None:
             warn(
-                f"The desync monitor of {name_ranks(peer for peer, each in enumerate(hidden) if each)} cannot read the "
-                "node's other ranks through /proc, as in separate containers. A desync between them is found late, or "
-                "shows as a crash."
+                f"The desync monitor of {name_ranks(peer for peer, each in enumerate(hidden) if each)} cannot reach "
+                "the node's other ranks over a Unix socket. A desync between them is found late, or shows as a crash. "
+                "SAFEDDP_LOG=debug shows why."
             )
         return {peer: Journal(file) for peer, file in files.items()}
 

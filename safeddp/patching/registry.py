@@ -205,7 +205,7 @@ TABLE = {
         "monai.transforms.inverse",
     ),
     "stop_signals": Entry(
-        "SIGTERM and SIGUSR1 in a rank, from its first `should_stop()`",
+        "SIGTERM, SIGUSR1 and SIGUSR2 in a rank, from its first `should_stop()`",
         "They make `should_stop()` true, and no longer end the process.",
         "launcher.session.stopping:catch_stop_signals",
         Scope.ON_DEMAND,

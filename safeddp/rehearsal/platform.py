@@ -8,11 +8,17 @@ from safeddp.errors import LaunchError
 from safeddp.launcher.cluster import environments
 from safeddp.launcher.platform import Platform
 from safeddp.rehearsal import findings
-from safeddp.system.network import LOOPBACK
 from safeddp.utils.messages import user_line
 
 ENVIRONMENT = environments.ClusterEnvironment(
-    "safeddp rehearse", "NODE_RANK", "SAFEDDP_NODES", "", "", ("SAFEDDP_JOB",), starts_ranks=False, host=LOOPBACK
+    "safeddp rehearse",
+    "NODE_RANK",
+    "SAFEDDP_NODES",
+    "",
+    "",
+    ("SAFEDDP_JOB",),
+    starts_ranks=False,
+    is_on_one_machine=True,
 )
 
 

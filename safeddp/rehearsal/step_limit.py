@@ -1,7 +1,6 @@
 """`--steps`: cutting each pass over a loader short, so that equal lengths stay equal and unequal ones unequal."""
 
 import contextlib
-import fcntl
 import itertools
 import json
 import os
@@ -36,13 +35,20 @@ def cut_lengths(decided: Mapping[int, int], lengths: Collection[int], steps: int
 
 @contextlib.contextmanager
 def _opened(path: str) -> Iterator[dict[str, Any]]:
-    with open(path, "a+") as file:
-        fcntl.flock(file, fcntl.LOCK_EX)
-        file.seek(0)
-        content = json.loads(file.read() or '{"lengths": {}, "cuts": []}')
-        yield content
-        file.truncate(0)
-        json.dump(content, file)
+    while True:  # a folder is the lock, since TMPDIR may have no flock
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(f"{path}.lock")
+            break
+        time.sleep(timing.POLL / 10)
+    try:
+        with open(path, "a+") as file:
+            file.seek(0)
+            content = json.loads(file.read() or '{"lengths": {}, "cuts": []}')
+            yield content
+            file.truncate(0)
+            json.dump(content, file)
+    finally:
+        os.rmdir(f"{path}.lock")
 
 
 class _SharedLengths:

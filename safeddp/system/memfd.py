@@ -8,6 +8,7 @@ import os
 import platform
 import secrets
 import sys
+import tempfile
 import weakref
 from typing import NamedTuple
 
@@ -23,7 +24,7 @@ _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
 
 
 class Address(NamedTuple):
-    """Where the node's other processes can open a memfd, for as long as its owner keeps it open."""
+    """Where a process's own workers can open a memfd, for as long as its owner keeps it open."""
 
     pid: int
     fd: int
@@ -71,6 +72,14 @@ class MemFile:
         name = f"safeddp-{purpose}-{secrets.token_hex(8)}"
         return cls(memfd_create(name), name)
 
+    @classmethod
+    def on_disk(cls, size: int) -> "MemFile":
+        """For a system with no memfds: an unlinked temporary file, written whole so that a full disk shows now."""
+        with tempfile.TemporaryFile(prefix="safeddp-") as unlinked:
+            file = cls(os.dup(unlinked.fileno()))
+        file.append(bytes(size))
+        return file
+
     @property
     def address(self) -> Address:
         return Address(os.getpid(), self.fd, self.name)
@@ -96,13 +105,13 @@ class MemFile:
         return np.asarray(_Mapping(self.fd, size, flags, offset))
 
 
-def reopen(address: Address, flags: int = os.O_RDONLY) -> MemFile | None:
+def reopen(address: Address) -> MemFile | None:
     """Open another process's memfd. Return None if its owner has gone, or cannot be seen through /proc."""
     pid, fd, name = address
     path = f"/proc/{pid}/fd/{fd}"
     with contextlib.suppress(OSError):
         if name in os.readlink(path):
-            return MemFile(os.open(path, flags), name)
+            return MemFile(os.open(path, os.O_RDONLY), name)
     return None
 
 

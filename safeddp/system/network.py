@@ -34,7 +34,8 @@ def _stop_listening() -> None:
     _listeners.clear()
 
 
-os.register_at_fork(after_in_child=_stop_listening)
+if hasattr(os, "register_at_fork"):  # not on Windows, where `gather` and the checkpoints work too
+    os.register_at_fork(after_in_child=_stop_listening)
 
 
 class Host(NamedTuple):

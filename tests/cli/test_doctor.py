@@ -56,9 +56,9 @@ def test_a_failed_self_test_and_a_bad_variable_are_reported():
 
 def test_what_is_switched_on_but_does_not_work_is_found_by_using_it(tmp_path):
     source = """
-    import safeddp.data.transport.hooks, safeddp.system.memfd
+    import safeddp.data.transport.hooks, safeddp.system.descriptors
     safeddp.data.transport.hooks.send_through_memfds = lambda patch: None
-    safeddp.system.memfd.reopen = lambda *args: None
+    safeddp.system.descriptors._receive = lambda *args: {}
     """
     write_script(tmp_path, source, "sitecustomize.py")
     report = json.loads(command("doctor", "--json", env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})[1])

@@ -149,6 +149,7 @@ def main():
     numbers = [
         ("RANK", "WORLD_SIZE"),
         ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE"),
+        ("PMI_RANK", "PMI_SIZE"),
         ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS"),
     ]
     found = (map(int, (os.environ[rank], os.environ[size])) for rank, size in numbers if size in os.environ)

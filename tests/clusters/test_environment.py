@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from safeddp import LaunchError
 from safeddp.launcher import placement
-from safeddp.launcher.cluster import environments
+from safeddp.launcher.cluster import endpoints, environments, slurm
 from safeddp.launcher.placement import Placement
 
 STEP = {
@@ -37,7 +37,7 @@ NODE_LISTS = {
 
 @pytest.mark.parametrize("text", NODE_LISTS)
 def test_node_lists(text, tmp_path):
-    assert environments.expand_nodes(text) == NODE_LISTS[text]
+    assert slurm.expand_nodes(text) == NODE_LISTS[text]
     if shutil.which("scontrol"):
         (tmp_path / "conf").write_text("ClusterName=a\nSlurmctldHost=localhost\n")
         command = [shutil.which("scontrol"), "show", "hostnames", text]
@@ -57,7 +57,7 @@ def test_node_lists(text, tmp_path):
         ({**STEP, **MPI}, "mpirun", Placement(3, 4, 1, 2)),
     ],
 )
-def test_the_innermost_starter_gives_the_place(env, environment, place):
+def test_the_innermost_scheduler_gives_the_place(env, environment, place):
     task = environments.find_task(env)
     assert (task.environment.name, task.place) == (environment, place)
 
@@ -95,12 +95,12 @@ def test_who_waits_for_nobody(env):
 )
 def test_a_bad_environment_is_named_with_its_values(env, message):
     with pytest.raises(LaunchError, match=message):
-        environments.endpoint_of(environments.find_task(env), env)
+        endpoints.endpoint_of(environments.find_task(env), env)
 
 
-def test_each_step_and_restart_has_its_own_venue():
+def test_each_step_and_restart_has_its_own_endpoint():
     def endpoint(**changes):
-        return environments.endpoint_of(environments.find_task(STEP), {**STEP, **changes})
+        return endpoints.endpoint_of(environments.find_task(STEP), {**STEP, **changes})
 
     assert endpoint().hosts == ("gpu08",)
     assert endpoint(SLURM_PROCID="0") == endpoint()

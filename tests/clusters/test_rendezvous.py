@@ -11,7 +11,7 @@ import torch.distributed as dist
 
 import safeddp
 from safeddp.launcher.cluster import rendezvous
-from safeddp.launcher.cluster.environments import Endpoint
+from safeddp.launcher.cluster.endpoints import Endpoint
 from safeddp.launcher.options import Timeouts
 from safeddp.monitor.remote.heartbeat import Heartbeats, Peer
 from safeddp.system import network
@@ -58,7 +58,7 @@ def test_a_node_that_the_scripts_own_call_waits_for(monkeypatch):
 def test_a_job_passes_over_another_jobs_store_and_a_silent_stranger():
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         other = network.serve_store("127.0.0.1", 0, timedelta(seconds=5))
-        endpoint = Endpoint(("127.0.0.1",), (stranger.getsockname()[1], other.port, free_port()), "ours")
+        endpoint = Endpoint(("127.0.0.1",), (stranger.getsockname()[1], other.port, free_port()), "ours", is_local=True)
         served, address = rendezvous._serve(endpoint)
         served.set("proof", "ours")
         found, found_at = rendezvous._find(endpoint, rendezvous._Wait(TIMEOUTS, False))

@@ -66,19 +66,27 @@ def test_lightning_under_srun_equals_one_process(slurm, tmp_path):
     assert "SafeDDPWarning" not in output
 
 
-def test_a_prompt_and_a_batch_script_are_alone_whatever_they_inherit(slurm, tmp_path):
+# Root is exempt from hidepid through its group and through this capability.
+HIDEPID = "unshare -m sh -c 'mount -t proc -o hidepid=2,gid=1 proc /proc && "
+HIDEPID += 'exec setpriv --bounding-set=-sys_ptrace "$@"\' sh'
+
+
+@pytest.mark.parametrize("prefix", ["", HIDEPID], ids=["plain", "hidepid"])
+def test_a_prompt_and_a_batch_script_are_alone_whatever_they_inherit(slurm, tmp_path, prefix):
     source = """
     import os
     from safeddp.launcher.cluster.environments import find_task
     task = find_task(os.environ)
-    print("tasks", task and task.place.world_size)
+    print("tasks", task and task.place.world_size, "hidden", not os.path.exists("/proc/1/cmdline"))
     """
     ask = f"{sys.executable} {write_script(tmp_path, source)}"
-    inner = f"sbatch --wait -w node1 -o {tmp_path}/batch --wrap '{ask}'"
+    script = write_script(tmp_path, f"#!/bin/sh\n{prefix} {ask}\n", "job.sbatch")
+    inner = f"sbatch --wait -w node1 -o {tmp_path}/batch {script}"
     typed = write_script(tmp_path, f"set -m; {ask}; srun --overlap -n2 {ask}; env -u SLURM_NTASKS {inner}", "typed")
-    command = f"srun -N1 -w node0 -n2 --pty bash -c '[ $SLURM_PROCID = 1 ] || bash {typed}; :'"
+    command = f"srun -N1 -w node0 -n2 --pty {prefix} bash -c '[ $SLURM_PROCID = 1 ] || bash {typed}; :'"
     shown = finish(slurm(sys.executable, "-c", "import pty, sys; pty.spawn(['sh', '-c', sys.argv[1]])", command))
     assert re.findall(r"tasks (\w+)", shown) == ["None", "2", "2"], shown
+    assert f"None hidden {bool(prefix)}" in shown
     assert "tasks None" in (tmp_path / "batch").read_text()
 
 
@@ -105,3 +113,81 @@ def test_the_tutorials_job_script_saves_requeues_and_resumes(slurm, tmp_path):
     assert state() == "COMPLETED", log.read_text()
     assert "Resuming" in log.read_text()
     assert torch.load(tmp_path / "out/last.pt")["loader"]["epoch"] == 1
+
+
+NUMBERS = """
+import os, subprocess, sys, safeddp
+
+def worker(local_rank, then):
+    names = ("RANK", "LOCAL_RANK", "LOCAL_WORLD_SIZE", "GROUP_RANK", "GROUP_WORLD_SIZE")
+    everyones = safeddp.gather(["".join(os.environ[name] for name in names)])
+    if safeddp.context().is_main:
+        print("numbers", *everyones, flush=True)
+        subprocess.run(then or "true", shell=True, check=True)
+
+if __name__ == "__main__":
+    safeddp.launch(worker, (" ".join(sys.argv[1:]),), join_timeout=60)
+"""
+
+
+def test_a_heterogeneous_step_out_of_name_order_and_cyclic_tasks(slurm, tmp_path):
+    program = [sys.executable, write_script(tmp_path, NUMBERS)]
+    assert "numbers 00202 11202 20112" in finish(
+        slurm("srun", "-w", "node1", "-n2", *program, ":", "-w", "node0", "-n1", *program)
+    )
+    assert "numbers 00202 10112 21202" in finish(slurm("srun", "-N2", "-n3", "--distribution=cyclic", *program))
+
+
+def test_a_job_that_a_rank_submits_joins_its_own_tasks(slurm, tmp_path):
+    program = f"{sys.executable} {write_script(tmp_path, NUMBERS)}"
+    script = write_script(tmp_path, f"#!/bin/sh\nsrun -N2 -n2 {program}\n", "next.sbatch")
+    output = finish(slurm("srun", "-n1", *program.split(), f"sbatch --wait -N2 -n2 -o {tmp_path}/next {script}"))
+    assert "numbers 00101" in output
+    assert re.findall("numbers .*", (tmp_path / "next").read_text()) == ["numbers 00102 10112"]
+
+
+def test_the_tutorials_job_script_does_not_requeue_a_step_that_failed(slurm, tmp_path):
+    source = "import signal\nsignal.signal(signal.SIGUSR1, lambda *_: exit(3))\nopen('ready', 'w')\nsignal.pause()"
+    options = ["--parsable", "--nodes=1", "--gpus-per-node=0", "--cpus-per-task=1", f"--chdir={tmp_path}"]
+    script = [ROOT / "tutorials/train.sbatch", write_script(tmp_path, source)]
+    job = finish(slurm("sbatch", *options, *script, PATH=f"{Path(sys.executable).parent}:/usr/bin:/bin")).strip()
+    wait_until((tmp_path / "ready").exists)
+    finish(slurm("scancel", "--batch", "--signal=USR1", job))
+    wait_until(lambda: not re.search("JobState=(RUNNING|COMPLETING)", finish(slurm("scontrol", "show", "job", job))))
+    assert re.search(r"(?s)JobState=FAILED.*Restarts=0.*ExitCode=3:0", finish(slurm("scontrol", "show", "job", job)))
+
+
+SUBMITIT = """
+import os, pathlib, time, safeddp, submitit
+
+def worker(local_rank):
+    while not safeddp.should_stop():
+        pathlib.Path("ready").touch()
+        time.sleep(0.01)
+    time.sleep(1)  # as a save takes time
+    pathlib.Path(f"saved{safeddp.context().rank}").touch()
+
+class Training:
+    def __call__(self):
+        safeddp.launch(worker, nprocs=NPROCS)
+
+    def checkpoint(self):
+        pathlib.Path("saved at the requeue").write_text(" ".join(sorted(map(str, pathlib.Path().glob("saved?")))))
+        return submitit.helpers.DelayedSubmission(self)
+
+executor = submitit.SlurmExecutor("logs")
+executor.update_parameters(time=30, ntasks_per_node=3 - NPROCS)
+print("job", executor.submit(Training()).job_id)
+"""
+
+
+@pytest.mark.parametrize("nprocs", [2, 1], ids=["launch starts the ranks", "a task for each rank"])
+def test_under_submitit_the_ranks_save_before_the_job_is_requeued(slurm, tmp_path, nprocs):
+    pytest.importorskip("submitit")
+    script = write_script(tmp_path, f"import os; os.chdir({str(tmp_path)!r}); NPROCS = {nprocs}{SUBMITIT}")
+    job = re.search(r"job (\d+)", finish(slurm(sys.executable, script)))[1]
+    wait_until((tmp_path / "ready").exists, limit=120)
+    finish(slurm("scancel", "--signal=USR2", job))
+    wait_until(lambda: "Restarts=1" in finish(slurm("scontrol", "show", "job", job)))
+    finish(slurm("scancel", job))
+    assert "saved0" in (tmp_path / "saved at the requeue").read_text()

@@ -20,7 +20,7 @@ from monai.data import CacheDataset, DataLoader, MetaTensor
 
 import safeddp
 from safeddp.data.cache.dataset import SAMPLE
-from safeddp.system import limits, memfd
+from safeddp.system import descriptors, limits
 from tests.helpers import caught_warnings, failure
 
 pytestmark = pytest.mark.internals
@@ -108,7 +108,7 @@ def fill_and_spoil(apart):
     counted, before = Counted(), cached_bytes()
     with pytest.MonkeyPatch.context() as patch, contextlib.redirect_stderr(io.StringIO()) as shown:
         if apart and safeddp.context().rank == 2:
-            patch.setattr(memfd, "reopen", lambda *args: None)  # as in a container of its own
+            patch.setattr(descriptors, "_receive", lambda *args: {})  # as where a sandbox forbids Unix sockets
         dataset = safeddp.SharedCacheDataset(list(range(7)), [counted, spoil], copy_cache=False)
     files = {inode: size for inode, size in cached_bytes().items() if inode not in before}
     return counted.calls, files, "7/7" in shown.getvalue(), [list(dataset), list(dataset)]

@@ -11,7 +11,7 @@ from torch.utils.data._utils import signal_handling
 
 import safeddp
 from safeddp.patching import protections
-from tests.helpers import alive, python, wait_until, write_script
+from tests.helpers import alive, python, run_python, wait_until, write_script
 
 pytestmark = pytest.mark.internals
 
@@ -57,6 +57,8 @@ def signalled_job(folder, habit, whom, number, env=None):
         ("tree", signal.SIGUSR1, None),
         ("launcher", signal.SIGTERM, None),
         ("one rank", signal.SIGUSR1, None),
+        ("tree", signal.SIGUSR2, "fork"),
+        ("launcher", signal.SIGUSR2, None),
     ],
 )
 def test_all_ranks_stop_at_the_same_step_and_save(tmp_path, whom, number, method):
@@ -66,6 +68,23 @@ def test_all_ranks_stop_at_the_same_step_and_save(tmp_path, whom, number, method
     assert first == second >= 3
     assert f"returned [{first}, {first}]" in output
     assert "Traceback" not in output
+
+
+def test_a_scripts_own_use_of_sigusr2_does_not_kill_its_ranks(tmp_path):
+    source = """
+    import os, pathlib, signal, safeddp
+    from tests.helpers import wait_until
+
+    def main_worker(rank):
+        os.kill(os.getppid(), signal.SIGUSR2)
+        wait_until(pathlib.Path("heard").exists)
+        return "alive"
+
+    if __name__ == "__main__":
+        signal.signal(signal.SIGUSR2, lambda *_: pathlib.Path("heard").touch())
+        print(safeddp.launch(main_worker))
+    """
+    assert run_python(write_script(tmp_path, source), cwd=tmp_path)[1].endswith("['alive']\n")
 
 
 def test_a_script_that_never_asks_ends_on_sigterm(tmp_path):

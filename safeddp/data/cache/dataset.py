@@ -22,6 +22,7 @@ from safeddp.data.cache.fingerprint import cases_of, fingerprint, summarize_case
 from safeddp.data.cache.storage import FillProgress, Items, Segment
 from safeddp.errors import SafeDDPError
 from safeddp.system import limits, memfd
+from safeddp.system.descriptors import share_on_node
 from safeddp.utils.messages import by_rank, name_ranks, warn
 
 NAME = "SharedCacheDataset()"
@@ -91,7 +92,8 @@ class SharedCacheDataset(CacheDataset):
     def _open_segments(self, transforms: Mapping[int, Any]) -> dict[int, Segment]:
         """Return the segments of this node's ranks, having checked that those mean the same cache."""
         own, rank = Segment.create(), ranks.world()[0]
-        files = collectives.open_on_node(own.file, collectives.exchange(lambda: own.file.address, NAME))
+        peers = collectives.topology().peers(rank)
+        files = share_on_node(own.file, rank, peers, lambda entry: collectives.exchange(lambda: entry, NAME))
         segments = {each: Segment(file) for each, file in files.items()}
 
         def describe() -> tuple[tuple[int, ...], str]:
@@ -111,8 +113,8 @@ class SharedCacheDataset(CacheDataset):
             )
         if rank == 0 and len(set(nodes)) > collectives.topology().nodes:
             warn(
-                f"{NAME} keeps more than one copy on a node, because its ranks cannot open each other's memory "
-                "through /proc, as in separate containers."
+                f"{NAME} keeps more than one copy on a node, because its ranks cannot reach each other over a Unix "
+                "socket. SAFEDDP_LOG=debug shows why."
             )
         return {each: segment for each, segment in segments.items() if nodes[each] == nodes[rank]}
 

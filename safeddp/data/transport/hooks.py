@@ -4,8 +4,10 @@ torch shares each tensor by itself, and so runs out of descriptors (https://gith
 of /dev/shm (https://github.com/pytorch/pytorch/issues/5040).
 """
 
+import tempfile
 from collections.abc import Callable
 from functools import partial
+from multiprocessing import util
 from typing import Any
 
 import torch
@@ -18,6 +20,7 @@ from safeddp.data.workers.hooks import LoaderView, WorkerInit, has_thread_worker
 from safeddp.patching import protections
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.system import memfd
+from safeddp.system.folders import folder_for_sockets
 
 
 class _Collate:
@@ -92,6 +95,11 @@ def _next_batch(original: Function, iterator: object, /) -> Any:
 def send_through_memfds(patch: Patcher) -> None:
     if reason := memfd.why_unavailable():
         raise protections.Unavailable(reason)
+    if (folder := folder_for_sockets()) != tempfile.gettempdir():
+        with Patcher() as meanwhile:  # descriptors cross through a socket in multiprocessing's own folder
+            meanwhile.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
+            tempfile.tempdir = folder
+            util.get_temp_dir()
     patch.wrap(torch_loaders.worker_iterator.value, "__init__", _start_workers)
     patch.wrap(*torch_loaders.reset.locate(), _next_pass)
     patch.wrap(*torch_loaders.next_data.locate(), _next_batch)

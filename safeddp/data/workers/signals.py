@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.popen_fork import Popen
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -21,16 +22,23 @@ from safeddp.data.workers.hooks import LoaderView, WorkerInit, has_thread_worker
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils import timing
 
-SIGNALS = (signal.SIGTERM, signal.SIGUSR1)
+SIGNALS = (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
 # What a loader sends its own workers, since they ignore SIGTERM. Neither schedulers nor scripts use it.
 _TERMINATE = signal.SIGRTMAX - 3 if hasattr(signal, "SIGRTMAX") else signal.SIGXFSZ
-_HELD = (*SIGNALS, signal.SIGUSR2, _TERMINATE)
+_HELD = (*SIGNALS, _TERMINATE)
+
+
+def is_submitits(handler: object) -> bool:
+    return str(getattr(handler, "__module__", "")).startswith("submitit.")
 
 
 def _ignore_signals() -> None:
-    unhandled = [signal.SIGUSR2] if signal.getsignal(signal.SIGUSR2) is signal.SIG_DFL else []
-    for number in (*SIGNALS, *unhandled):
+    inherited: Any = signal.getsignal(signal.SIGUSR2)
+    own = getattr(inherited, "replaces", {}).get(signal.SIGUSR2, inherited)  # from under should_stop's handler
+    for number in SIGNALS:
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which programs that it starts would inherit
+    if own not in (signal.SIG_DFL, None) and not is_submitits(own):  # a script may use it for something else
+        signal.signal(signal.SIGUSR2, own)
     signal.signal(_TERMINATE, lambda *_: os._exit(0))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD)
 

@@ -15,7 +15,7 @@ from typing import Any, Literal, NamedTuple
 import torch.distributed as dist
 
 from safeddp.errors import LaunchError, SafeDDPError
-from safeddp.launcher.cluster.environments import Endpoint
+from safeddp.launcher.cluster.endpoints import Endpoint
 from safeddp.launcher.options import Timeouts
 from safeddp.system import network
 from safeddp.utils import timing
@@ -62,7 +62,10 @@ class _Wait:
 def _serve(endpoint: Endpoint) -> tuple[dist.Store, network.Address]:
     for port in endpoint.ports:
         try:
-            store = network.serve_store(endpoint.hosts[0], port, timedelta(seconds=timing.JOIN_STORE_REQUEST))
+            # MASTER_ADDR=localhost on rank 0 does not show that the others are here: Kubeflow sets it so.
+            store = network.serve_store(
+                endpoint.hosts[0] if endpoint.is_local else None, port, timedelta(seconds=timing.JOIN_STORE_REQUEST)
+            )
         except OSError as error:
             if error.errno not in (errno.EADDRINUSE, errno.EACCES):
                 raise LaunchError(f"Rank 0 cannot listen at {endpoint}: {error}. Check MASTER_ADDR.") from None

@@ -1,11 +1,12 @@
 """The tasks that a cluster started agree on which ranks each of them runs."""
 
+import dataclasses
 import os
 from typing import NamedTuple
 
 from safeddp.errors import LaunchError
 from safeddp.launcher import placement
-from safeddp.launcher.cluster import environments, rendezvous
+from safeddp.launcher.cluster import endpoints, environments, rendezvous
 from safeddp.launcher.options import Timeouts
 from safeddp.launcher.placement import Placement
 from safeddp.system import limits, network
@@ -16,29 +17,32 @@ class TaskPlan(NamedTuple):
 
     places: list[Placement]
     cpu_sharers: int  # ranks that may use the same CPUs
-    endpoint: environments.Endpoint | None = None  # None where this task is the whole job
+    endpoint: endpoints.Endpoint | None = None  # None where this task is the whole job
+    is_task_per_node: bool = True
 
 
 def join(task: environments.Task, wanted: int, timeouts: Timeouts) -> TaskPlan:
     """Meet the other tasks. This one gets `wanted` ranks if each node has one task, and else one."""
     own = task.place
-    request, cpus = (
-        wanted if own.local_size == 1 else None,
-        f"{network.Host.here().identity} {limits.affinity_digest()}",
-    )
+    entry = [wanted if own.local_size == 1 else None, network.Host.here(), limits.affinity_digest()]
     participant = rendezvous.Participant(
-        "tasks", own.rank, own.world_size, lambda endpoint: [request, cpus], request or 1
+        "tasks", own.rank, own.world_size, lambda endpoint: entry, wanted if entry[0] else 1
     )
-    met = participant.meet(environments.endpoint_of(task, os.environ), timeouts, gives_notice=own.local_rank == 0)
-    requests, everyones_cpus = zip(*met.entries, strict=True)
-    places = placement.ranks_of_task(own, requests)
+    met = participant.meet(endpoints.endpoint_of(task, os.environ), timeouts, gives_notice=own.local_rank == 0)
+    requests, hosts, affinities = zip(*met.entries, strict=True)
+    topology = network.Topology([network.Host(*each) for each in hosts])
+    places, peers = placement.ranks_of_task(own, requests), topology.peers(own.rank)
+    if None in requests and len(peers) == own.local_size:  # tasks may be spread unevenly, or dealt out in turns
+        node = sorted(set(topology.node_of)).index(peers[0]), topology.nodes
+        places = [dataclasses.replace(own, node=node)]
     named = os.environ.get("WORLD_SIZE", "").strip()
     if named and named not in (str(own.world_size), str(places[0].world_size)):
         raise LaunchError(
             f"WORLD_SIZE is {named}, but {task.environment.world_size} is {own.world_size}, which makes "
             f"{places[0].world_size} ranks. Correct or unset it."
         )
-    return TaskPlan(places, everyones_cpus.count(cpus) * len(places), met.endpoint)
+    sharers = sum(affinities[each] == affinities[own.rank] for each in peers) * len(places)
+    return TaskPlan(places, sharers, met.endpoint, None not in requests)
 
 
 def alone(count: int) -> TaskPlan:

@@ -12,7 +12,7 @@ from safeddp import collectives, ranks
 from safeddp.compat import torch_distributed
 from safeddp.errors import LaunchError
 from safeddp.launcher import placement
-from safeddp.launcher.cluster.environments import Endpoint, endpoint_from_env
+from safeddp.launcher.cluster.endpoints import Endpoint, endpoint_from_env
 from safeddp.launcher.cluster.rendezvous import Participant
 from safeddp.launcher.options import Settings
 from safeddp.launcher.session import crashes, nccl

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from safeddp import ranks
 from safeddp.errors import LaunchError
-from safeddp.launcher.cluster import environments
+from safeddp.launcher.cluster import endpoints
 from safeddp.launcher.session.devices import require_own
 from safeddp.launcher.session.session import Session
 from safeddp.monitor.job_errors import failure_of, is_clean
@@ -67,14 +67,14 @@ def reconcile(asked: Numbers, running: Numbers, used: bool) -> Literal["absorb",
     )
 
 
-def _rendezvous(call: Mapping[str, Any], asked: Numbers, timeout: timedelta) -> dist.Store | environments.Endpoint:
+def _rendezvous(call: Mapping[str, Any], asked: Numbers, timeout: timedelta) -> dist.Store | endpoints.Endpoint:
     url = urlparse(call.get("init_method") or "env://")
     if call.get("store") is not None:
         return call["store"]
     if url.scheme == "env":
-        return environments.endpoint_from_env(os.environ)
+        return endpoints.endpoint_from_env(os.environ)
     if url.scheme == "tcp" and url.hostname and url.port:
-        return environments.Endpoint((url.hostname,), (url.port,))
+        return endpoints.Endpoint((url.hostname,), (url.port,))
     return next(dist.rendezvous(call["init_method"], asked.rank, asked.world_size, timeout=timeout))[0]
 
 

@@ -14,7 +14,8 @@ from safeddp import ranks
 from safeddp.checkpoint.pending import answering_waiting_loads
 from safeddp.data.sharing import setup_sharing
 from safeddp.launcher import placement
-from safeddp.launcher.cluster.environments import Endpoint
+from safeddp.launcher.cluster.endpoints import Endpoint
+from safeddp.launcher.cluster.environments import origin_of_rank
 from safeddp.launcher.cluster.tasks import TaskPlan
 from safeddp.launcher.options import Settings
 from safeddp.launcher.session import devices
@@ -69,6 +70,7 @@ class Session:
         changed = ("RANK", "WORLD_SIZE") if plan.endpoint else ()
         given = {name: value for name, value in given.items() if name not in os.environ or name in changed}
         session._undo.set_env({**given, **registry.disabling(disabled)})
+        session._undo.set_env(origin_of_rank(os.environ))
         session._divide_threads(plan.cpu_sharers)
         session.open(device)
         atexit.register(session._close_at_exit)

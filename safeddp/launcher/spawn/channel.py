@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from safeddp.errors import LaunchError
-from safeddp.launcher.cluster.environments import Endpoint
+from safeddp.launcher.cluster.endpoints import Endpoint
 from safeddp.launcher.options import Settings
 from safeddp.launcher.placement import Placement
 from safeddp.monitor.job_errors import Failure, failure_of

@@ -12,11 +12,14 @@ import torch.distributed as dist
 from safeddp import ranks
 from safeddp.compat import cpython
 from safeddp.errors import LaunchError
+from safeddp.launcher.cluster.endpoints import Endpoint, endpoint_for_job
 from safeddp.launcher.session import crashes
 from safeddp.launcher.session.session import Session
 from safeddp.launcher.spawn.channel import RankSpec, Refusal, SupervisorPipe, crash_file
 from safeddp.launcher.spawn.payload import MISSING_GUARD
 from safeddp.monitor.job_errors import Failure, is_clean
+from safeddp.system.folders import has_locks
+from safeddp.system.network import LOOPBACK
 from safeddp.utils import pickling
 from safeddp.utils.logging import log
 
@@ -33,9 +36,7 @@ def main(spec: RankSpec, payload: bytearray) -> None:
     _become_child(spec)
     spec.settings.platform.set_up_rank()
     supervisor, pid = SupervisorPipe(spec.report_fd), os.getpid()
-    # A file has no port to collide on, or for strangers to reach.
-    rendezvous = spec.endpoint or dist.FileStore(os.path.join(spec.folder, "store"), -1)
-    session = Session(spec.place, spec.settings, rendezvous, supervisor)
+    session = Session(spec.place, spec.settings, spec.endpoint or _private_rendezvous(spec.folder), supervisor)
     try:
         session.open()
         with session.context as context:
@@ -51,6 +52,14 @@ def main(spec: RankSpec, payload: bytearray) -> None:
             _send_result(supervisor, result)
     except Exception as error:  # of the set-up or the shutdown, since the session has reported any other
         supervisor.end_job(Failure.of_job(LaunchError(str(error))) if isinstance(error, LaunchError) else error)
+
+
+def _private_rendezvous(folder: str) -> dist.Store | Endpoint:
+    """A file has no port to collide on, or for strangers to reach. But torch's FileStore needs `flock`."""
+    if has_locks(folder):
+        return dist.FileStore(os.path.join(folder, "store"), -1)
+    log.debug("%s has no flock, so the ranks meet on loopback", folder)
+    return endpoint_for_job([LOOPBACK], folder, is_local=True)
 
 
 def _become_child(spec: RankSpec) -> None:

@@ -16,7 +16,7 @@ class RankProcess:
         self.local_rank, self.process, self.log = place.local_rank, process, log
         self.outcome = Outcome(place.rank)
         self.status_store: StatusStore | None = None  # where the other nodes hear of a failure
-        self.over = False
+        self.over = self.calls_should_stop = False
         self._inbox = Inbox()
         self._result = b""
         self._unpicklable: str | None = None
@@ -36,6 +36,8 @@ class RankProcess:
                 self.log.write(f"While leaving its group:\n{content.details}\n".encode(errors="replace"))
             elif kind == "renumbered":
                 self.outcome.rank = self.log.rank = content
+            elif kind == "calls_should_stop":
+                self.calls_should_stop = True
             elif kind == "status_store":
                 self.status_store = content
 

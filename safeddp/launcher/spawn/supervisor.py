@@ -23,6 +23,7 @@ from safeddp.compat import cpython, require
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import placement
 from safeddp.launcher.cluster import rendezvous
+from safeddp.launcher.cluster.environments import origin_of_rank
 from safeddp.launcher.cluster.tasks import TaskPlan
 from safeddp.launcher.options import Options, Settings
 from safeddp.launcher.session import stopping
@@ -34,6 +35,7 @@ from safeddp.launcher.spawn.rank_process import RankProcess
 from safeddp.monitor.job_errors import Failure
 from safeddp.patching import registry
 from safeddp.system import limits, network
+from safeddp.system.folders import folder_for_sockets
 from safeddp.utils import pickling, timing
 from safeddp.utils.logging import log
 from safeddp.utils.messages import warn
@@ -87,7 +89,7 @@ class Supervisor:
     def _set_up(self, cleanup: contextlib.ExitStack) -> None:
         cleanup.callback(self._die_as_the_ranks_did)
         cleanup.callback(log.debug, "all of the job's processes on this node are gone")
-        self._folder = tempfile.mkdtemp(prefix="safeddp-")
+        self._folder = tempfile.mkdtemp(prefix="safeddp-", dir=folder_for_sockets())
         cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
         self._selector = cleanup.enter_context(selectors.DefaultSelector())
         cleanup.callback(self._close_pipes)
@@ -96,14 +98,19 @@ class Supervisor:
 
     def _handle_signals(self, cleanup: contextlib.ExitStack) -> None:
         if threading.current_thread() is threading.main_thread():
-            cleanup.enter_context(stopping.handling(self._pass_on))
+            cleanup.enter_context(stopping.handling(self._pass_on, self._ranks_listen))
             if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
                 cleanup.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, self._suspend))
 
-    def _pass_on(self, number: int) -> None:
+    def _ranks_listen(self) -> bool:
+        return any(rank.calls_should_stop for rank in self._ranks)
+
+    def _pass_on(self, number: int, has_own_handler: bool) -> None:
         self._signal = number
         for rank in self._ranks:
-            rank.process.send_signal(number)
+            # A script may use SIGUSR2 for something else, and then it must not kill the ranks.
+            if number != signal.SIGUSR2 or rank.calls_should_stop or not has_own_handler:
+                rank.process.send_signal(number)
 
     def _suspend(self, number: int, frame: object) -> None:
         """Ctrl-Z. The terminal does not reach the ranks, which have sessions of their own."""
@@ -159,6 +166,7 @@ class Supervisor:
             **placement.memory_environment(os.environ, torch.cuda.device_count() == 0, limits.huge_pages_on_request()),
             **placement.job_environment(os.environ, os.path.basename(self._folder).removeprefix("safeddp-"), address),
         }
+        env.update(origin_of_rank(env))
         started = [self._start_rank(place, env, packed.descriptors) for place in plan.places]
         for place, (process, report_fd) in zip(plan.places, started, strict=True):
             spec = RankSpec(

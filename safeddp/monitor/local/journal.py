@@ -1,6 +1,6 @@
 """One rank's record of its collectives, in memory that the other ranks of its node can read.
 
-It has a fixed size and one writer, needs no file, and stays readable after its rank has died.
+It has a fixed size and one writer, and stays readable after its rank has died.
 """
 
 import mmap
@@ -13,8 +13,10 @@ from typing import NamedTuple
 
 from safeddp.monitor.detection import RankState
 from safeddp.monitor.reports import Call
+from safeddp.system import memfd
 from safeddp.system.memfd import MemFile
 from safeddp.utils import timing
+from safeddp.utils.logging import log
 
 SLOTS = 64  # groups that can be watched at once
 DEPTH = 1024  # collectives kept for each; NCCL lets a rank run about this far ahead
@@ -63,6 +65,9 @@ class Journal:
 
     @staticmethod
     def create_file() -> MemFile:
+        if reason := memfd.why_unavailable():
+            log.debug("the journal is in a temporary file, because %s", reason)
+            return MemFile.on_disk(_SIZE)
         file = MemFile.create("journal")
         os.ftruncate(file.fd, _SIZE)
         return file

@@ -93,8 +93,9 @@ class NodeWatcher:
     def _is_blocked(self, frame: FrameType | None) -> bool:
         if frame is None:
             return False
-        clock = time.pthread_getcpuclockid(self._recorder.main_thread)
-        before, self._cpu_time = self._cpu_time, time.clock_gettime(clock)
+        has_clock = hasattr(time, "pthread_getcpuclockid")  # macOS has none, so there a backward counts as computing
+        used = time.clock_gettime(time.pthread_getcpuclockid(self._recorder.main_thread)) if has_clock else time.time()
+        before, self._cpu_time = self._cpu_time, used
         if frame.f_code.co_name == torch_core.run_backward.name:  # where DDP waits, but also where backward computes
             return self._cpu_time == before
         unrecorded = ("send", "recv", "monitored_barrier", torch_distributed.make_group.name)
