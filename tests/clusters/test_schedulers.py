@@ -73,6 +73,10 @@ def test_a_job_that_a_rank_submits_forgets_what_it_inherited(first):
     assert (environments.find_task(rank), environments.unjoined_tasks(rank)) == (None, None)  # the rank's helper
     assert found({**rank, **NEXT_STEP}) == ("srun", Placement(1, 2), ("next2",))
     assert found({**rank, **NEXT_STEP, "MASTER_ADDR": "chosen"})[2] == ("chosen",)
+    interfaces = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "ib0"}  # safeddp's, and the new job's own
+    assert interfaces.keys() & environments.without_inherited({**rank, **NEXT_STEP, **interfaces}) == {
+        "NCCL_SOCKET_IFNAME"
+    }
     assert found({**rank, **NEXT_STEP, **TORCHRUN})[:2] == ("torchrun", Placement(5, 8, 1, 4))
 
 

@@ -80,7 +80,7 @@ def test_a_prompt_and_a_batch_script_are_alone_whatever_they_inherit(slurm, tmp_
     print("tasks", task and task.place.world_size, "hidden", not os.path.exists("/proc/1/cmdline"))
     """
     ask = f"{sys.executable} {write_script(tmp_path, source)}"
-    script = write_script(tmp_path, f"#!/bin/sh\n{prefix} {ask}\n", "job.sbatch")
+    script = write_script(tmp_path, f'#!/bin/sh\n[ -n "$1" ] || exec {prefix} sh "$0" again\n{ask}\n:\n', "job.sbatch")
     inner = f"sbatch --wait -w node1 -o {tmp_path}/batch {script}"
     typed = write_script(tmp_path, f"set -m; {ask}; srun --overlap -n2 {ask}; env -u SLURM_NTASKS {inner}", "typed")
     command = f"srun -N1 -w node0 -n2 --pty {prefix} bash -c '[ $SLURM_PROCID = 1 ] || bash {typed}; :'"

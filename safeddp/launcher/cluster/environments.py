@@ -58,6 +58,7 @@ _OTHER_SIZES = (
 
 _ORIGIN = "SAFEDDP_ORIGIN"
 _ADDRESS = ("MASTER_ADDR", "MASTER_PORT")
+_INTERFACES = ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME")
 _OF_A_RANK = {*rank_environment(Placement()), "TORCHELASTIC_RUN_ID", "TORCHELASTIC_USE_AGENT_STORE", _ORIGIN}
 JOB_VARIABLES = {
     *_OF_A_RANK,
@@ -138,14 +139,14 @@ def _started_by(environment: ClusterEnvironment, env: Mapping[str, str]) -> bool
     return environment.rank in env and environment.world_size in env
 
 
-def _identities(env: Mapping[str, str]) -> dict[str, list[str | None]]:
-    return {each.name: [env.get(name) for name in (each.rank, each.world_size, *each.job)] for each in _SCHEDULERS}
-
-
 def origin_of_rank(env: Mapping[str, str]) -> dict[str, str]:
     """Return the variable by which the programs that a rank starts can tell what they have only inherited from it."""
-    digests = {name: zlib.crc32(repr(values).encode()) for name, values in _identities(env).items()}
-    return {_ORIGIN: json.dumps({**digests, **{name: env.get(name) for name in (*_ADDRESS, "TORCHELASTIC_RUN_ID")}})}
+    record: dict[str, object] = {name: env.get(name) for name in (*_ADDRESS, *_INTERFACES, "TORCHELASTIC_RUN_ID")}
+    for each in _SCHEDULERS:
+        record[each.name] = zlib.crc32(
+            repr([env.get(name) for name in (each.rank, each.world_size, *each.job)]).encode()
+        )
+    return {_ORIGIN: json.dumps(record)}
 
 
 def without_inherited(env: Mapping[str, str]) -> Mapping[str, str]:
@@ -156,11 +157,13 @@ def without_inherited(env: Mapping[str, str]) -> Mapping[str, str]:
         return env
     same = {name for name in now if then.get(name) == now[name]}
     new = [each for each in _SCHEDULERS if each.name not in same and each.rank in env]
-    if not new or "TORCHELASTIC_RUN_ID" not in same:  # it is the rank's helper, or a torchrun has set all anew
+    if not new:  # it is the rank's helper
         return env
-    stale = {name for each in _SCHEDULERS if each not in new for name in (*each[1:5], *each.job)}
-    stale -= {name for each in new for name in (*each[1:5], *each.job)}
-    stale |= _OF_A_RANK | same.intersection(_ADDRESS)
+    stale = {name for name in _INTERFACES if name not in same and env.get(name) == "lo"}  # ours, for a job on one node
+    if "TORCHELASTIC_RUN_ID" in same:  # or else a torchrun has set its own anew
+        stale |= _OF_A_RANK | same.intersection(_ADDRESS)
+        stale |= {name for each in _SCHEDULERS if each not in new for name in (*each[1:5], *each.job)}
+        stale -= {name for each in new for name in (*each[1:5], *each.job)}
     return {name: value for name, value in env.items() if name not in stale}
 
 
