@@ -220,12 +220,17 @@ class History:
         begun = [self.journals[rank] for rank, count in self.counts().items() if count > index]
         return len({journal.read(self.key, index) is None for journal in begun}) > 1
 
+    def _is_mismatch(self, index: int) -> bool:
+        return len({each.digests(self.key, index, index + 1) for each in self.journals.values()} - {bytes(4)}) > 1
+
     def report(self, index: int) -> None:
-        if self._queues and any(map(self._is_in_doubt, range(max(index - DEPTH // 4, 0), index))):
-            # The first mismatch may be there. The rank that only counted it looks it up, and then reports first.
+        recent = range(max(index - DEPTH // 4, 0), index if self._queues else 0)
+        if any(map(self._is_in_doubt, recent)):
+            # The first mismatch may be there. The rank that only counted that collective looks it up meanwhile.
             if look_up := self.look_up():
                 look_up()
             time.sleep(timing.UNRECORDED_TICKS * timing.TICK)
+        index = next(filter(self._is_mismatch, recent), index)
         calls = self.calls(index)
         earlier = {rank: self.journals[rank].read(self.key, index - 1) for rank in calls}
         looping = [call for rank, call in calls.items() if (before := earlier[rank]) and before.line == call.line]
