@@ -31,6 +31,8 @@ class Context:
         return self.rank == 0
 
     def __enter__(self) -> "Context":
+        if _session is not None and _session.first_context is self:
+            _session.is_in_block = True
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -45,6 +47,7 @@ class ActiveSession(Protocol):
     first_context: Context
     context: Context  # another, once the script's own init_process_group has renumbered the ranks
     is_spawned: bool  # by `launch`
+    is_in_block: bool  # so it ends with that `with` block, and not only with the process
 
     @property
     def timeout(self) -> timedelta: ...

@@ -51,6 +51,8 @@ def _gpus() -> dict[str, Any]:
 def _cluster(gpus: int) -> dict[str, Any]:
     try:
         task = environments.find_task(os.environ)
+        if task is None and (sign := environments.unjoined_tasks(os.environ)):
+            return {"error": f"{sign}, but safeddp cannot find the other tasks. Start the script with torchrun."}
         if task is None or task.place.world_size == 1:
             environment = (
                 task.environment.name

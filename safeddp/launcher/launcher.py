@@ -44,7 +44,8 @@ class Launcher:
         task = self._find_task()
         if task is not None and environments.counts_nodes(task, os.environ):
             # A script that spawns its ranks may set RANK=0 and WORLD_SIZE itself. In a pod, they may count the pods.
-            may_be_own = task.place.rank == 0 and "KUBERNETES_SERVICE_HOST" not in os.environ
+            may_have_pods = "KUBERNETES_SERVICE_HOST" in os.environ and os.environ.get("PET_NNODES") != "1"
+            may_be_own = task.place.rank == 0 and not may_have_pods
             if task.place.world_size > 1 and not (may_be_own and task.place.world_size == nprocs):
                 warn(
                     f"WORLD_SIZE is {task.place.world_size}, but with no LOCAL_RANK this node trains alone, unless the "

@@ -14,6 +14,8 @@ from safeddp.system.folders import folder_for_sockets
 from safeddp.system.memfd import MemFile
 from safeddp.utils.logging import log
 
+_IN_FLIGHT = 4  # descriptors that a rank sends at a time, since Linux limits a user's total by `ulimit -n`
+
 
 @contextlib.contextmanager
 def _listening() -> Iterator[tuple[socket.socket, str]]:
@@ -67,12 +69,15 @@ def share_on_node(
             listener, address = stack.enter_context(_listening())
         except OSError as error:  # the caller warns of the missing files
             log.debug("cannot listen on a Unix socket: %s", error)
-        entries = gather([address, token])
-        for peer in peers:
-            try:
-                if peer != rank and entries[peer][0] is not None:
-                    _send(own, rank, *entries[peer])
-            except OSError as error:
-                log.debug("cannot pass %s to rank %d: %s", own.name, peer, error)
-        gather(None)  # all have sent
-        return dict(sorted({**(_receive(listener, token) if listener else {}), rank: own}.items()))
+        entries, files, own_index = gather([address, token, len(peers)]), {rank: own}, peers.index(rank)
+        for first in range(1, max(count for _, _, count in entries), _IN_FLIGHT):
+            for offset in range(first, min(first + _IN_FLIGHT, len(peers))):
+                peer = peers[(own_index + offset) % len(peers)]
+                try:
+                    if entries[peer][0] is not None:
+                        _send(own, rank, *entries[peer][:2])
+                except OSError as error:
+                    log.debug("cannot pass %s to rank %d: %s", own.name, peer, error)
+            gather(None)  # all have sent
+            files.update(_receive(listener, token) if listener else {})
+        return dict(sorted(files.items()))

@@ -38,6 +38,7 @@ REPORT_GRACE = 1  # for the reporting rank to print: torchrun and mpirun kill it
 ANNOUNCE_CONNECT = 2  # a failing rank must not wait long for a store behind a cut link
 ERROR_LINGER = 0.5  # for other nodes to read a rendezvous error, before the store's process ends
 KILL_WAIT = 10  # for a failed rank to be killed by its supervisor, and for a killed one to release its GPU
+REQUEUE_GRACE = 20  # for a save after SIGTERM, before submitit requeues: SLURM's SIGKILL comes after 30 by default
 NCCL_IDLE_WAIT = 2  # for calls that were queued just before an exception
 CAUSE_WAIT = 4  # beyond the ticks that a loss takes to be found, for a rank that lost a peer to learn why
 THREAD_JOIN = 2  # a thread that takes longer hangs on a store that cannot be reached

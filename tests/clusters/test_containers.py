@@ -29,7 +29,8 @@ with safeddp.init(timeout=60) as context:
     loaded = []
     note = Lambda(lambda x: loaded.append(x) or x, track_meta=False)
     cache = safeddp.SharedCacheDataset(range(8), note, progress=False)
-    print("loaded", len(loaded), "read", sum(map(int, safeddp.eval_loader(cache, num_workers=1))), flush=True)
+    loader = safeddp.eval_loader(cache, num_workers=1, multiprocessing_context="fork")
+    print("loaded", len(loaded), "read", sum(map(int, loader)), flush=True)
     dist.barrier()
     dist.all_reduce(torch.ones(3 + context.rank))
 """
@@ -126,3 +127,23 @@ def test_a_stranger_who_connects_gets_nothing_and_can_plant_nothing(monkeypatch,
     for stranger in strangers:
         with stranger, contextlib.suppress(ConnectionResetError):
             assert socket.recv_fds(stranger, 1, 1)[:2] == (b"", [])
+
+
+def test_many_ranks_pass_their_files_a_few_at_a_time():
+    size = 11
+    rounds, barrier = [{} for _ in range(size)], threading.Barrier(size, timeout=30)
+
+    def as_rank(rank):
+        entries = iter(rounds)
+
+        def gather(entry):
+            (everyones := next(entries))[rank] = entry
+            barrier.wait()
+            return [everyones[each] for each in range(size)]
+
+        files = descriptors.share_on_node(file_with(bytes([rank])), rank, range(size), gather)
+        return [file.read(0, 1)[0] for file in files.values()]
+
+    with ThreadPoolExecutor(size) as threads:
+        assert list(threads.map(as_rank, range(size))) == [list(range(size))] * size
+    assert sum(map(bool, rounds)) == 4

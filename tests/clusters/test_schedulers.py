@@ -4,18 +4,20 @@ import contextlib
 import json
 import os
 import socket
+import subprocess
+import sys
 from unittest import mock
 
 import pytest
 
 import safeddp
 from safeddp.launcher import placement
-from safeddp.launcher.cluster import endpoints, environments, rendezvous
+from safeddp.launcher.cluster import endpoints, environments, rendezvous, slurm
 from safeddp.launcher.placement import Placement
 from safeddp.system import limits, network
 from tests.clusters.test_environment import MPI, STEP, TORCHRUN
 from tests.clusters.test_rendezvous import free_port
-from tests.helpers import caught_warnings, python
+from tests.helpers import ROOT, caught_warnings, python, write_script
 
 PALS = {"PMI_RANK": "5", "PMI_SIZE": "8", "PMI_LOCAL_RANK": "1", "PMI_LOCAL_SIZE": "4", "PALS_APID": "a1"}
 POD = {"PET_NODE_RANK": "1", "PET_NNODES": "2", "RANK": "1", "MASTER_ADDR": "job-master-0", "MASTER_PORT": "23456"}
@@ -78,6 +80,51 @@ def test_a_job_that_a_rank_submits_forgets_what_it_inherited(first):
         "NCCL_SOCKET_IFNAME"
     }
     assert found({**rank, **NEXT_STEP, **TORCHRUN})[:2] == ("torchrun", Placement(5, 8, 1, 4))
+
+
+def test_a_new_torchrun_is_told_from_an_earlier_one_with_the_same_run_id():
+    first = {**STEP, **TORCHRUN, "TORCHELASTIC_ERROR_FILE": "/tmp/a/error.json", "MASTER_ADDR": "a", "MASTER_PORT": "1"}
+    second = {
+        **first,
+        **environments.origin_of_rank(first),
+        **NEXT_STEP,
+        "TORCHELASTIC_ERROR_FILE": "/tmp/b/error.json",
+    }
+    assert found(second) == ("torchrun", Placement(5, 8, 1, 4), ("a",))
+
+
+def test_mpichs_task_0_is_not_taken_for_the_rank_that_submitted_its_job():
+    with socket.socket() as proxy:
+        first = {"PMI_RANK": "0", "PMI_SIZE": "2", "MPI_LOCALRANKID": "0", "PMI_FD": str(proxy.fileno())}
+        first.update(MASTER_ADDR="head", MASTER_PORT="1", SLURM_JOB_ID="1", SLURM_PROCID="0")
+        assert found({**first, **environments.origin_of_rank(first), "SLURM_JOB_ID": "2"}) == (
+            "mpiexec",
+            Placement(0, 2),
+            ("head",),
+        )
+
+
+def test_a_submitted_job_that_cannot_be_joined_is_still_noticed():
+    flux = {"FLUX_JOB_SIZE": "4", "FLUX_JOB_ID": "a"}
+    rank = environment_of_a_rank(flux)
+    assert [environments.unjoined_tasks({**rank, "FLUX_JOB_ID": each}) for each in "ab"] == [None, "FLUX_JOB_SIZE is 4"]
+
+
+@pytest.mark.parametrize(("pods", "rank"), [("1", "0"), ("1", "1"), ("2", "1")])
+def test_ranks_that_a_script_numbers_itself_inside_a_pod_keep_their_numbers(pods, rank):
+    task = environments.find_task({"PET_NNODES": pods, "PET_NODE_RANK": "0", "RANK": rank, "WORLD_SIZE": "4"})
+    assert (task.place.rank, task.place.world_size) == (int(rank), 4)
+
+
+@pytest.mark.parametrize(("title", "expected"), [("slurmstepd: [7.0]", "False"), ("slurmstepd: [7.batch]", "True")])
+def test_a_step_that_runs_the_batch_script_again_is_no_batch_script(tmp_path, title, expected):
+    ask = f"import sys, {slurm.__name__} as slurm; print(slurm.is_alone(sys.argv[1]))"
+    script = write_script(tmp_path, f'{sys.executable} -c "{ask}" $$; :', "slurm_script")
+    stepd = [title, "-c", f"sh {script}; :"]
+    assert (
+        subprocess.check_output(stepd, executable="sh", cwd=ROOT, stdin=subprocess.DEVNULL, text=True).strip()
+        == expected
+    )
 
 
 @pytest.mark.parametrize(

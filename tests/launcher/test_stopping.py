@@ -1,5 +1,6 @@
 """A scheduler's signals, sent to real jobs."""
 
+import faulthandler
 import multiprocessing
 import os
 import signal
@@ -11,6 +12,7 @@ from torch.utils.data._utils import signal_handling
 
 import safeddp
 from safeddp.patching import protections
+from safeddp.utils import timing
 from tests.helpers import alive, python, run_python, wait_until, write_script
 
 pytestmark = pytest.mark.internals
@@ -174,3 +176,55 @@ def test_ctrl_z_stops_the_ranks_and_their_workers_until_fg(tmp_path):
         launcher.terminate()
         output = caller.communicate(timeout=30)[0]
     assert (caller.returncode, len(ranks)) == (0, 2), output
+
+
+@pytest.mark.parametrize("kind", ["python", "faulthandler"])
+def test_a_sigusr2_that_the_script_uses_stops_nothing(kind, tmp_path):
+    with open(tmp_path / "heard", "w", buffering=1) as heard:
+        if kind == "python":
+            signal.signal(signal.SIGUSR2, lambda *_: print("heard", file=heard))
+        else:
+            faulthandler.register(signal.SIGUSR2, heard)
+        try:
+            with safeddp.init():
+                safeddp.should_stop()
+                signal.raise_signal(signal.SIGUSR2)
+                assert not safeddp.should_stop()
+        finally:
+            faulthandler.unregister(signal.SIGUSR2)
+            signal.signal(signal.SIGUSR2, signal.SIG_DFL)
+    assert (tmp_path / "heard").read_text()
+
+
+@pytest.fixture
+def requeues():
+    """Stands in for submitit's handler. tests/clusters has the real one."""
+    calls = []
+
+    def requeue(number, frame):
+        calls.append(number)
+
+    requeue.__module__ = "submitit.core.job_environment"
+    signal.signal(signal.SIGUSR2, requeue)
+    yield calls
+    signal.signal(signal.SIGUSR2, signal.SIG_DFL)
+
+
+@pytest.mark.parametrize(("grace", "in_time"), [(60, True), (0.01, False)])
+def test_after_sigterm_a_requeue_waits_for_the_save_but_not_for_ever(requeues, monkeypatch, grace, in_time):
+    monkeypatch.setattr(timing, "REQUEUE_GRACE", grace)
+    with safeddp.init():
+        safeddp.should_stop()
+        signal.raise_signal(signal.SIGUSR2)
+        assert (safeddp.should_stop(), requeues) == (True, [])
+        signal.raise_signal(signal.SIGTERM)
+        wait_until(lambda: in_time or requeues)
+        assert bool(requeues) != in_time
+    assert requeues == [signal.SIGUSR2]
+
+
+def test_outside_a_block_the_requeue_is_not_postponed(requeues):
+    with protections.restoring():
+        safeddp.should_stop()
+        signal.raise_signal(signal.SIGUSR2)
+        assert requeues == [signal.SIGUSR2]

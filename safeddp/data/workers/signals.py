@@ -4,6 +4,7 @@ A worker that died of one would make its rank raise before it has saved.
 """
 
 import contextlib
+import ctypes
 import os
 import signal
 import sys
@@ -12,7 +13,6 @@ from collections.abc import Callable, Iterator
 from functools import cache
 from multiprocessing import forkserver, resource_tracker
 from multiprocessing.popen_fork import Popen
-from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
@@ -32,13 +32,17 @@ def is_submitits(handler: object) -> bool:
     return str(getattr(handler, "__module__", "")).startswith("submitit.")
 
 
+def stop_signals() -> tuple[signal.Signals, ...]:
+    """Leave SIGUSR2 out if the script uses it for something else, such as printing its stack."""
+    handler, native = signal.getsignal(signal.SIGUSR2), (ctypes.c_void_p * 32)()
+    ctypes.CDLL(None).sigaction(signal.SIGUSR2, None, native)  # Python does not know of faulthandler's
+    is_ours = str(getattr(handler, "__module__", "")).startswith("safeddp.")
+    return SIGNALS if is_ours or is_submitits(handler) or not native[0] else SIGNALS[:2]
+
+
 def _ignore_signals() -> None:
-    inherited: Any = signal.getsignal(signal.SIGUSR2)
-    own = getattr(inherited, "replaces", {}).get(signal.SIGUSR2, inherited)  # from under should_stop's handler
-    for number in SIGNALS:
+    for number in stop_signals():
         signal.signal(number, lambda *_: None)  # not SIG_IGN, which programs that it starts would inherit
-    if own not in (signal.SIG_DFL, None) and not is_submitits(own):  # a script may use it for something else
-        signal.signal(signal.SIGUSR2, own)
     signal.signal(_TERMINATE, lambda *_: os._exit(0))
     signal.pthread_sigmask(signal.SIG_UNBLOCK, _HELD)
 

@@ -1,6 +1,10 @@
 """Reading what torchrun, a scheduler or MPI tells a process about its job. Nothing here communicates."""
 
+import contextlib
 import json
+import multiprocessing
+import os
+import stat
 import zlib
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -134,14 +138,19 @@ def _started_by(environment: ClusterEnvironment, env: Mapping[str, str]) -> bool
         return False  # others set PMI_RANK too
     if environment is PALS and SRUN.world_size in env:
         return False  # the prompt of srun
-    if environment is KUBEFLOW and ":" in env.get(KUBEFLOW.world_size, ""):
-        return False  # an elastic job, which only torchrun can join
+    if environment is KUBEFLOW:
+        pods, pod = env.get(KUBEFLOW.world_size, ""), env.get(KUBEFLOW.rank)
+        is_scripts_rank = env.get("RANK", pod) != pod or multiprocessing.parent_process() is not None
+        if pods == "1" or ":" in pods or is_scripts_rank:  # only torchrun can join an elastic job's "2:4"
+            return False
     return environment.rank in env and environment.world_size in env
 
 
 def origin_of_rank(env: Mapping[str, str]) -> dict[str, str]:
     """Return the variable by which the programs that a rank starts can tell what they have only inherited from it."""
-    record: dict[str, object] = {name: env.get(name) for name in (*_ADDRESS, *_INTERFACES, "TORCHELASTIC_RUN_ID")}
+    record: dict[str, object] = {name: env.get(name) for name in (*_ADDRESS, *_INTERFACES)}
+    record["torchrun"] = [env.get("TORCHELASTIC_RUN_ID"), env.get("TORCHELASTIC_ERROR_FILE")]  # the id may be "none"
+    record["others"] = [env.get(name) for name in (*_OTHER_SIZES, "PALS_APID", "FLUX_JOB_ID", "LSB_JOBID")]
     for each in _SCHEDULERS:
         record[each.name] = zlib.crc32(
             repr([env.get(name) for name in (each.rank, each.world_size, *each.job)]).encode()
@@ -149,19 +158,33 @@ def origin_of_rank(env: Mapping[str, str]) -> dict[str, str]:
     return {_ORIGIN: json.dumps(record)}
 
 
+def _unchanged(env: Mapping[str, str]) -> set[str] | None:
+    """Return the parts of the origin that are as they were in the rank, or None if no rank has started this."""
+    if _ORIGIN not in env:
+        return None
+    then, now = json.loads(env[_ORIGIN]), json.loads(origin_of_rank(env)[_ORIGIN])
+    return {name for name in now if then.get(name) == now[name]}
+
+
+def _has_pmi_socket(env: Mapping[str, str]) -> bool:
+    """MPICH names no job, so its variables may look inherited when they are new. Its socket is never inherited."""
+    with contextlib.suppress(KeyError, ValueError, OSError):
+        return stat.S_ISSOCK(os.fstat(int(env["PMI_FD"])).st_mode)
+    return False
+
+
 def without_inherited(env: Mapping[str, str]) -> Mapping[str, str]:
     """Leave out an earlier job's variables, where one of its ranks has started this job, as with sbatch or srun."""
-    try:
-        then, now = json.loads(env[_ORIGIN]), json.loads(origin_of_rank(env)[_ORIGIN])
-    except (KeyError, ValueError):
+    if (same := _unchanged(env)) is None:
         return env
-    same = {name for name in now if then.get(name) == now[name]}
     new = [each for each in _SCHEDULERS if each.name not in same and each.rank in env]
     if not new:  # it is the rank's helper
         return env
     stale = {name for name in _INTERFACES if name not in same and env.get(name) == "lo"}  # ours, for a job on one node
-    if "TORCHELASTIC_RUN_ID" in same:  # or else a torchrun has set its own anew
-        stale |= _OF_A_RANK | same.intersection(_ADDRESS)
+    if "torchrun" in same:  # or else a new torchrun has set its own
+        new += [HYDRA] * (HYDRA.local_rank in env and _has_pmi_socket(env))
+        needs_address = any(not each.job and each.local_rank in env for each in new)
+        stale |= _OF_A_RANK | (set() if needs_address else same.intersection(_ADDRESS))
         stale |= {name for each in _SCHEDULERS if each not in new for name in (*each[1:5], *each.job)}
         stale -= {name for each in new for name in (*each[1:5], *each.job)}
     return {name: value for name, value in env.items() if name not in stale}
@@ -193,7 +216,7 @@ def counts_nodes(task: Task, env: Mapping[str, str]) -> bool:
 
 def unjoined_tasks(env: Mapping[str, str]) -> str | None:
     """For a process with no task: return the variable, with its value, by which it seems to be one of several."""
-    if _ORIGIN in env or env.get("TORCHELASTIC_RUN_ID", "").startswith(RUN_ID_PREFIX) or SRUN.world_size in env:
+    if "others" in (_unchanged(env) or ()) or SRUN.world_size in env:
         return None  # a rank's helper, or the prompt of srun
     signs = {**dict.fromkeys(_OTHER_SIZES, ("", "0", "1", "1:1")), "PALS_RANKID": ("", "0")}
     return next((f"{name} is {env[name]}" for name, alone in signs.items() if env.get(name, "") not in alone), None)

@@ -4,7 +4,7 @@ import contextlib
 import itertools
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 
 import psutil
@@ -52,26 +52,22 @@ def nodes_in(env: Mapping[str, str], name: str) -> list[str]:
 def is_alone(task_pid: str) -> bool:
     """Tell whether this runs in a batch script, or was typed at the prompt of `srun --pty`.
 
-    The variables cannot tell, since a job or step inherits those of the shell that it was started from. Each sign
-    is tried by itself, since `hidepid` hides slurmstepd, which is root's.
+    The variables cannot tell, since a job or step inherits those of the shell that it was started from.
     """
-
-    def task() -> psutil.Process:
-        return psutil.Process(int(task_pid))
-
-    def is_at_prompt() -> bool:  # where the shell gives each command a process group of its own
-        return (
-            os.readlink(f"/proc/{task().pid}/fd/0").startswith("/dev/pts/") and os.getpgid(task().pid) != os.getpgrp()
-        )
-
-    signs: list[Callable[[], object]] = [
-        lambda: re.search(r"\.(batch|interactive)\]", " ".join(psutil.Process(task().ppid()).cmdline())),
-        lambda: re.search(r"/step_(batch|interactive)\b", Path("/proc/self/cgroup").read_text()),
-        lambda: any(word.endswith("/slurm_script") for word in task().cmdline()[:3]),
-        is_at_prompt,
-    ]
-    for sign in signs:
-        with contextlib.suppress(ValueError, OSError, psutil.Error):
-            if sign():
-                return True
+    with contextlib.suppress(ValueError, OSError, psutil.Error):
+        task = psutil.Process(int(task_pid))
+        if re.fullmatch("batch|interactive", _step_of(task)):
+            return True
+        # A shell at a prompt gives each command a process group of its own.
+        return os.readlink(f"/proc/{task.pid}/fd/0").startswith("/dev/pts/") and os.getpgid(task.pid) != os.getpgrp()
     return False
+
+
+def _step_of(task: psutil.Process) -> str:
+    with contextlib.suppress(psutil.Error):  # slurmstepd is root's, so `hidepid` hides it
+        if title := re.search(r"\.(\w+)\]", " ".join(psutil.Process(task.ppid()).cmdline())):
+            return title[1]
+    with contextlib.suppress(OSError):
+        if cgroup := re.search(r"/step_(\w+)", Path("/proc/self/cgroup").read_text()):
+            return cgroup[1]
+    return "batch" if any(word.endswith("/slurm_script") for word in task.cmdline()[:3]) else ""

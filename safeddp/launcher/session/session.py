@@ -54,7 +54,7 @@ class Session:
         end_job = supervisor.end_job if supervisor else None
         self.monitor = Monitor(settings.timeouts.warn_after.total_seconds(), self.group.monitor_timeout, end_job)
         self._undo, self._pid = Patcher(), os.getpid()
-        self._is_adopted, self._has_failed = dist.is_initialized(), False
+        self._is_adopted, self._has_failed, self.is_in_block = dist.is_initialized(), False, False
 
     @classmethod
     def in_this_process(

@@ -5,7 +5,6 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -13,68 +12,79 @@ import torch
 import torch.distributed as dist
 
 from safeddp import collectives, ranks
-from safeddp.data.workers.signals import SIGNALS, is_submitits
+from safeddp.data.workers.signals import is_submitits, stop_signals
 from safeddp.errors import SafeDDPError
 from safeddp.launcher.session.session import Session
 from safeddp.patching import protections
 from safeddp.patching.patcher import Patcher
+from safeddp.utils import timing
+from safeddp.utils.threads import start_thread
 
 _received: set[int] = set()  # not an Event, whose lock a signal handler must not take
 
 
 @contextlib.contextmanager
-def handling(action: Callable[[int, bool], object], will_stop: Callable[[], bool] = lambda: True) -> Iterator[None]:
-    """On a scheduler's signals, call `action(number, has_own_handler)`, and then any handler of the script's own.
+def handling(action: Callable[[int, bool], object], will_stop: Callable[[], bool]) -> Iterator[None]:
+    """On a scheduler's signals, call `action(number, is_for_submitit)`, and then any handler of the script's own.
 
     submitit's handler requeues the job and exits. While the job `will_stop` by itself, that waits for the block's end,
-    so that the ranks can save first, or for the SIGTERM that says that time is up.
+    so that the ranks can save first, but only briefly once SIGTERM has announced SIGKILL.
     """
-    before = {number: signal.getsignal(number) for number in SIGNALS}
-    postponed: list[Callable[[], object]] = []
+    before = {number: signal.getsignal(number) for number in stop_signals()}
+    postponed: list[int] = []
+    ended, is_overdue = threading.Event(), threading.Event()
+
+    def insist() -> None:
+        if not ended.wait(timing.REQUEUE_GRACE) and postponed:
+            is_overdue.set()
+            os.kill(os.getpid(), postponed.pop())
 
     def handler(number: Any, frame: FrameType | None) -> None:
         own = before[number]
-        action(number, own is not signal.SIG_DFL)
-        if callable(own) and number != signal.SIGTERM and is_submitits(own) and will_stop():
-            postponed[:] = [partial(own, number, None)]
+        requeues = number != signal.SIGTERM and is_submitits(own)
+        action(number, requeues)
+        if number == signal.SIGTERM and postponed:
+            start_thread("requeue", insist, "the job may not be requeued")
+        if requeues and will_stop() and not is_overdue.is_set():
+            postponed[:] = [number]
         elif callable(own):
             own(number, frame)
-        if number == signal.SIGTERM and postponed:
-            postponed.pop()()
 
-    vars(handler)["replaces"] = before
-    for number in SIGNALS:
+    for number in before:
         signal.signal(number, handler)
     try:
         yield
     finally:
+        ended.set()
         for number, own in before.items():
             if signal.getsignal(number) is handler:
                 signal.signal(number, signal.SIG_DFL if own is None else own)
         if postponed:
-            postponed.pop()()
+            signal.raise_signal(postponed.pop())
 
 
 def catch_stop_signals(patch: Patcher) -> None:
     pid = os.getpid()
 
-    def note(number: int, has_own_handler: bool) -> None:
-        if os.getpid() != pid and not (has_own_handler and number == signal.SIGUSR2):
-            # A forked helper, which its parent must still be able to terminate.
+    def note(number: int, is_for_submitit: bool) -> None:
+        if os.getpid() != pid:  # a forked helper, which its parent must still be able to terminate
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
         _received.add(number)
 
     patch.callback(_received.clear)
-    patch.enter_context(handling(note))
-    if isinstance(session := ranks.session(), Session):
+    session = ranks.session()
+    # Outside a block, submitit would take the script's early return for success.
+    patch.enter_context(handling(note, lambda: session is not None and session.is_in_block))
+    if isinstance(session, Session):
         session.tell_supervisor("calls_should_stop", None)
 
 
 def should_stop() -> bool:
     """Collective. Turn true on every rank at the same call, once any rank or the launcher got a stop signal.
 
-    Those are SIGTERM, SIGUSR1 and SIGUSR2. The first call takes them over. Until then they end the job as usual.
+    Those are SIGTERM, SIGUSR1 and, unless the script uses it, SIGUSR2. The first call takes them over.
+    Until then they end the job as usual.
 
     Example:
         if safeddp.should_stop():

@@ -105,11 +105,10 @@ class Supervisor:
     def _ranks_listen(self) -> bool:
         return any(rank.calls_should_stop for rank in self._ranks)
 
-    def _pass_on(self, number: int, has_own_handler: bool) -> None:
+    def _pass_on(self, number: int, is_for_submitit: bool) -> None:
         self._signal = number
         for rank in self._ranks:
-            # A script may use SIGUSR2 for something else, and then it must not kill the ranks.
-            if number != signal.SIGUSR2 or rank.calls_should_stop or not has_own_handler:
+            if rank.calls_should_stop or not is_for_submitit:  # whose handler decides when the other ranks end
                 rank.process.send_signal(number)
 
     def _suspend(self, number: int, frame: object) -> None:
