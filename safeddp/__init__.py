@@ -17,10 +17,13 @@ from safeddp.errors import (
 if TYPE_CHECKING:
     from safeddp.checkpoint.state import load_checkpoint, save_checkpoint
     from safeddp.checkpoint.weights import LoadReport, load_weights
+    from safeddp.communication.broadcasting import broadcast
+    from safeddp.communication.gathering import gather
+    from safeddp.communication.main_first import main_first
+    from safeddp.communication.reduction import reduce
     from safeddp.data.cache.dataset import SharedCacheDataset
     from safeddp.data.loaders import eval_loader, train_loader
     from safeddp.data.sharing import SharingReport, setup_sharing
-    from safeddp.evaluation.gathering import gather
     from safeddp.evaluation.metrics import aggregate
     from safeddp.launcher.api import init, launch
     from safeddp.launcher.session.stopping import should_stop
@@ -28,6 +31,8 @@ if TYPE_CHECKING:
     from safeddp.model.plain import to_tensor, with_plain_inputs
     from safeddp.model.prepared import prepare, unwrap
     from safeddp.ranks import Context, context
+    from safeddp.training.accumulation import accumulate
+    from safeddp.training.synced_loss import sync_loss
 
 __all__ = [
     "CheckpointError",
@@ -40,7 +45,9 @@ __all__ = [
     "SharedCacheDataset",
     "SharingReport",
     "WorkerError",
+    "accumulate",
     "aggregate",
+    "broadcast",
     "context",
     "convert_sync_batchnorm",
     "eval_loader",
@@ -49,10 +56,13 @@ __all__ = [
     "launch",
     "load_checkpoint",
     "load_weights",
+    "main_first",
     "prepare",
+    "reduce",
     "save_checkpoint",
     "setup_sharing",
     "should_stop",
+    "sync_loss",
     "to_tensor",
     "train_loader",
     "unwrap",
@@ -63,10 +73,13 @@ __all__ = [
 _HOMES = {
     "checkpoint.state": ("load_checkpoint", "save_checkpoint"),
     "checkpoint.weights": ("LoadReport", "load_weights"),
+    "communication.broadcasting": ("broadcast",),
+    "communication.gathering": ("gather",),
+    "communication.main_first": ("main_first",),
+    "communication.reduction": ("reduce",),
     "data.cache.dataset": ("SharedCacheDataset",),
     "data.loaders": ("eval_loader", "train_loader"),
     "data.sharing": ("SharingReport", "setup_sharing"),
-    "evaluation.gathering": ("gather",),
     "evaluation.metrics": ("aggregate",),
     "launcher.api": ("init", "launch"),
     "launcher.session.stopping": ("should_stop",),
@@ -74,6 +87,8 @@ _HOMES = {
     "model.plain": ("to_tensor", "with_plain_inputs"),
     "model.prepared": ("prepare", "unwrap"),
     "ranks": ("Context", "context"),
+    "training.accumulation": ("accumulate",),
+    "training.synced_loss": ("sync_loss",),
 }
 _NOT_ON_WINDOWS = ("data.cache.dataset", "data.sharing", "launcher.api", "launcher.session.stopping")
 

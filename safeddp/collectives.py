@@ -1,7 +1,8 @@
 """safeddp's own collectives. They use a private gloo group, which keeps them off the GPU."""
 
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from safeddp import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.system.network import Host, Topology
 from safeddp.utils import pickling
-from safeddp.utils.messages import by_rank
+from safeddp.utils.messages import by_rank, user_line
 
 T = TypeVar("T")
 _SHARED_BYTES = 1024
@@ -27,6 +28,25 @@ class _Control:
 
 
 _control: _Control | None = None  # not on the session, since a script that made its own group has none
+is_forbidden = False  # inside the block of main_first
+
+
+@contextmanager
+def forbidden() -> Iterator[None]:
+    global is_forbidden
+    is_forbidden = True
+    try:
+        yield
+    finally:
+        is_forbidden = False
+
+
+def require_allowed(operation: str) -> None:
+    if is_forbidden:
+        raise SafeDDPError(
+            f"{operation} is collective, but inside main_first() the ranks take turns, so it would wait for ever.\n"
+            f"  {user_line()}\nMove it out of the block."
+        )
 
 
 def _current(timeout: timedelta | None = None, known: Topology | None = None) -> _Control:
@@ -65,6 +85,7 @@ def topology() -> Topology:
 
 def recorded_as(operation: str) -> dist.ProcessGroup:
     """Return the private group, having had the session's monitor record the collective that is about to use it."""
+    require_allowed(operation)
     if (session := ranks.session()) is not None:
         session.record_collective(operation)
     return control_group()
@@ -81,6 +102,7 @@ def share(value: object) -> list[Any]:
 
 def exchange(compute: Callable[[], T], operation: str, error: type[SafeDDPError] = SafeDDPError) -> list[T]:
     """Collective. Return every rank's `compute()`, tensors on the CPU. A failure on any rank raises on all."""
+    require_allowed(operation)
     if ranks.world()[1] == 1:
         return [compute()]
     cause = None

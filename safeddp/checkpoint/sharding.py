@@ -1,4 +1,4 @@
-"""State that the ranks hold in parts: DTensors, as in FSDP2 and tensor parallelism, and ZeroRedundancyOptimizer."""
+"""State that the ranks hold in parts: DTensors, as in FSDP2 and tensor parallelism, ZeRO, and running metrics."""
 
 import copy
 import sys
@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from safeddp import ranks
+from safeddp.checkpoint import running_metrics
 from safeddp.checkpoint.limits import leaves
 from safeddp.compat import torch_distributed, usable
 from safeddp.errors import CheckpointError
@@ -28,7 +29,7 @@ def _is_zero(value: object) -> bool:
 
 
 def is_shard(value: object) -> bool:
-    return is_dtensor(value) or _is_zero(value)
+    return is_dtensor(value) or _is_zero(value) or running_metrics.is_metric(value)
 
 
 def is_consolidated(shard: object) -> bool:
@@ -73,11 +74,13 @@ def require_whole(content: object, origin: str) -> None:
 
 
 def describe(shard: Any) -> str:
-    return f"a DTensor of shape {list(shard.shape)}" if is_dtensor(shard) else "a ZeroRedundancyOptimizer"
+    return f"a DTensor of shape {list(shard.shape)}" if is_dtensor(shard) else f"a {type(shard).__name__}"
 
 
 def gather(shard: Any) -> Tensor | dict[str, Any] | None:
-    """Collective. Return, on rank 0, the whole tensor or the optimizer's whole state dict."""
+    """Collective. Return, on rank 0, the whole tensor, or the whole state of the optimizer or metric."""
+    if running_metrics.is_metric(shard):
+        return running_metrics.gather(shard)
     is_main = ranks.world()[0] == 0
     if is_dtensor(shard):
         whole = shard.detach().to(shard.device_mesh.device_type).full_tensor()  # FSDP2 may have offloaded it

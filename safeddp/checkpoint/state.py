@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from safeddp import collectives, ranks
-from safeddp.checkpoint import limits, pending, sharding, swinunetr
+from safeddp.checkpoint import limits, pending, running_metrics, sharding, swinunetr
 from safeddp.checkpoint.matching.selection import some_keys
 from safeddp.checkpoint.reading import as_path, read
 from safeddp.checkpoint.values import metadata_of, plain_state, storable
@@ -52,9 +52,9 @@ def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any], *, c
 
     Args:
         path: The file to write. Its folder is made if need be.
-        state: Names, each with a value or with an object that has `state_dict()`.
+        state: Names, each with a value, an object that has `state_dict()`, or one of MONAI's running metrics.
         collective: Every rank must call. The file then also holds each rank's random state, and a failure raises on
-            all of them. Sharded models and optimizers need this, and are saved whole.
+            all of them. Sharded models and optimizers need this, as do running metrics, and are saved whole.
 
     Example:
         state = {"model": model, "optimizer": optimizer, "loader": loader}
@@ -198,7 +198,7 @@ def _restore(file: Path, content: object, into: Mapping[str, Any]) -> dict[str, 
     for name, target in into.items():
         if name not in content:
             raise CheckpointError(f"{file} has no entry {name!r}. It has: {some_keys(content)}.")
-        if not hasattr(target, "load_state_dict"):
+        if not hasattr(target, "load_state_dict") and not running_metrics.is_metric(target):
             raise CheckpointError(f"into[{name!r}] has no load_state_dict(). Take that value from the returned dict.")
         sharding.require_supported(target, f"into[{name!r}]")
         limits.require_bounded(content[name], f"{name!r} in {file}")
@@ -208,6 +208,8 @@ def _restore(file: Path, content: object, into: Mapping[str, Any]) -> dict[str, 
                 _restore_model(target, content[name], ours=bool(own))
             elif isinstance(target, torch.optim.Optimizer):
                 target.load_state_dict(sharding.optimizer_state(content[name], target))
+            elif running_metrics.is_metric(target):
+                running_metrics.restore(target, content[name])
             elif name in own.get("sharded", ()) and hasattr(target, "state_dict"):
                 target.load_state_dict(sharding.shard_like(content[name], target.state_dict()))
             else:

@@ -25,8 +25,12 @@ DDP_OPTIONS = inspect.signature(nn.parallel.DistributedDataParallel.__init__).pa
 BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")  # torch 2.14's name for the option, and the older one
 
 loss_class = Private("torch.nn.modules.loss:_Loss", "plain_losses")
-forward_hooks = Private("torch.nn:Module._forward_hooks", "plain_losses")
-forward_pre_hooks = Private("torch.nn:Module._forward_pre_hooks", "plain_losses")
+forward_hooks = Private("torch.nn:Module._forward_hooks", "plain_losses", "sync_loss")
+forward_pre_hooks = Private("torch.nn:Module._forward_pre_hooks", "plain_losses", "sync_loss")
+module_content = [
+    Private(f"torch.nn:Module.{name}", "sync_loss")
+    for name in ("_parameters", "_buffers", "_non_persistent_buffers_set")
+]
 save_to_state_dict = Private("torch.nn:Module._save_to_state_dict", "legacy_patch_merging")
 check_input_dim = Private("torch.nn:BatchNorm1d._check_input_dim", "sync_batchnorm", "convert_sync_batchnorm")
 call_when_cuda_starts = Private("torch.cuda:_lazy_call", "worker_gpu")

@@ -1,150 +1,22 @@
 """`train_loader` and `eval_loader`."""
 
-import math
 import operator
-import sys
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sized
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from typing import Any
 
 import torch
-from monai.data import DataLoader, list_data_collate
+from monai.data import DataLoader
 from monai.utils import get_seed
 from torch.utils.data import IterableDataset
 
 from safeddp import collectives, ranks
-from safeddp.compat import cpython, torch_loaders, usable
-from safeddp.data.samplers import EvalSampler, TrainSampler
+from safeddp.data.draws import Draws
+from safeddp.data.samplers import DrawnSampler, EvalSampler, TrainSampler, WholeBatches
 from safeddp.data.seeding.paired import ambiguous_pair
-from safeddp.data.seeding.per_sample import SeededDataset, SeededIndices, show_real_dataset
 from safeddp.data.seeding.transforms import randomizables
-from safeddp.data.workers.hooks import LoaderView, WorkerInit
-from safeddp.errors import CheckpointError, SafeDDPError
+from safeddp.data.train_loader import TrainLoader
+from safeddp.errors import SafeDDPError
 from safeddp.utils.messages import by_rank, warn
-
-
-class TrainLoader(DataLoader):
-    """A MONAI DataLoader over this rank's share, which counts its own epochs and can be saved and restored."""
-
-    sampler: TrainSampler
-    _single_batches = 0  # passes in a row that stopped after one
-    _is_read_ahead = False  # by a thread that the loop takes its batches from
-    _told_of_thread = False
-    _loop_thread: int | None = None
-    seeds_samples = True  # so the protection loader_seeds leaves its workers' seeds alone
-
-    def __init__(self, dataset: Any, **options: Any) -> None:
-        # Not MONAI's, which would reseed the dataset's transforms: here each sample has a seed of its own.
-        torch.utils.data.DataLoader.__init__(self, dataset, **{"collate_fn": list_data_collate, **options})
-        self._loop_thread, self.seeds_samples = threading.get_ident(), usable(torch_loaders.SAMPLE_SEEDS)
-
-    def _in_background(self) -> bool:
-        return threading.get_ident() not in (self._loop_thread, threading.main_thread().ident)
-
-    def _loads_in_background(self) -> bool:
-        found = self._in_background()
-        if found and not self._told_of_thread and self.sampler.rank == 0:
-            self._told_of_thread = True
-            warn(
-                "This train_loader loads its samples in a background thread, which shares the global generators of "
-                "torch, numpy and Python with the loop, so only MONAI's own are seeded for each sample. If a transform "
-                "draws from the global ones, pass num_workers=1 or more to make its draws repeatable."
-            )
-        return found
-
-    def _get_iterator(self) -> Any:
-        stock = torch_loaders.get_iterator.of(torch.utils.data.DataLoader)
-        if not self.seeds_samples:
-            return stock(self)
-        dataset = SeededDataset(self.dataset, get_seed(), None if self.num_workers else self._loads_in_background)
-        indices = {torch_loaders.index_sampler.name: SeededIndices(torch_loaders.index_sampler.of(self), self.sampler)}
-        return stock(LoaderView(self, dataset=dataset, worker_init_fn=WorkerInit(show_real_dataset, self), **indices))
-
-    @property
-    def epoch(self) -> int:
-        """The epoch that the current or next pass belongs to, counted from 0."""
-        return self.sampler.epoch
-
-    def _batches_in_pass(self) -> int:
-        sampler = self.sampler
-        cases = math.ceil((len(self.dataset) - sampler.start) / sampler.num_replicas)  # type: ignore[arg-type]
-        size = self.batch_size or 1
-        return min(cases // size if self.drop_last else math.ceil(cases / size), len(self))  # a rehearsal cuts that
-
-    def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self.pass_through(iter)
-
-    def pass_through(self, prefetcher: Callable[[Iterator[Any]], Iterator[Any]]) -> Iterator[Any]:
-        """Start a pass that counts a batch as done only once it has come out of `prefetcher`."""
-        sampler = self.sampler
-        self._single_batches = self._single_batches + 1 if sampler.handed_out == 1 else 0
-        if 1 < sampler.handed_out == self._batches_in_pass():  # a counted loop never asks for the batch after the last
-            sampler.set_epoch(sampler.epoch + 1)
-        elif sampler.handed_out > 1 or self._single_batches > 1:  # one batch, once, was a peek
-            warn(
-                f"The last pass over this loader stopped early, so this one repeats epoch {self.epoch}'s order. "
-                "To move on, call loader.sampler.set_epoch(epoch) before each pass."
-            )
-        sampler.handed_out = 0
-        return _Pass(self, prefetcher(super().__iter__()))
-
-    def state_dict(self) -> dict[str, int]:
-        """Return where training stands, counted in cases so that it holds for any number of ranks."""
-        sampler, length = self.sampler, len(self.dataset)  # type: ignore[arg-type]
-        if self._is_read_ahead and sampler.handed_out and not self._in_background() and sampler.rank == 0:
-            warn(
-                "Another thread takes this loader's batches, so those that it has prefetched count as done, and a "
-                "resumed run will skip them. Prefetch with num_workers, or with MONAI's ThreadBuffer(loader) under "
-                "launch, init or setup_sharing()."
-            )
-        done = sampler.start + sampler.handed_out * (self.batch_size or 1) * sampler.num_replicas
-        return {"seed": sampler.seed, "epoch": sampler.epoch, "done": min(done, length), "length": length}
-
-    def load_state_dict(self, state: Mapping[str, int]) -> None:
-        """Make the next pass go on from `state`, without loading what was done."""
-        sampler, length = self.sampler, len(self.dataset)  # type: ignore[arg-type]
-        if state["done"] and state["length"] != length:
-            raise CheckpointError(
-                f"The loader was saved in the middle of an epoch over {state['length']} cases, but this dataset has "
-                f"{length}. Use the same data, or leave the loader out of into= and call its sampler's set_epoch."
-            )
-        sampler.seed, sampler.epoch, sampler.start, sampler.handed_out = state["seed"], state["epoch"], state["done"], 0
-
-
-class _Pass:
-    """One pass over a TrainLoader."""
-
-    def __init__(self, loader: TrainLoader, batches: Iterator[Any]) -> None:
-        self._sampler, self._batches, self._length = loader.sampler, batches, loader._batches_in_pass()
-        self._loader = loader
-        self._epoch, self._count, self._looped = loader.epoch, 0, False
-
-    def __del__(self) -> None:
-        # next(iter(loader)) trained on nothing, so a checkpoint must not count it. A loop's first batch does count.
-        if not self._looped and self._count == self._sampler.handed_out == 1 < self._length:
-            self._sampler.handed_out = 0
-
-    def __iter__(self) -> "_Pass":
-        return self
-
-    def __len__(self) -> int:
-        return self._length
-
-    def __next__(self) -> Any:
-        current = self._sampler.epoch == self._epoch
-        self._loader._is_read_ahead = self._loader._in_background()
-        try:
-            batch = next(self._batches)
-        except StopIteration:
-            if current:
-                self._sampler.set_epoch(self._epoch + 1)
-            raise
-        if self._count == 0:
-            self._looped = cpython.is_in_loop_header(sys._getframe(1))
-        self._count += 1
-        if current:
-            self._sampler.handed_out = self._count
-        return batch
 
 
 def _length(dataset: object, caller: str) -> int:
@@ -160,6 +32,12 @@ def _refuse(options: Mapping[str, Any], names: tuple[str, ...], caller: str) -> 
     for name in names:
         if options.get(name) not in (None, False):
             raise SafeDDPError(f"{caller}() chooses each rank's cases itself, so it takes no {name}. Leave it out.")
+
+
+def _refuse_beside(kind: str, options: Mapping[str, object]) -> None:
+    for name in ("shuffle",) if kind == "sampler" else ("shuffle", "sampler", "batch_size", "drop_last"):
+        if options.get(name):
+            raise SafeDDPError(f"train_loader() takes no {name} beside a {kind}, which decides that. Leave it out.")
 
 
 def _generator(seed: int, rank: int) -> torch.Generator:
@@ -182,7 +60,13 @@ def _warn_of_options(dataset: object, options: Mapping[str, Any]) -> None:
 
 
 def train_loader(
-    dataset: object, batch_size: int | None = 1, *, seed: int | None = None, **loader_kwargs: object
+    dataset: object,
+    batch_size: int | None = 1,
+    *,
+    seed: int | None = None,
+    sampler: Iterable[int] | None = None,
+    batch_sampler: Iterable[Sequence[int]] | None = None,
+    **loader_kwargs: object,
 ) -> TrainLoader:
     """Collective. Return a MONAI DataLoader over this rank's share of `dataset`.
 
@@ -193,7 +77,10 @@ def train_loader(
         dataset: The whole map-style dataset, the same on every rank.
         batch_size: Cases in one rank's batch.
         seed: For the order and the augmentation. By default rank 0's `torch.initial_seed()`.
-        loader_kwargs: Options of `DataLoader`, such as `num_workers`, but no sampler.
+        sampler: An ordinary sampler over the whole dataset, the same on every rank. Its draws depend only on the seed
+            and the epoch, and are divided among the ranks.
+        batch_sampler: Likewise, but each rank gets whole batches.
+        loader_kwargs: Other options of `DataLoader`, such as `num_workers`.
 
     Example:
         loader = safeddp.train_loader(dataset, batch_size=2, num_workers=4)
@@ -201,13 +88,19 @@ def train_loader(
     """
     rank, world_size = ranks.world()
 
+    draws: list[Draws] = []
+
     def describe() -> tuple[int, str]:
-        _refuse(loader_kwargs, ("sampler", "batch_sampler"), "train_loader")
         length = _length(dataset, "train_loader")
         if length == 0:
             raise SafeDDPError("train_loader() got an empty dataset. Check the data list and its paths.")
-        own_seed = torch.initial_seed() if seed is None else operator.index(seed)
-        return own_seed, f"{length} cases, batch_size={batch_size}, drop_last={bool(loader_kwargs.get('drop_last'))}"
+        layout = f"{length} cases, batch_size={batch_size}, drop_last={bool(loader_kwargs.get('drop_last'))}"
+        for name, given in (("sampler", sampler), ("batch_sampler", batch_sampler)):
+            if given is not None and given is not False:
+                _refuse_beside(name, {**loader_kwargs, "sampler": draws, "batch_size": batch_size not in (1, None)})
+                draws.append(Draws(given, length, is_batched=name == "batch_sampler"))
+                layout += f", a {name}"
+        return torch.initial_seed() if seed is None else operator.index(seed), layout
 
     seeds, layouts = zip(*collectives.exchange(describe, "train_loader()"), strict=True)
     if len(set(layouts)) > 1:
@@ -215,14 +108,23 @@ def train_loader(
             f"train_loader() needs the whole dataset, with the same options, on every rank.\n"
             f"{by_rank(enumerate(layouts))}\nIt divides the cases itself, so do not partition them first."
         )
-    sampler = TrainSampler(dataset, rank, world_size, loader_kwargs.pop("shuffle", True) is not False, seeds[0])
-    options = {"generator": _generator(seeds[0], rank), **loader_kwargs, "sampler": sampler, "in_order": True}
+    shuffle = loader_kwargs.pop("shuffle", True) is not False
+    share = TrainSampler(dataset, rank, world_size, shuffle, seeds[0])
+    if draws:
+        share = DrawnSampler(dataset, rank, world_size, seeds[0], draws[0])
+        share.require_same_draws()
+    options = {"generator": _generator(seeds[0], rank), **loader_kwargs, "sampler": share, "in_order": True}
     if rank == 0:
         _warn_of_options(dataset, loader_kwargs)
-    loader = TrainLoader(dataset, batch_size=batch_size, **options)
+    if isinstance(share, DrawnSampler) and draws[0].is_batched:
+        loader = TrainLoader(dataset, **options)
+        # DataLoader takes no sampler beside a batch_sampler, but scripts and Lightning look for the epoch there.
+        vars(loader).update(batch_sampler=WholeBatches(share), batch_size=None)
+    else:
+        loader = TrainLoader(dataset, batch_size=batch_size, **options)
     if len(loader) == 0:
         raise SafeDDPError(
-            f"train_loader() has no batch: each rank gets {len(sampler)} cases, and drop_last drops a batch smaller "
+            f"train_loader() has no batch: each rank gets {len(share)} cases, and drop_last drops a batch smaller "
             f"than {batch_size}. Lower batch_size, or leave drop_last out."
         )
     return loader

@@ -1,5 +1,6 @@
 """The samplers of `train_loader` and `eval_loader`: which cases each rank gets."""
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -8,7 +9,9 @@ import torch
 from torch.utils.data import DistributedSampler
 
 from safeddp import collectives, ranks
+from safeddp.data.draws import Draws, with_repeats_marked
 from safeddp.errors import SafeDDPError
+from safeddp.utils.messages import by_rank
 
 
 def eval_share(length: int, rank: int, world_size: int) -> range:
@@ -65,23 +68,106 @@ class TrainSampler(RankSampler):
 
     start = 0  # cases of this epoch, on all ranks together, that a restored run skips
     handed_out = 0  # batches that this rank's latest pass has given to the loop
+    is_whole = False  # the latest pass does not count, and so skips nothing
+    is_held = False  # by the loader's `epochs`, which alone moves on to the next epoch
+    is_over = False  # a held epoch's own pass has ended
+    origin = 0, 0  # the epoch and start that the script last set or restored
 
     def set_epoch(self, epoch: int) -> None:
         if epoch != self.epoch:
-            self.epoch, self.start = epoch, 0
-        self.handed_out = 0
+            self.move_to(epoch)
+        elif not self.is_held:
+            self.handed_out = 0
+        self.origin = self.epoch, self.start
+
+    def move_to(self, epoch: int, start: int = 0) -> None:
+        self.epoch, self.start, self.handed_out, self.is_whole, self.is_over = epoch, start, 0, False, False
+
+    def refresh(self) -> None:
+        """Called as a pass begins."""
+
+    def size(self) -> int:
+        """Return how many cases this epoch has on all ranks together, without padding."""
+        return len(self.dataset)  # type: ignore[arg-type]
+
+    def size_of(self, seed: int, epoch: int) -> int:
+        return self.size()
 
     def order(self) -> Sequence[int]:
         """Return this epoch's order of all cases, which is the same for any number of ranks."""
-        length = len(self.dataset)  # type: ignore[arg-type]
         if not self.shuffle:
-            return range(length)
+            return range(self.size())
         generator = torch.Generator().manual_seed((self.seed + self.epoch) % 2**64)
-        return torch.randperm(length, generator=generator, device="cpu").tolist()
+        return torch.randperm(self.size(), generator=generator, device="cpu").tolist()
+
+    @property
+    def skipped(self) -> int:
+        return 0 if self.is_whole else self.start
 
     def __iter__(self) -> Iterator[int]:
         self._require_current()
-        return iter(train_share(self.order(), self.start, self.rank, self.num_replicas))
+        return iter(train_share(self.order(), self.skipped, self.rank, self.num_replicas))
 
     def __len__(self) -> int:
-        return math.ceil(len(self.dataset) / self.num_replicas)  # type: ignore[arg-type]
+        return math.ceil(self.size() / self.num_replicas)
+
+
+class DrawnSampler(TrainSampler):
+    """Deals out the draws of the script's own sampler. For a batch sampler, it counts batches in place of cases."""
+
+    pads = False  # for padding_warning, which takes more samples than cases for padding
+
+    def __init__(self, dataset: Any, rank: int, world_size: int, seed: int, draws: Draws) -> None:
+        super().__init__(dataset, rank, world_size, True, seed)
+        self._draws = draws
+        self._known: dict[tuple[int, int], list[list[int]]] = {}  # for one seed and epoch
+
+    def require_same_draws(self) -> None:
+        """Collective."""
+        found = collectives.exchange(lambda: self._draws.fingerprint(self.seed, self.epoch), "train_loader()")
+        if len(set(found)) > 1:
+            raise SafeDDPError(
+                f"train_loader()'s sampler draws differently on the ranks.\n{by_rank(enumerate(found))}\nGive each the "
+                "same sampler over the whole dataset: the same weights, no seed of the rank's own, and no set's order."
+            )
+
+    def join_group(self) -> None:
+        super().join_group()
+        self.require_same_draws()
+
+    def refresh(self) -> None:
+        self._known = {}  # the script may have changed the sampler's weights
+
+    def _drawn(self) -> list[list[int]]:
+        if (key := (self.seed, self.epoch)) not in self._known:
+            self._known = {key: self._draws.of_epoch(*key)}
+        return self._known[key]
+
+    def size(self) -> int:
+        return len(self._drawn())
+
+    def size_of(self, seed: int, epoch: int) -> int:
+        return len(self._draws.of_epoch(seed, epoch))
+
+    def batches(self) -> list[list[int]]:
+        """Return this rank's share of the draws. A repeat is counted in the whole epoch, padding included."""
+        self._require_current()
+        drawn, skipped, size = self._drawn(), self.skipped, self.num_replicas
+        stop = skipped + math.ceil((len(drawn) - skipped) / size) * size
+        return with_repeats_marked(drawn[each % len(drawn)] for each in range(stop))[skipped + self.rank :: size]
+
+    def __iter__(self) -> Iterator[int]:
+        return itertools.chain.from_iterable(self.batches())
+
+
+class WholeBatches:
+    """The `batch_sampler` of a loader that was given one."""
+
+    def __init__(self, sampler: DrawnSampler) -> None:
+        self.sampler = sampler
+
+    def __iter__(self) -> Iterator[list[int]]:
+        return iter(self.sampler.batches())
+
+    def __len__(self) -> int:
+        return len(self.sampler)

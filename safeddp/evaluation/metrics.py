@@ -6,6 +6,8 @@ from typing import Any
 
 from safeddp.errors import SafeDDPError
 
+NO_CASES = "aggregate() found no cases in this {} on any rank. Call the metric on each batch first, and reset() after."
+
 # A library that made the metric is imported already, and the others need not be installed.
 _KINDS = (
     ("monai.metrics", ("Cumulative", "CumulativeAverage"), "of_monai"),

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 
 from safeddp import collectives, ranks
+from safeddp.communication.gathering import compact, join
 from safeddp.compat import libraries
 from safeddp.errors import SafeDDPError
-from safeddp.evaluation.gathering import NO_CASES, compact, join
+from safeddp.evaluation.metrics import NO_CASES
 from safeddp.model.plain import to_tensor
 from safeddp.patching.patcher import Patcher
 from safeddp.utils.tree import to_device

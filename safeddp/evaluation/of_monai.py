@@ -10,9 +10,10 @@ import torch
 from monai.metrics import Cumulative, CumulativeAverage
 
 from safeddp import collectives
+from safeddp.communication.gathering import join
 from safeddp.compat import libraries
 from safeddp.errors import SafeDDPError
-from safeddp.evaluation.gathering import NO_CASES, join
+from safeddp.evaluation.metrics import NO_CASES
 from safeddp.model.plain import to_tensor
 
 

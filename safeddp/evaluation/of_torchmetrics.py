@@ -15,9 +15,10 @@ from torchmetrics.metric import Metric
 from torchmetrics.utilities.data import dim_zero_cat
 
 from safeddp import collectives, ranks
+from safeddp.communication.gathering import compact
 from safeddp.compat import libraries
 from safeddp.errors import SafeDDPError
-from safeddp.evaluation.gathering import NO_CASES, compact
+from safeddp.evaluation.metrics import NO_CASES
 from safeddp.model.plain import to_tensor
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.tree import to_device

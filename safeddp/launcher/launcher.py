@@ -86,7 +86,7 @@ class Launcher:
                 return [None]
             if not isinstance(error, Exception):
                 raise
-            raise failure_of(error).error(context.rank) from None
+            raise failure_of(error).error(context.rank) from error.with_traceback(None)  # its text shows that
 
     def init(self, options: Options) -> ranks.Context:
         if ranks.session() is not None:

@@ -165,6 +165,7 @@ class Gradients:
                 torch_core.pre_forward.of(ddp)(None)
         finally:
             ddp.require_backward_grad_sync = syncs
+        ddp.require_forward_param_sync = True  # as after a forward whose backward is joined
         ddp.reducer.prepare_for_backward(self._used() if ddp.find_unused_parameters else [])
         self._expected, self._joined_for_method = "joining", True
         self._unjoined.clear()

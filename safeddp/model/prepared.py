@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp import ranks
+from safeddp import collectives, ranks
 from safeddp.compat import torch_core, usable
 from safeddp.compat.torch_core import BUFFER_OPTIONS, DDP_OPTIONS
 from safeddp.errors import SafeDDPError
@@ -261,6 +261,7 @@ def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any)
         optimizer = torch.optim.AdamW(model.parameters())
     """
     require_module(model, "prepare")
+    collectives.require_allowed("prepare()")
     if any(isinstance(layer, (Wrapper, DistributedDataParallel, nn.DataParallel)) for layer in model.modules()):
         raise SafeDDPError("This model is wrapped for parallel training already, whole or in part. Use safeddp.unwrap.")
     unknown = [name for name in ddp_kwargs if name not in (*DDP_OPTIONS, *BUFFER_OPTIONS)]

@@ -6,6 +6,7 @@ import traceback
 from typing import Any, NamedTuple
 
 from safeddp.errors import DesyncError, LaunchError, SafeDDPError, WorkerError
+from safeddp.utils import pickling
 
 _OURS = ("safeddp.launcher.", "safeddp.cli.")
 _LOST_PEER = re.compile(
@@ -19,6 +20,7 @@ class Failure(NamedTuple):
     details: str = ""
     status: int = 1  # as a shell would give it
     verdict: SafeDDPError | None = None  # an error of the whole job, such as a desync, for which no rank is blamed
+    exception: bytes = b""  # the rank's own, pickled. It goes through a pipe to the supervisor, never to another node.
 
     @classmethod
     def of_job(cls, error: SafeDDPError) -> "Failure":
@@ -33,7 +35,7 @@ class Failure(NamedTuple):
         if self.verdict is not None:
             return self.verdict
         error = WorkerError(f"Rank {rank} {self.summary}.\n\n{self.details}".rstrip(), rank)
-        error._status = self.status
+        error._status, error.__cause__ = self.status, pickling.load_exception(self.exception)
         return error
 
 

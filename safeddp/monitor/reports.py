@@ -30,11 +30,13 @@ _METRIC_CALLS = {"aggregate", "compute", "get_buffer", "get_current", "__len__",
 _MODEL_CALLS = {MODULE_CALL, "__call__", "call_method"}
 
 UNEVEN = "Every rank needs the same number of batches, which safeddp.train_loader gives."
-BREAK = "No rank may leave the loop early alone. Decide together: `if any(safeddp.gather([stop])): break`."
+BREAK = 'No rank may leave the loop early alone. Decide together: `if safeddp.reduce(stop, "any"): break`.'
 SKIPPED = (
     "No rank may skip backward() alone. Drop a bad batch on all ranks, before backward(): "
-    "`if any(safeddp.gather([not loss.isfinite()])): continue`."
+    '`if safeddp.reduce(not loss.isfinite(), "any"): continue`.'
 )
+FIRST = "To have rank 0 do something before the others, run it on all ranks under `with safeddp.main_first():`."
+DECIDE = "To take the same branch on all ranks, decide by rank 0's value: `value = safeddp.broadcast(value)`."
 ALONE = "To run the model on one rank alone, use eval mode under torch.no_grad(), on safeddp.unwrap(model)."
 
 
@@ -79,7 +81,8 @@ def likely_fix(calls: Collection[Call], looping: Collection[Call] = ()) -> str:
         # A rank that is at the model's next call has not left the loop.
         causes = [SKIPPED] if in_backward and in_forward else [UNEVEN, BREAK, SKIPPED]
         return "\n- ".join([f"{SAME_ORDER} A training step makes some.", *causes, *[ALONE] * in_forward])
-    return f"{SAME_ORDER} Look for an `if`, an early return or a loop whose length depends on the rank."
+    general = f"{SAME_ORDER} Look for an `if`, an early return or a loop whose length depends on the rank."
+    return f"{general} {FIRST if any(call.operation == 'barrier' for call in made) else DECIDE}"
 
 
 def _where(index: int, members: Collection[int] | None) -> str:

@@ -55,7 +55,8 @@ TABLE = {
     ),
     "unjoined_step_warning": Entry(
         "every optimizer's `step`",
-        "A step on a prepared model's gradients that went around DDP earns a warning.",
+        "A step on a prepared model's gradients that went around DDP earns a warning. "
+        "One on a group that `accumulate` has not joined is an error.",
         "model.steps:check_steps",
     ),
     "own_gpu": Entry(

@@ -14,6 +14,8 @@ from typing import Any
 import cloudpickle
 import torch
 
+from safeddp.utils.logging import log
+
 
 def main_origin() -> dict[str, str]:
     """Say how another process imports this one's `__main__`, in multiprocessing's terms. Empty in a notebook."""
@@ -63,3 +65,36 @@ def loads(data: bytes | bytearray, gpu: torch.device | None = None) -> Any:
         return storage.to(device=gpu) if gpu is not None and location.startswith("cuda") else storage
 
     return torch.load(io.BytesIO(data), map_location=place, weights_only=False)
+
+
+def _exception_of(kind: type[BaseException], args: tuple[object, ...]) -> BaseException:
+    error = kind.__new__(kind)
+    error.args = args
+    return error
+
+
+class _ExceptionPickler(Pickler):
+    def reducer_override(self, obj: object) -> Any:
+        # pickle would call the class with `args`, which an __init__ of the script's own may not take.
+        has_own_init = isinstance(type(obj).__init__, FunctionType)
+        if isinstance(obj, BaseException) and has_own_init and type(obj).__reduce__ is BaseException.__reduce__:
+            return _exception_of, (type(obj), obj.args), vars(obj)
+        return super().reducer_override(obj)
+
+
+def dump_exception(error: BaseException) -> bytes:
+    """Return nothing for one that cannot be pickled. The caller has its text in any case."""
+    try:
+        return dumps(error, _ExceptionPickler)
+    except Exception as reason:
+        log.debug("the exception cannot be sent: %s", reason)
+        return b""
+
+
+def load_exception(data: bytes) -> BaseException | None:
+    try:
+        error = loads(data) if data else None
+    except Exception as reason:
+        log.debug("the rank's exception cannot be read here: %s", reason)
+        return None
+    return error if isinstance(error, BaseException) else None

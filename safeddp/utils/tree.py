@@ -23,14 +23,14 @@ def _map(function: Callable[[Any], Any], data: object, leaves: tuple[type, ...])
         result = function(data)
         return result, result is not data
     changes = {}
-    for key, value in _children(data):
+    for key, value in children(data):
         result, changed = _map(function, value, leaves)
         if changed:
             changes[key] = result
     return (_with(data, changes), True) if changes else (data, False)
 
 
-def _children(data: Any) -> list[tuple[Any, Any]]:
+def children(data: Any) -> list[tuple[Any, Any]]:
     if isinstance(data, (list, tuple)):
         return list(enumerate(data))
     if isinstance(data, (dict, MutableMapping)):
@@ -76,7 +76,7 @@ def replaced_in_place(function: Callable[[Any], Any], data: object) -> Iterator[
         if isinstance(value, torch.Tensor):
             result = function(value)
         else:
-            changes = {key: new for key, child in _children(value) if (new := visit(child)) is not child}
+            changes = {key: new for key, child in children(value) if (new := visit(child)) is not child}
             result = _with(value, changes) if changes and isinstance(value, tuple) else value
             if changes and result is value:
                 changed.append(value)
@@ -89,7 +89,7 @@ def replaced_in_place(function: Callable[[Any], Any], data: object) -> Iterator[
         yield visit(data)
     finally:
         for container in changed:
-            for key, child in _children(container):
+            for key, child in children(container):
                 if id(child) in originals:
                     _put(container, key, originals[id(child)][0])
         originals.clear()  # `visit` refers to itself, and would keep each batch until the next garbage collection
@@ -105,7 +105,7 @@ def tensors_in(data: object, within_objects: int = 0) -> list[torch.Tensor]:
     """`within_objects` is how deep to look into the attributes of objects that are neither containers nor modules."""
     if isinstance(data, torch.Tensor):
         return [data]
-    children = _children(data)
-    if within_objects and not children and not callable(data):
+    inner = children(data)
+    if within_objects and not inner and not callable(data):
         return tensors_in(getattr(data, "__dict__", None), within_objects - 1)
-    return [tensor for _, child in children for tensor in tensors_in(child, within_objects)]
+    return [tensor for _, child in inner for tensor in tensors_in(child, within_objects)]

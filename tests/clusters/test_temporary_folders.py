@@ -26,7 +26,7 @@ def main_worker(rank):
     dist.init_process_group("nccl", "tcp://127.0.0.1:1", world_size=2, rank=rank)
     total = torch.tensor([len(list(torch.utils.data.DataLoader(range(9))))]).cuda(rank)
     dist.all_reduce(total)
-    print("total", total.item())
+    print("total %d" % total.item())  # in one write, or the ranks' words mix
 
 if __name__ == "__main__":
     try:

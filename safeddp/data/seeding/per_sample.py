@@ -1,16 +1,16 @@
 """Seeding each sample by itself, so that its augmentation is the same for any number of workers or ranks."""
 
 import contextlib
-import random
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from monai.transforms import Randomizable
 from torch.utils.data import Subset, get_worker_info
 
+from safeddp.data.draws import Repeat
 from safeddp.data.samplers import TrainSampler
+from safeddp.data.seeding.generators import globals_restored, seed_globals
 from safeddp.data.seeding.paired import paired_positions
 from safeddp.data.seeding.transforms import mix, randomizables
 
@@ -47,7 +47,7 @@ class SeededDataset:
     def __getitem__(self, request: Request) -> Any:
         with self._generators_restored():
             self._seed(request.seed, request.indices)
-            return self.dataset[request.indices]
+            return self.dataset[int(request.indices)]
 
     def __getitems__(self, request: Request) -> Any:
         with self._generators_restored():
@@ -56,20 +56,17 @@ class SeededDataset:
                 inner = inner.dataset
             if getattr(inner, "__getitems__", None):  # it makes whole batches, so a batch is all that can be seeded
                 self._seed(request.seed, request.indices[0])
-                return self.dataset.__getitems__(request.indices)
+                return self.dataset.__getitems__(list(map(int, request.indices)))
             samples = []
             for index in request.indices:
                 self._seed(request.seed, index)
-                samples.append(self.dataset[index])
+                samples.append(self.dataset[int(index)])
             return samples
 
     def _seed(self, epoch_seed: int, index: int) -> None:
-        seed = mix(epoch_seed, index)
+        seed = mix(epoch_seed, int(index), index.earlier) if isinstance(index, Repeat) else mix(epoch_seed, index)
         if self._seeds_globals:
-            # Each gets other bits, since torch and numpy draw the same numbers from the same seed.
-            torch.default_generator.manual_seed(seed >> 15)  # torch.manual_seed would reseed the GPU's generator too
-            random.seed(seed)
-            np.random.seed(seed & 0xFFFFFFFF)  # numpy takes longer seeds too, but six times as slowly
+            seed_globals(seed)
         for owner, position, generator in self._owners[not self._seeds_globals :]:
             generator.seed((seed >> 30 ^ position) & 0xFFFFFFFF)
             owner.R = generator  # each time, since a dataset may replace it to keep image and label in step
@@ -88,23 +85,11 @@ class SeededDataset:
         self._seeds_globals = not (self._in_background and self._in_background())
         before = [owner.R for owner, _, _ in self._owners]
         try:
-            with _global_generators_restored() if self._seeds_globals else contextlib.nullcontext():
+            with globals_restored() if self._seeds_globals else contextlib.nullcontext():
                 yield
         finally:
             for (owner, _, _), generator in zip(self._owners, before, strict=True):
                 owner.R = generator
-
-
-@contextlib.contextmanager
-def _global_generators_restored() -> Iterator[None]:
-    states = torch.get_rng_state(), random.getstate()
-    name, keys, *rest = np.random.get_state()
-    try:
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state((name, np.asarray(keys).tolist(), *rest))  # type: ignore[arg-type]  # a list is faster
 
 
 def show_real_dataset() -> None:

@@ -95,6 +95,7 @@ def should_stop() -> bool:
             raise SafeDDPError("Python handles signals in the main thread alone. Call should_stop() there first.")
         protections.apply("stop_signals")
         protections.apply("worker_signals")
+    collectives.require_allowed("should_stop()")
     if ranks.world()[1] == 1:
         return bool(_received)
     flag = bytearray([bool(_received)])

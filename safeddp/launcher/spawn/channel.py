@@ -15,7 +15,7 @@ from safeddp.launcher.cluster.endpoints import Endpoint
 from safeddp.launcher.options import Settings
 from safeddp.launcher.placement import Placement
 from safeddp.monitor.job_errors import Failure, failure_of
-from safeddp.utils import timing
+from safeddp.utils import pickling, timing
 from safeddp.utils.logging import log
 
 _LENGTH = struct.Struct("!Q")
@@ -62,7 +62,8 @@ class SupervisorPipe:
         if isinstance(cause, Refusal):
             cause = Failure.of_job(LaunchError(str(cause)))
         elif isinstance(cause, BaseException):
-            cause = failure_of(cause, " while importing the script" if self.is_importing else "")
+            failure = failure_of(cause, " while importing the script" if self.is_importing else "")
+            cause = failure._replace(exception=pickling.dump_exception(cause))
         try:
             log.debug("telling the supervisor that this rank %s", cause.summary)
             for stream in (sys.stdout, sys.stderr):

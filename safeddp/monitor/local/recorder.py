@@ -17,6 +17,7 @@ from typing import Any
 
 import torch.distributed as dist
 
+from safeddp import collectives
 from safeddp.compat.torch_distributed import nccl_backend
 from safeddp.errors import DesyncError
 from safeddp.monitor import reports
@@ -147,6 +148,8 @@ class History:
 
     def begin(self, what: Collective, frame: FrameType | None) -> None:
         """Record this rank's next collective. This runs at each one, with cold caches, so it makes few calls."""
+        if collectives.is_forbidden and len(self.members) > 1:
+            collectives.require_allowed(what[0])
         recorder, index = self.recorder, next(self.indices)
         self._record(index, recorder.describe(what, frame))
         self.count, self._last_begun = index + 1, index

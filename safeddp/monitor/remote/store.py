@@ -50,7 +50,8 @@ class StatusStore(NamedTuple):
         def post() -> None:
             with contextlib.suppress(RuntimeError, ValueError):
                 if (store := self.connect(timedelta(seconds=timing.ANNOUNCE_CONNECT))) is not None:
-                    found.append(decode(json.loads(store.compare_set(VERDICT, NOTHING, json.dumps(encode(error))))))
+                    verdict = json.loads(store.compare_set(VERDICT, NOTHING, json.dumps(encode(error))))
+                    found.append(error if verdict == encode(error) else decode(verdict))  # which has no __cause__
                     self.acknowledge(store)
                     if self.node == 0:  # the store is on this node, whose ranks end next
                         self._linger(store)

@@ -57,14 +57,15 @@ def test_values_that_cannot_be_joined_raise_on_every_rank(two_ranks, other, desc
 
 
 def one_rank_cannot_send():
-    return [failure(gather_own, [[1], bad]) for bad in ([threading.Lock()], torch.tensor(1.0), {"a": 1})]
+    return [failure(gather_own, [[1], bad]) for bad in ([threading.Lock()], torch.tensor(1.0), {"a": 1}, {1})]
 
 
 def test_one_ranks_bad_value_raises_on_every_rank(two_ranks):
-    for lock, scalar, mapping in two_ranks(one_rank_cannot_send):
+    for lock, scalar, mapping, unordered in two_ranks(one_rank_cannot_send):
         assert "rank 1   TypeError: cannot pickle" in lock
-        assert "Write gather([value])" in scalar
-        assert "not a dict" in mapping
+        assert "rank 0   a list of 1\n  rank 1   a scalar torch.float32" in scalar
+        assert "rank 1   a dict of ['a']" in mapping
+        assert "not a set. Write gather([value])" in unordered
 
 
 def test_one_process_gets_its_own_values():

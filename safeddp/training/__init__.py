@@ -1,0 +1,1 @@
+"""Making a training step equal one process's: `sync_loss` and `accumulate`."""

@@ -1,0 +1,68 @@
+"""The gradients that `accumulate` has not yet had DDP join, and refusing an optimizer step on them."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+
+from safeddp import ranks
+from safeddp.errors import SafeDDPError
+from safeddp.model import steps
+from safeddp.patching import protections
+from safeddp.patching.dynamo import runs_eagerly
+from safeddp.utils.messages import some, user_line
+
+_by_model: "weakref.WeakKeyDictionary[DistributedDataParallel, Deferred]" = weakref.WeakKeyDictionary()
+
+
+class Deferred:
+    """Follows one DDP for as long as it lives, since a step may come long after its group was left."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self._ddp: Any = weakref.proxy(ddp)
+        self.is_open = False  # a group has begun, and has not come to its last batch
+        self._unjoined: set[int] = set()
+        for parameter in ddp.parameters():
+            if parameter.is_floating_point() or parameter.is_complex():
+                trains = parameter.requires_grad  # a GAN freezes its discriminator at every other step
+                hook = parameter.requires_grad_(True).register_post_accumulate_grad_hook(_hook_of(weakref.ref(self)))
+                parameter.requires_grad_(trains)
+                weakref.finalize(self, hook.remove).atexit = False
+        steps.models.add(self)
+
+    @classmethod
+    def of(cls, ddp: DistributedDataParallel) -> "Deferred":
+        protections.apply("unjoined_step_warning")  # for a script that made its own group
+        return _by_model[ddp] if ddp in _by_model else _by_model.setdefault(ddp, cls(ddp))
+
+    def _note_gradient(self, parameter: Tensor) -> None:
+        # DDP decides in forward whether it joins, and that backward may come after no_sync has ended.
+        if self.is_open and not (self._ddp.require_backward_grad_sync and self._ddp.require_forward_param_sync):
+            self._unjoined.add(id(parameter))
+        else:
+            self.is_open = False
+            self._unjoined.clear()
+
+    def _check_step(self, stepped: Callable[[], set[int]]) -> None:
+        if not self._unjoined:
+            return
+        ids = self._unjoined & stepped()
+        named = self._ddp.module.named_parameters()
+        if names := [name for name, each in named if id(each) in ids and each.grad is not None and each.grad.any()]:
+            raise SafeDDPError(
+                f"On rank {ranks.world()[0]}, this step would use gradients that are not joined, for {some(names, 4)}. "
+                "accumulate() joins them in the backward() of a group's last batch, which has not run.\n"
+                f"  {user_line()}\nStep after the loop over the group. If that was left early, drop the group on all "
+                "ranks with optimizer.zero_grad(), and do not step."
+            )
+
+
+def _hook_of(reference: "weakref.ref[Deferred]") -> Callable[[Tensor], None]:
+    @runs_eagerly(callees_too=True)
+    def hook(parameter: Tensor) -> None:
+        if (deferred := reference()) is not None:
+            deferred._note_gradient(parameter)
+
+    return hook

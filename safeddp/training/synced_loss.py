@@ -1,0 +1,89 @@
+"""`sync_loss`: a loss over all ranks' batches together."""
+
+import functools
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from safeddp import ranks
+from safeddp.communication import on_device
+from safeddp.compat import torch_core
+from safeddp.errors import SafeDDPError
+from safeddp.model.plain import to_tensor
+from safeddp.patching.dynamo import runs_eagerly
+from safeddp.training import loss_arguments
+from safeddp.training.loss_sums import Sums, has_sums, sums_of
+
+_batch_is_joined = ContextVar("batch_is_joined", default=False)  # so a synced loss inside another joins nothing again
+
+
+def _from_all_ranks(sums: Sums) -> Tensor:
+    """One collective carries all the sums, in float64, where counts of voxels are exact."""
+    packed = torch.cat([each.flatten().double() for each in sums.values])
+    totals = on_device.add_up(packed, loss_arguments.OPERATION).split([each.numel() for each in sums.values])
+    value = sums.finish(*(total.view(own.shape) for total, own in zip(totals, sums.values, strict=True)))
+    return value.to(functools.reduce(torch.promote_types, (each.dtype for each in sums.values)))
+
+
+class SyncedLoss(nn.Module):
+    """Stands in for a loss: its attributes, parts and state dict are the loss's own. Users' pickles name this class."""
+
+    _loss: Callable[..., Any]
+
+    def __init__(self, loss: Callable[..., Any]) -> None:
+        super().__init__()
+        if isinstance(loss, nn.Module):
+            shared = "training", "_modules", *(each.name for each in torch_core.module_content)
+            vars(self).update({name: getattr(loss, name) for name in shared})
+        vars(self)["_loss"] = loss
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__") or "_loss" not in vars(self):
+            raise AttributeError(name)
+        return getattr(self._loss, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if isinstance(self._loss, nn.Module) and not name.startswith("_"):
+            setattr(self._loss, name, value)
+            if name != "training":
+                return
+        super().__setattr__(name, value)
+
+    def __repr__(self) -> str:
+        return f"sync_loss({self._loss!r})"
+
+    @runs_eagerly(callees_too=True)
+    def forward(self, /, *args: Any, **kwargs: Any) -> Any:
+        if ranks.world()[1] == 1 or not torch.is_grad_enabled() or _batch_is_joined.get():
+            return self._loss(*args, **kwargs)
+        args, kwargs = to_tensor((args, kwargs))
+        if isinstance(self._loss, nn.Module) and has_sums(self._loss):
+            return _from_all_ranks(sums_of(self._loss, *args, **kwargs))
+        args, kwargs = loss_arguments.joined(args, kwargs)
+        token = _batch_is_joined.set(True)
+        try:
+            return self._loss(*args, **kwargs)
+        finally:
+            _batch_is_joined.reset(token)
+
+
+def sync_loss(loss: Callable[..., Any]) -> nn.Module:
+    """Return a loss whose value, and whose gradients after DDP's averaging, are `loss`'s on all ranks' batches joined.
+
+    Its call is collective. With grad off it is `loss` itself, so the ranks may validate on uneven shares. MONAI's Dice
+    family and torch's common losses exchange a few sums. Any other gets all ranks' batch-first tensors.
+
+    Args:
+        loss: A loss module or function.
+
+    Example:
+        dice_loss = safeddp.sync_loss(DiceCELoss(to_onehot_y=True, softmax=True, batch=True))
+        dice_loss(model(images), labels).backward()
+    """
+    if isinstance(loss, (type, Tensor)) or not callable(loss):
+        kind = f"the class {loss.__name__}" if isinstance(loss, type) else f"a {type(loss).__name__}"
+        raise SafeDDPError(f"sync_loss() takes a loss module or function, as in sync_loss(DiceLoss()), but got {kind}.")
+    return loss if isinstance(loss, SyncedLoss) else SyncedLoss(loss)
