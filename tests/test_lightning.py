@@ -6,10 +6,11 @@ import re
 import lightning
 import pytest
 import torch
-from monai.data import DataLoader, MetaTensor
+from monai.data import DataLoader, MetaTensor, list_data_collate
 from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.testing import assert_close
+from torch.utils.data import BatchSampler, WeightedRandomSampler
 
 import safeddp
 from safeddp.lightning import SafeDDPStrategy
@@ -109,6 +110,38 @@ def test_by_name_under_lightnings_launcher_with_a_desync_at_the_end(tmp_path, al
     assert re.search(r"DesyncError.*\n +rank 0 +ListAUROC.compute\(\) +train.py:10 .*\n +rank 1 +barrier", output), (
         output
     )
+
+
+class Weighted(Classifier):
+    def __init__(self, wrap):
+        super().__init__()
+        self.loss, self.batches = wrap(nn.CrossEntropyLoss(torch.tensor([0.2, 1, 3]).double())), []
+
+    def training_step(self, batch):
+        self.batches.append(batch["image"].meta["n"].tolist())
+        return self.loss(self.net(batch["image"]), batch["label"])
+
+
+def fit_on_draws(kind):
+    data, model = cases(9), Weighted(safeddp.sync_loss)
+    sampler = WeightedRandomSampler(range(1, 10), 12)
+    options = {"batch_size": 2, "sampler": sampler} if kind == "sampler" else {kind: BatchSampler(sampler, 2, False)}
+    trainer = lightning.Trainer(strategy=SafeDDPStrategy(), accelerator="cpu", devices=2, max_epochs=2, **QUIET)
+    trainer.fit(model, safeddp.train_loader(data, seed=3, **options))
+    return model.batches, model.state_dict()
+
+
+@pytest.mark.parametrize("kind", ["sampler", "batch_sampler"])
+def test_a_sampler_and_a_synced_loss_equal_one_process(two_ranks, kind):
+    (first, weights), (second, _) = two_ranks(fit_on_draws, kind)
+    assert len(first) == 6 and first[:3] != first[3:] and first != second
+    model = Weighted(lambda loss: loss)
+    optimizer = model.configure_optimizers()
+    for own, other in zip(first, second, strict=True):
+        optimizer.zero_grad()
+        model.training_step(list_data_collate([cases(9)[index] for index in own + other])).backward()
+        optimizer.step()
+    assert_close(weights, model.state_dict(), atol=1e-9, rtol=0)
 
 
 def warnings_for(options):

@@ -2,7 +2,8 @@
 
     python tutorials/lightning_segmentation.py --nprocs 2
 
-The only line that safeddp adds is the strategy. The data is that of swinunetr.py, so the Dice has no clinical meaning.
+safeddp adds the strategy, and makes the loss and the metric cover all ranks. The data is that of swinunetr.py, so the
+Dice has no clinical meaning.
 """
 
 import argparse
@@ -29,11 +30,11 @@ class Segmenter(lightning.LightningModule):
         super().__init__()
         self.classes = classes
         self.net = UNet(3, 1, classes, channels=(8, 16, 32), strides=(2, 2), num_res_units=1, norm="batch")
-        self.loss = DiceCELoss(to_onehot_y=True, softmax=True)
+        self.loss = safeddp.sync_loss(DiceCELoss(to_onehot_y=True, softmax=True, batch=True))
         self.dice = DiceMetric(include_background=False)
 
     def training_step(self, batch):
-        return self.loss(self.net(batch["image"]), batch["label"])
+        return self.loss(self.net(batch["image"]).float(), batch["label"])
 
     def validation_step(self, batch):
         prediction = sliding_window_inference(batch["image"], PATCH, 4, self.net).argmax(dim=1, keepdim=True)
@@ -63,6 +64,7 @@ def main():
     trainer = lightning.Trainer(
         strategy=SafeDDPStrategy(),
         devices=args.nprocs,
+        precision="16-mixed" if torch.cuda.is_available() else "32-true",
         max_epochs=args.epochs,
         logger=False,
         enable_checkpointing=False,

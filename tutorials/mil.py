@@ -7,18 +7,28 @@ The labels are computed from the stain of one slide (see tutorial_data.py), so t
 """
 
 import argparse
+import math
 from pathlib import Path
 
+import numpy as np
 import torch
 from monai import transforms as T
 from monai.data import Dataset
-from monai.metrics import ROCAUCMetric
+from monai.metrics import CumulativeAverage, ROCAUCMetric
 from monai.networks.nets import MILModel
 from monai.utils import set_determinism
+from torch.utils.data import WeightedRandomSampler
 from tqdm import tqdm
 from tutorial_data import slide_bags
 
 import safeddp
+
+BAGS_PER_EPOCH = 64
+
+
+def fill(bag):
+    """Repeat tiles up to the largest bag's size, so that bags can share a batch. That changes no label."""
+    return np.resize(bag, (8, *bag.shape[1:]))
 
 
 @torch.no_grad()
@@ -32,36 +42,54 @@ def validate(model, dataset):
 
 def main_worker(local_rank, args, train_bags, val_bags):
     context = safeddp.context()
-    set_determinism(0)
+    on_gpu = context.device.type == "cuda"
+    set_determinism(args.seed)
     scale = T.ScaleIntensityRanged("image", a_min=0, a_max=255, b_min=-1, b_max=1)  # gives a MetaTensor
     flips = [T.RandFlipd("image", prob=0.5, spatial_axis=axis) for axis in (1, 2)]  # a bag is [tiles, RGB, y, x]
-    # One bag per rank and step, since bags differ in size. Batch norm pools the tiles of all ranks.
-    loader = safeddp.train_loader(Dataset(train_bags, T.Compose([scale, *flips])), batch_size=1)
+    train_set = Dataset(train_bags, T.Compose([T.Lambdad("image", fill, track_meta=False), scale, *flips]))
+    labels = torch.tensor([bag["label"].item() for bag in train_bags]).long()
+    # Draws both classes equally often. It is an ordinary sampler: train_loader divides its draws among the ranks.
+    sampler = WeightedRandomSampler(1 / labels.bincount()[labels], BAGS_PER_EPOCH)
+    loader = safeddp.train_loader(train_set, batch_size=4, sampler=sampler)
 
-    model = safeddp.prepare(MILModel(num_classes=1, mil_mode="att", backbone="resnet18", pretrained=False))
+    network = MILModel(num_classes=1, mil_mode="att", backbone="resnet18", pretrained=False)
+    for layer in network.modules():
+        if isinstance(layer, torch.nn.BatchNorm2d):
+            layer.momentum = 0.5  # in so few steps, the default leaves the statistics far behind the weights
+    model = safeddp.prepare(network)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    scaler, losses = torch.amp.GradScaler(enabled=on_gpu), CumulativeAverage()
 
-    last, state, auc = args.out / "last.pt", {"model": model, "optimizer": optimizer, "loader": loader}, None
+    state = {"model": model, "optimizer": optimizer, "loader": loader, "scaler": scaler, "losses": losses}
+    last, auc = args.out / "last.pt", None
     if args.resume:
-        auc = safeddp.load_checkpoint(last, into=state)["auc"]
+        saved = safeddp.load_checkpoint(last)  # its scaler is empty if it is from the CPU, and older files lack entries
+        auc = safeddp.load_checkpoint(last, into={name: state[name] for name in state if saved.pop(name, 0)})["auc"]
 
-    for epoch in range(loader.epoch, args.epochs):
+    for epoch in loader.epochs(args.epochs):
         model.train()
-        progress = tqdm(loader, desc=f"epoch {epoch + 1}/{args.epochs}", disable=not context.is_main)
-        for batch in progress:
-            logits = model(batch["image"])
-            loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, batch["label"].to(context.device))
+        title = f"epoch {epoch + 1}/{args.epochs}"
+        progress = tqdm(loader, title, initial=loader.batches_done, disable=not context.is_main)
+        for step, batch in enumerate(progress, loader.batches_done):
+            done = (epoch + step / len(loader)) / args.epochs  # a cosine schedule, with no state to save
+            optimizer.param_groups[0]["lr"] = args.lr * (1 + math.cos(math.pi * done)) / 2
+            with torch.autocast("cuda", enabled=on_gpu):
+                logits = model(batch["image"])
+                loss = torch.nn.functional.binary_cross_entropy_with_logits(logits, batch["label"].to(context.device))
             optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            scaler.scale(loss).backward()
+            scaler.step(optimizer)
+            scaler.update()
+            losses.append(loss, count=len(logits))
             if safeddp.should_stop():  # the scheduler's signal: the same command goes on from here
                 safeddp.save_checkpoint(last, {**state, "auc": auc}, collective=True)
                 return None
+        mean_loss = safeddp.reduce(losses.sum, "sum") / safeddp.reduce(losses.count, "sum")
+        losses.reset()
         auc = validate(model, Dataset(val_bags, scale))
         safeddp.save_checkpoint(last, {**state, "auc": auc}, collective=True)
         if context.is_main:
-            print(f"epoch {epoch + 1}: validation AUC {auc:.3f}")
+            print(f"epoch {epoch + 1}: validation AUC {auc:.3f}, mean training loss {mean_loss:.4f}")
     return auc
 
 
@@ -70,10 +98,13 @@ def main():
     parser.add_argument("--nprocs", type=int, help="ranks (default: one per GPU, or two on the CPU)")
     parser.add_argument("--epochs", type=int, default=4)
     parser.add_argument("--out", type=Path, default=Path("runs/mil"))
-    parser.add_argument("--lr", type=float, default=1e-4)
+    parser.add_argument("--lr", type=float, default=3e-4, help="the first learning rate, which falls to 0")
+    parser.add_argument("--seed", type=int, default=0, help="for the weights, the draws and the flips, not the bags")
     args = parser.parse_args()
     if args.epochs < 1:
         parser.error("--epochs must be 1 or more")
+    if not 0 <= args.seed < 2**32:
+        parser.error("--seed must be from 0 to 2**32 - 1")
 
     args.resume = (args.out / "last.pt").exists()
     if args.resume:

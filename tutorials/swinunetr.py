@@ -15,7 +15,7 @@ from monai import transforms as T
 from monai.data import CacheDataset, Dataset, decollate_batch
 from monai.inferers import sliding_window_inference
 from monai.losses import DiceCELoss
-from monai.metrics import DiceMetric
+from monai.metrics import CumulativeAverage, DiceMetric
 from monai.networks import one_hot
 from monai.networks.nets import SwinUNETR
 from monai.utils import set_determinism
@@ -61,36 +61,49 @@ def validate(model, cases, classes, out):
 
 def main_worker(local_rank, args, data):
     context = safeddp.context()
+    on_gpu = context.device.type == "cuda"
     set_determinism(0)
     train_set = CacheDataset(data.training, T.Compose(preprocessing() + augmentation()), progress=False)
     loader = safeddp.train_loader(train_set, batch_size=1, num_workers=args.workers)
 
     model = safeddp.prepare(SwinUNETR(data.channels, data.classes, feature_size=args.feature_size))
-    loss_function = DiceCELoss(to_onehot_y=True, softmax=True)
+    # One Dice over all ranks' patches, so a class that one patch lacks does not upset the step.
+    loss_function = safeddp.sync_loss(DiceCELoss(to_onehot_y=True, softmax=True, batch=True))
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
+    scaler, losses = torch.amp.GradScaler(enabled=on_gpu), CumulativeAverage()
 
-    last, state, dice = args.out / "last.pt", {"model": model, "optimizer": optimizer, "loader": loader}, None
+    state = {"model": model, "optimizer": optimizer, "loader": loader, "scaler": scaler, "losses": losses}
+    last, dice = args.out / "last.pt", None
     if args.resume:
-        dice = safeddp.load_checkpoint(last, into=state)["dice"]
+        saved = safeddp.load_checkpoint(last)  # its scaler is empty if it is from the CPU, and older files lack entries
+        dice = safeddp.load_checkpoint(last, into={name: state[name] for name in state if saved.pop(name, 0)})["dice"]
     elif args.pretrained:
         safeddp.load_weights(model, args.pretrained, allow_missing=["out.*"], legacy_patch_merging=args.legacy)
 
-    for epoch in range(loader.epoch, args.epochs):
+    for epoch in loader.epochs(args.epochs):
         model.train()
-        progress = tqdm(loader, desc=f"epoch {epoch + 1}/{args.epochs}", disable=not context.is_main)
-        for batch in progress:
-            loss = loss_function(model(batch["image"]), batch["label"].to(context.device))
-            optimizer.zero_grad()
-            loss.backward()
-            optimizer.step()
-            progress.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
-            if safeddp.should_stop():  # the scheduler's signal: the same command goes on from here
-                safeddp.save_checkpoint(last, {**state, "dice": dice}, collective=True)
-                return None
+        title = f"epoch {epoch + 1}/{args.epochs}"
+        with tqdm(desc=title, total=len(loader), initial=loader.batches_done, disable=not context.is_main) as progress:
+            for group in safeddp.accumulate(loader, model, steps=args.accumulate):
+                for batch in group:
+                    with torch.autocast("cuda", enabled=on_gpu):
+                        logits = model(batch["image"])
+                    loss = loss_function(logits.float(), batch["label"].to(context.device))
+                    scaler.scale(loss / len(group)).backward()
+                    losses.append(loss)
+                    progress.update()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                if safeddp.should_stop():  # the scheduler's signal: the same command goes on from here
+                    safeddp.save_checkpoint(last, {**state, "dice": dice}, collective=True)
+                    return None
+        mean_loss = safeddp.reduce(losses.sum, "sum") / safeddp.reduce(losses.count, "sum")
+        losses.reset()
         dice = validate(model, data.validation, data.classes, args.out)
         safeddp.save_checkpoint(last, {**state, "dice": dice}, collective=True)
         if context.is_main:
-            print(f"epoch {epoch + 1}: validation Dice {dice:.3f}")
+            print(f"epoch {epoch + 1}: validation Dice {dice:.3f}, mean training loss {mean_loss:.4f}")
     return dice
 
 
@@ -106,10 +119,11 @@ def main():
     )
     parser.add_argument("--feature-size", type=int, default=12, help="a multiple of 12; the published models have 48")
     parser.add_argument("--lr", type=float, default=3e-3)
+    parser.add_argument("--accumulate", type=int, default=1, metavar="N", help="batches per optimizer step")
     parser.add_argument("--workers", type=int, default=0, help="loader workers per rank")
     args = parser.parse_args()
-    if args.epochs < 1:
-        parser.error("--epochs must be 1 or more")
+    if args.epochs < 1 or args.accumulate < 1:
+        parser.error("--epochs and --accumulate must be 1 or more")
 
     data = read_datalist(args.data) if args.data else brain_slabs(args.out / "data")
     (args.out / "predictions").mkdir(parents=True, exist_ok=True)

@@ -99,7 +99,8 @@ def slide_bags(tile=32):
     """Return training and validation bags of 3 to 8 tiles, from the left and the right half of the slide.
 
     The labels are computed from the stain, not given by a pathologist: a tile is positive if its mean DAB (brown)
-    signal is in the slide's top third, and a bag is positive if any of its tiles is.
+    signal is in the slide's top third, and a bag is positive if any of its tiles is. One training bag in five is
+    positive, and one validation bag in two.
     """
     from skimage import color, data
 
@@ -110,13 +111,13 @@ def slide_bags(tile=32):
     positive = stain > np.quantile(stain, 2 / 3)
     random = np.random.default_rng(0)
 
-    def bags(region, count):
+    def bags(region, count, one_in):
         for index in range(count):
             chosen = random.choice(region[~positive[region]], random.integers(3, 9), replace=False)
-            if index % 2:
+            if index % one_in == 1:
                 stained = random.integers(1, 3)
                 chosen[:stained] = random.choice(region[positive[region]], stained, replace=False)
             yield {"image": tiles[random.permutation(chosen)], "label": np.float32([positive[chosen].any()])}
 
     left, right = np.split(np.arange(len(tiles)), 2)
-    return list(bags(left, 64)), list(bags(right, 51))
+    return list(bags(left, 400, one_in=5)), list(bags(right, 101, one_in=2))

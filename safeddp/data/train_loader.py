@@ -124,7 +124,7 @@ class TrainLoader(DataLoader):
         self._may_count = False
 
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self.pass_through(iter)
+        return self.pass_through(iter, is_peek=sys._getframe(1).f_code is first.__code__)
 
     def _running_owner(self) -> "_Pass | None":
         owner = _owners[self]() if self in _owners else None
@@ -145,9 +145,11 @@ class TrainLoader(DataLoader):
             )
         return True
 
-    def pass_through(self, prefetcher: Callable[[Iterator[Any]], Iterator[Any]]) -> Iterator[Any]:
+    def pass_through(
+        self, prefetcher: Callable[[Iterator[Any]], Iterator[Any]], is_peek: bool = False
+    ) -> Iterator[Any]:
         """Start a pass that counts a batch as done only once it has come out of `prefetcher`."""
-        sampler, counts = self.sampler, self._next_pass_counts()
+        sampler, counts = self.sampler, not is_peek and self._next_pass_counts()
         sampler.is_whole = not counts
         if not counts:
             # Persistent workers serve one pass at a time.
@@ -216,7 +218,8 @@ class _Pass:
 
     def __del__(self) -> None:
         # next(iter(loader)) trained on nothing, so a checkpoint must not count it. A loop's first batch does count.
-        if self.counts and not self.is_in_loop and self._count == self._sampler.handed_out == 1 < self._length:
+        is_one = self.counts and not self.is_in_loop and self._count == self._sampler.handed_out == 1
+        if is_one and (self._length > 1 or (self._sampler.is_held and self._sampler.start)):
             self._sampler.handed_out = 0
 
     def __iter__(self) -> "_Pass":
@@ -228,15 +231,15 @@ class _Pass:
     def __next__(self) -> Any:
         counts = self.counts
         self._loader._is_read_ahead = self._loader._in_background()
+        if self._count == 0:
+            self.is_in_loop = cpython.is_in_loop_header(sys._getframe(1))
         try:
             batch = next(self._batches)
         except StopIteration:
-            if counts:
+            # After a restore at an epoch's very end, a peek must leave the empty pass to the loop that trains.
+            if counts and (self._count or self.is_in_loop or not self._sampler.is_held):
                 self._loader._end_pass()
             raise
-        if self._count == 0:
-            caller = sys._getframe(1)
-            self.is_in_loop = cpython.is_in_loop_header(caller) and caller.f_code is not first.__code__
         self._count += 1
         if counts:
             self._sampler.handed_out = self._count

@@ -50,6 +50,17 @@ def leaves_abruptly(rank):
     os._exit(0) if rank else time.sleep(3)
 
 
+def goes_first_on_each_node(rank):
+    for per_node in False, True:
+        with safeddp.main_first(per_node=per_node):
+            Path(f"inside.{per_node}.{rank}").touch()
+            if per_node:  # each of the two is its node's first, so they meet inside
+                wait_until(Path(f"inside.True.{1 - rank}").exists)
+            elif rank == 0:
+                time.sleep(1)
+                assert not Path("inside.False.1").exists()
+
+
 def swapped(rank):
     dist.broadcast(ones(3), 0) if rank == dist.get_world_size() - 1 else dist.all_reduce(ones(3))
 

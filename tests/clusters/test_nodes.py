@@ -29,8 +29,9 @@ def one_task_each(nodes, *args):
 def under_torchrun(tmp_path_factory):
     machines.require()
     folder = tmp_path_factory.mktemp("torchrun")
+    scenarios = ["healthy", "goes_first_on_each_node", *HARMLESS, *FAULTS]
     with machines.two_nodes(folder) as nodes:
-        for process in [torchrun(node, index, "healthy", *HARMLESS, *FAULTS) for index, node in enumerate(nodes)]:
+        for process in [torchrun(node, index, *scenarios) for index, node in enumerate(nodes)]:
             finish(process, limit=280)
     return folder
 
@@ -44,6 +45,11 @@ def test_a_rank_that_holds_the_gil_is_not_lost_and_all_stop_together(under_torch
 @pytest.mark.parametrize("scenario", HARMLESS)
 def test_a_rank_that_ends_early_with_nothing_owed_raises_no_alarm(under_torchrun, scenario):
     check_success(under_torchrun, scenario, 2)
+
+
+@pytest.mark.internals
+def test_main_first_lets_rank_zero_or_each_nodes_first_rank_go_first(under_torchrun):
+    check_success(under_torchrun, "goes_first_on_each_node", 2)
 
 
 @pytest.mark.internals

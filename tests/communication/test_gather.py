@@ -81,3 +81,67 @@ def in_inference_mode():
 @pytest.mark.internals
 def test_inference_mode(two_ranks):
     assert two_ranks(in_inference_mode) == [[1, 1]] * 2
+
+
+def test_scalars_and_dicts(three_ranks):
+    for kind, joined in [(int, list), (str, list), (np.float32, np.ndarray), (torch.tensor, torch.Tensor)]:
+        for found in three_ranks(gather_own, [kind(rank) for rank in range(3)]):
+            assert (type(found), list(map(int, found))) == (joined, [0, 1, 2])
+    tables = [
+        {"case": ["a", "b"], "by": {"dice": torch.ones(2, 3)}},
+        {},
+        {"by": {"dice": torch.zeros(1, 3)}, "case": ["c"]},
+    ]
+    for found in three_ranks(gather_own, tables):
+        assert (found["case"], found["by"]["dice"][:, 0].tolist()) == (["a", "b", "c"], [1, 1, 0])
+    for message in three_ranks(failure, gather_own, [{"a": [1]}, {"a": [1]}, {"b": [1]}]):
+        assert "rank 2      a dict of ['b']" in message
+    for message in three_ranks(failure, gather_own, [{"a": [1]}, {"a": [1]}, {"a": torch.ones(1)}]):
+        assert "gather() of ['a'] cannot join" in message
+
+
+def pairwise(sizes, is_local):
+    """Each case against all others, on all ranks alike or each rank for its own rows, and a layer after the gather."""
+    torch.manual_seed(0)
+    rank, model = safeddp.context().rank, torch.nn.ModuleList([torch.nn.Linear(3, 2), torch.nn.Linear(2, 2)]).double()
+    x, labels = torch.randn(sum(sizes), 3).double(), torch.arange(sum(sizes)) % 2 == 0
+    body, head = map(safeddp.prepare, model) if len(sizes) > 1 else model
+    own = {"z": body(x.split(sizes)[rank]), "label": labels.split(sizes)[rank]}
+    whole = safeddp.gather(own, grad=True) if len(sizes) > 1 else own
+    keys = head(whole["z"].tanh_() if len(sizes) > 1 else whole["z"].tanh()) * whole["label"][:, None]
+    scores = ((own["z"] if is_local else x[:, :2]) @ keys.T).logsumexp(1)
+    (scores.sum() * (len(sizes) if is_local else 1)).backward()
+    return [each.grad for each in model.parameters()]
+
+
+@pytest.mark.internals
+@pytest.mark.parametrize("is_local", [False, True])
+@pytest.mark.parametrize("sizes", [[2, 2], [3, 0, 1], [0, 1, 2, 1]], ids=str)
+def test_with_grad_gives_one_processs_gradients(on_ranks, sizes, is_local):
+    found = on_ranks(len(sizes))(pairwise, sizes, is_local)
+    torch.testing.assert_close(found, [pairwise([4], is_local)] * len(sizes), atol=1e-9, rtol=0)
+
+
+def with_grad(case):
+    rank, x = safeddp.context().rank, torch.ones(2, requires_grad=True)
+    own = {"graph": [x, x.detach()], "shape": [x, x[None]], "keys": [{"a": x}, x], "list": [x, [x]]}[case][rank]
+    return failure(safeddp.gather, own, grad=True)
+
+
+@pytest.mark.parametrize(
+    ("case", "cause"),
+    [
+        ("graph", "rank 1   float32[2] on cpu, with no graph"),
+        ("shape", "[1, 2]"),
+        ("keys", "same keys"),
+        ("list", "Stack"),
+    ],
+)
+def test_with_grad_one_ranks_bad_value_raises_on_all(two_ranks, case, cause):
+    assert all(cause in message for message in two_ranks(with_grad, case))
+
+
+def test_with_grad_in_one_process():
+    x = torch.tensor(3.0, requires_grad=True)
+    safeddp.gather(x, grad=True).square()[0].backward()
+    assert x.grad == 6

@@ -129,7 +129,10 @@ def test_loaders_leave_the_global_generator_alone():
         (lambda: safeddp.eval_loader([1], sampler=[0]), "takes no sampler"),
         (lambda: safeddp.train_loader([1], 2, drop_last=True), "has no batch"),
         (lambda: safeddp.eval_loader([1], drop_last=True), "takes no drop_last"),
-        (lambda: safeddp.train_loader([1]).load_state_dict({"seed": 0, "epoch": 0, "done": 1, "length": 5}), "over 5 cases"),
+        (
+            lambda: safeddp.train_loader([1]).load_state_dict({"seed": 0, "epoch": 0, "done": 1, "length": 5}),
+            "over 5 cases",
+        ),
     ],
 )
 def test_bad_input_is_named(make, message):

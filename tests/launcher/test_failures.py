@@ -22,10 +22,15 @@ pytestmark = pytest.mark.internals
 class Stalling(torch.utils.data.Dataset):
     """Its worker is in the middle of a sample for ever, so it never notices by itself that its rank is gone."""
 
+    def __init__(self, marker=None):
+        self.marker = marker
+
     def __len__(self):
         return 9
 
     def __getitem__(self, index):
+        if index and self.marker:
+            self.marker.touch()
         time.sleep(600 if index else 0)
         return torch.ones(1)
 
@@ -147,9 +152,11 @@ def test_stock_leaves_processes_when_the_caller_is_killed(folder):
             wait_until(lambda: alive(map(int, recorded(folder, "pids"))) == [], limit=2)
 
 
-def abandon_loader():
-    iterator = iter(torch.utils.data.DataLoader(Stalling(), num_workers=1))
+def abandon_loader(folder):
+    marker = folder / f"busy{safeddp.context().rank}"
+    iterator = iter(torch.utils.data.DataLoader(Stalling(marker), num_workers=1))
     next(iterator)
+    wait_until(marker.exists)
     worker = iterator._workers[0].pid
     del iterator
     still_there = alive([worker])
@@ -157,5 +164,5 @@ def abandon_loader():
     return len(still_there)
 
 
-def test_leaving_a_loop_does_not_wait_for_a_busy_loader_worker(two_ranks):
-    assert two_ranks(abandon_loader) == [1, 1]
+def test_leaving_a_loop_does_not_wait_for_a_busy_loader_worker(two_ranks, tmp_path):
+    assert two_ranks(abandon_loader, tmp_path) == [1, 1]

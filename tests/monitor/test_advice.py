@@ -92,3 +92,20 @@ def test_one_source_gather_for_any_lengths_and_aggregate_after_the_loop(two_rank
     assert "safeddp.gather" in reports.likely_fix([Call("all_gather", size=2), Call("all_gather", size=3)])
     assert "safeddp.aggregate" in reports.likely_fix([Call("all_gather", through="aggregate"), reports.RETURNED])
     assert two_ranks(mended_collectives) == [(6, [1] * 5, pytest.approx(CASES[0].square().mean().item()))] * 2
+
+
+def prepared_by_rank_zero(folder):
+    with safeddp.main_first():
+        if not (folder / "made").exists():
+            (folder / "made").write_text(str(dist.get_rank()))
+    names = {"safeddp": safeddp, "value": dist.get_rank() == 0}
+    exec(code_in(reports.DECIDE), names)
+    if names["value"]:
+        dist.all_reduce(torch.ones(1))
+    return (folder / "made").read_text(), names["value"]
+
+
+def test_going_first_and_deciding_together(two_ranks, tmp_path):
+    assert reports.FIRST in reports.likely_fix([Call("barrier"), reports.RETURNED])
+    assert reports.DECIDE in reports.likely_fix([Call("all_reduce"), reports.RETURNED])
+    assert two_ranks(prepared_by_rank_zero, tmp_path) == [("0", True)] * 2

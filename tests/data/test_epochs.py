@@ -1,0 +1,110 @@
+"""`epochs` and `batches_done`: passes that do not train leave the position alone."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from monai.data import ThreadBuffer
+from monai.utils import first
+
+import safeddp
+from tests.helpers import caught_warnings, failure
+
+PEEKS = [lambda loader: None, lambda loader: next(iter(loader), None), first]
+
+
+def make(state=None, **options):
+    loader = safeddp.train_loader(range(8), 2, seed=1, **options)
+    if state is not None:
+        loader.load_state_dict(state)
+    return loader
+
+
+def old_loop():
+    loader = make()
+    return [(epoch, index, batch.tolist()) for epoch in range(3) for index, batch in enumerate(loader)]
+
+
+def run(loader, peek, stop_after=None):
+    seen, epochs = [], loader.epochs(3)
+    assert len(list(loader)) == 4
+    for epoch in epochs:
+        peek(loader)
+        for index, batch in enumerate(loader, loader.batches_done):
+            seen.append((epoch, index, batch.tolist()))
+            peek(loader)
+            assert loader.batches_done == index + 1
+            if len(seen) == stop_after:
+                assert len(list(loader)) == 4
+                return seen, loader.state_dict()
+        assert sorted(case for batch in loader for case in batch) == list(range(8))
+        assert (loader.epoch, loader.state_dict()["epoch"], loader.state_dict()["done"]) == (epoch, epoch + 1, 0)
+    list(loader)
+    return seen, loader.state_dict()
+
+
+@given(st.integers(1, 12), st.sampled_from(PEEKS))
+def test_extra_passes_and_a_resume_anywhere_give_the_old_loops_steps(stop_after, peek):
+    loader = make()
+    list(loader)  # as to count classes
+    before, state = run(loader, peek, stop_after)
+    after, end = run(make(state), peek)
+    assert before + after == old_loop()
+    assert end == {"seed": 1, "epoch": 3, "done": 0, "length": 8}
+
+
+@pytest.mark.internals
+def test_a_pass_inside_the_training_pass_leaves_persistent_workers_alone():
+    loader, seen = make(num_workers=1, persistent_workers=True), []
+    for _ in loader.epochs(1):
+        for batch in loader:
+            seen.append(batch.tolist())
+            if len(seen) == 1:
+                first(loader)
+    assert seen == [batch for _, _, batch in old_loop()[:4]]
+
+
+def test_a_pass_between_restore_and_epochs_changes_nothing_and_says_that_it_was_short():
+    loader = make({"seed": 1, "epoch": 1, "done": 2, "length": 8})
+    assert len(list(loader)) == 3
+    with caught_warnings() as warnings:
+        assert run(loader, PEEKS[0])[0] == old_loop()[5:]
+    assert ["took only the rest of epoch 1" in each for each in warnings] == [True]
+
+
+def test_short_epochs_need_no_set_epoch():
+    loader = make()
+    with caught_warnings() as warnings:
+        seen = [batch.tolist() for _ in loader.epochs(3) for _, batch in zip(range(2), loader, strict=False)]
+    assert (seen, warnings) == ([batch for _, index, batch in old_loop() if index < 2], [])
+
+
+def test_a_later_call_goes_on_and_set_epoch_starts_over():
+    loader = make()
+    with caught_warnings() as warnings:
+        assert [list(loader.epochs(n)) for n in (2, 3, 3)] == [[0, 1], [2], []]
+    assert ["yields nothing" in each for each in warnings] == [True]
+    loader.sampler.set_epoch(0)
+    assert list(loader.epochs(2)) == [0, 1]
+    loader = make()
+    loader.sampler.set_epoch(5)
+    assert list(loader.epochs(7)) == [5, 6]
+    assert "got 2.5" in failure(loader.epochs, 2.5)
+
+
+def test_a_rollback_inside_the_loop():
+    loader, seen, states = make(), [], []
+    for epoch in loader.epochs(3):
+        seen += [(epoch, index, batch.tolist()) for index, batch in enumerate(loader)]
+        states.append(loader.state_dict())
+        if len(states) == 2:
+            loader.load_state_dict(states[0])
+    assert seen == old_loop()[:8] + old_loop()[4:]
+
+
+def through_a_buffer():
+    loader = make()
+    return [(epoch, loader.batches_done) for epoch in loader.epochs(2) for _ in ThreadBuffer(loader)]
+
+
+def test_batches_done_is_this_ranks_and_not_a_prefetchers(two_ranks):
+    assert two_ranks(through_a_buffer) == [[(0, 1), (0, 2), (1, 1), (1, 2)]] * 2
