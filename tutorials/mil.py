@@ -24,6 +24,7 @@ from tutorial_data import slide_bags
 import safeddp
 
 BAGS_PER_EPOCH = 64
+BAGS_PER_STEP = 16  # over all ranks
 
 
 def fill(bag):
@@ -46,16 +47,17 @@ def main_worker(local_rank, args, train_bags, val_bags):
     set_determinism(args.seed)
     scale = T.ScaleIntensityRanged("image", a_min=0, a_max=255, b_min=-1, b_max=1)  # gives a MetaTensor
     flips = [T.RandFlipd("image", prob=0.5, spatial_axis=axis) for axis in (1, 2)]  # a bag is [tiles, RGB, y, x]
-    train_set = Dataset(train_bags, T.Compose([T.Lambdad("image", fill, track_meta=False), scale, *flips]))
+    turn = T.RandRotate90d("image", prob=0.5, max_k=1, spatial_axes=(1, 2))
+    train_set = Dataset(train_bags, T.Compose([T.Lambdad("image", fill, track_meta=False), scale, *flips, turn]))
     labels = torch.tensor([bag["label"].item() for bag in train_bags]).long()
     # Draws both classes equally often. It is an ordinary sampler: train_loader divides its draws among the ranks.
     sampler = WeightedRandomSampler(1 / labels.bincount()[labels], BAGS_PER_EPOCH)
-    loader = safeddp.train_loader(train_set, batch_size=4, sampler=sampler)
+    loader = safeddp.train_loader(train_set, batch_size=math.ceil(BAGS_PER_STEP / context.world_size), sampler=sampler)
 
     network = MILModel(num_classes=1, mil_mode="att", backbone="resnet18", pretrained=False)
     for layer in network.modules():
         if isinstance(layer, torch.nn.BatchNorm2d):
-            layer.momentum = 0.5  # in so few steps, the default leaves the statistics far behind the weights
+            layer.momentum = 0.3  # in so few steps, the default leaves the statistics far behind the weights
     model = safeddp.prepare(network)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr)
     scaler, losses = torch.amp.GradScaler(enabled=on_gpu), CumulativeAverage()
@@ -63,8 +65,9 @@ def main_worker(local_rank, args, train_bags, val_bags):
     state = {"model": model, "optimizer": optimizer, "loader": loader, "scaler": scaler, "losses": losses}
     last, auc = args.out / "last.pt", None
     if args.resume:
-        saved = safeddp.load_checkpoint(last)  # its scaler is empty if it is from the CPU, and older files lack entries
-        auc = safeddp.load_checkpoint(last, into={name: state[name] for name in state if saved.pop(name, 0)})["auc"]
+        # Restore only what the file has: a scaler that was saved on the CPU is empty.
+        saved = {name for name, entry in safeddp.load_checkpoint(last).items() if entry}
+        auc = safeddp.load_checkpoint(last, into={name: state[name] for name in state if name in saved})["auc"]
 
     for epoch in loader.epochs(args.epochs):
         model.train()
@@ -96,10 +99,12 @@ def main_worker(local_rank, args, train_bags, val_bags):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--nprocs", type=int, help="ranks (default: one per GPU, or two on the CPU)")
-    parser.add_argument("--epochs", type=int, default=4)
+    parser.add_argument("--epochs", type=int, default=8)
     parser.add_argument("--out", type=Path, default=Path("runs/mil"))
     parser.add_argument("--lr", type=float, default=3e-4, help="the first learning rate, which falls to 0")
-    parser.add_argument("--seed", type=int, default=0, help="for the weights, the draws and the flips, not the bags")
+    parser.add_argument(
+        "--seed", type=int, default=0, help="for the weights, the draws and the augmentation, not the bags"
+    )
     args = parser.parse_args()
     if args.epochs < 1:
         parser.error("--epochs must be 1 or more")

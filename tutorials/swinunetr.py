@@ -75,8 +75,9 @@ def main_worker(local_rank, args, data):
     state = {"model": model, "optimizer": optimizer, "loader": loader, "scaler": scaler, "losses": losses}
     last, dice = args.out / "last.pt", None
     if args.resume:
-        saved = safeddp.load_checkpoint(last)  # its scaler is empty if it is from the CPU, and older files lack entries
-        dice = safeddp.load_checkpoint(last, into={name: state[name] for name in state if saved.pop(name, 0)})["dice"]
+        # Restore only what the file has: a scaler that was saved on the CPU is empty.
+        saved = {name for name, entry in safeddp.load_checkpoint(last).items() if entry}
+        dice = safeddp.load_checkpoint(last, into={name: state[name] for name in state if name in saved})["dice"]
     elif args.pretrained:
         safeddp.load_weights(model, args.pretrained, allow_missing=["out.*"], legacy_patch_merging=args.legacy)
 

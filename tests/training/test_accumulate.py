@@ -195,10 +195,11 @@ def test_a_group_loads_lazily():
 def bad_input():
     model = safeddp.prepare(Network())
     short = DataLoader(CASES, sampler=type("Short", (list,), {"__len__": lambda _: 9})([1, 2]))
+    stale, _ = safeddp.accumulate([1, 2, 3], model, 2)
     return [
         *(failure(safeddp.accumulate, [], model, steps) for steps in (0, -1, 2.5)),
         failure(safeddp.accumulate, [], Network(), 2),
-        failure(list, list(safeddp.accumulate([1, 2, 3], model, 2))[0]),
+        failure(list, stale),
         failure(list, safeddp.accumulate(short, model, 3)),
     ]
 
