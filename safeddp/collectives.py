@@ -29,16 +29,17 @@ class _Control:
 
 _control: _Control | None = None  # not on the session, since a script that made its own group has none
 is_forbidden = False  # inside the block of main_first
+is_after_main = False  # there, on a rank that runs it once rank 0 has
 
 
 @contextmanager
-def forbidden() -> Iterator[None]:
-    global is_forbidden
-    is_forbidden = True
+def forbidden(after_main: bool) -> Iterator[None]:
+    global is_forbidden, is_after_main
+    is_forbidden, is_after_main = True, after_main
     try:
         yield
     finally:
-        is_forbidden = False
+        is_forbidden = is_after_main = False
 
 
 def require_allowed(operation: str) -> None:

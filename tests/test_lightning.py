@@ -6,6 +6,7 @@ import re
 import lightning
 import pytest
 import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
 from monai.data import DataLoader, MetaTensor, list_data_collate
 from sklearn.metrics import roc_auc_score
 from torch import nn
@@ -156,3 +157,32 @@ def test_options_that_launch_has_settled_already_are_named(two_ranks):
     assert "timeout, warn_after, join_timeout, lost_after, disable cannot take effect" in messages[0]
     assert others == []
     assert two_ranks(warnings_for, {"timeout": 100, "process_group_backend": "gloo"}) == [[], []]  # the pool's own
+
+
+class Validated(Weighted):
+    def validation_step(self, batch):
+        pass
+
+
+def fit_and_resume(folder, workers):
+    def run(start=None, callbacks=()):
+        model, options = Validated(lambda loss: loss), {**QUIET, "enable_checkpointing": bool(callbacks)}
+        trainer = lightning.Trainer(
+            strategy=SafeDDPStrategy(), accelerator="cpu", devices=2, max_epochs=3, callbacks=[*callbacks], **options
+        )
+        loader = safeddp.train_loader(cases(12), 2, seed=3, num_workers=workers, persistent_workers=workers > 0)
+        trainer.fit(model, loader, safeddp.eval_loader(cases(2)), ckpt_path=start)
+        return model.batches
+
+    when = {"step": {"every_n_train_steps": 1}, "end": {"save_on_train_epoch_end": True}, "validated": {}}
+    for name, options in when.items():
+        whole = run(callbacks=[ModelCheckpoint(folder / name, "{step}", save_top_k=-1, **options)])
+    files = [("step", 2), ("step", 3), ("end", 3), ("end", 6), ("validated", 3)]
+    return {(name, step): (run(folder / name / f"step={step}.ckpt"), whole[step:]) for name, step in files}
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_resumed_fit_goes_on_with_the_same_batches(two_ranks, tmp_path, workers):
+    for results in two_ranks(fit_and_resume, tmp_path, workers):
+        for file, (resumed, uninterrupted) in results.items():
+            assert resumed == uninterrupted, file

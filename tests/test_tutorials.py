@@ -103,10 +103,10 @@ def test_a_bad_datalist_is_named(tutorial_data, tmp_path, text, message):
 
 def test_mil_learns_from_bags_of_unequal_size(tutorial, tutorial_data, tmp_path):
     assert len({len(bag["image"]) for bag in tutorial_data.slide_bags()[0]}) > 1
-    output = tutorial("mil.py", "--nprocs", 2, "--epochs", 1, "--out", tmp_path)
-    (auc,) = re.findall(r"validation AUC ([\d.]+)", output)
+    output = tutorial("mil.py", "--nprocs", 2, "--out", tmp_path)
+    auc = re.findall(r"validation AUC ([\d.]+)", output)[-1]
     assert torch.load(tmp_path / "last.pt", weights_only=True)["auc"] == pytest.approx(float(auc), abs=1e-3)
-    assert float(auc) > 0.6
+    assert float(auc) > 0.8
 
 
 def test_lightning_segmentation_learns(tutorial, tmp_path):

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from safeddp import ranks
+from safeddp import collectives, ranks
 from safeddp.compat import torch_distributed, usable
 from safeddp.errors import CheckpointError
 from safeddp.utils import timing
@@ -123,7 +123,7 @@ def _call_site() -> str:
 def saving(path: Path) -> Iterator[None]:
     """Note a call of `save_checkpoint` that is not collective. On rank 0, the block writes the file."""
     saves = _saves()
-    if saves is None:
+    if saves is None or collectives.is_after_main:
         yield
         return
     key, position = _key(path), _position()

@@ -100,6 +100,8 @@ def _join_nested(parts: Sequence[Any], own: object, path: str = "") -> Any:
         }
     if len({isinstance(part, _Scalar) for part in filled}) > 1:
         raise _cannot_join(what, parts, "Give a scalar on every rank, or on none.")
+    if len({type(part.part) for part in filled if isinstance(part, _Scalar)}) > 1:  # such as 0.0 beside np.mean(...)
+        parts = [each.part if isinstance(each.part, list) else each.part.tolist() for each in filled]
     joined = join([part.part if isinstance(part, _Scalar) else part for part in parts], what)
     if isinstance(joined, torch.Tensor):
         return joined.to(own.device) if isinstance(own, torch.Tensor) else joined

@@ -108,7 +108,12 @@ class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, operation: str) -> Tensor:
         ctx.size = ranks.world()[1]
-        return _all_reduce(tensor, operation)
+        if not tensor.is_cpu:
+            return _all_reduce(tensor, operation)
+        # For a few numbers only the round trips count, and gloo's all_gather makes half as many as its all_reduce.
+        rows = [torch.empty_like(tensor) for _ in range(ctx.size)]
+        dist.all_gather(rows, tensor, group=_group(tensor, operation))
+        return sum(rows[1:], rows[0])
 
     @staticmethod
     @once_differentiable
@@ -117,5 +122,5 @@ class _Sum(torch.autograd.Function):
 
 
 def add_up(tensor: Tensor, operation: str) -> Tensor:
-    """Collective. Return the sum over the ranks, from which all of them must compute the same."""
+    """Collective. Return the sum of a few numbers over the ranks, from which all of them must compute the same."""
     return _Sum.apply(tensor, operation)

@@ -73,6 +73,8 @@ def _combine(rows: Tensor, op: str, weights: Sequence[float]) -> Tensor:
     if op in ("any", "all"):
         return getattr(rows.bool(), op)(0)
     if op in ("min", "max"):
+        if rows.dtype in (torch.uint16, torch.uint32, torch.uint64):  # for which torch has neither
+            return torch.from_numpy(getattr(rows.cpu().numpy(), op)(0, keepdims=True))[0].to(rows.device)
         return getattr(rows, f"a{op}")(0)
     wide = rows.double() if op == "mean" or rows.is_floating_point() else rows.long()
     terms = [row if weight == 1 else row * weight for row, weight in zip(wide, weights, strict=True)]

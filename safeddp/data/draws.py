@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
+from safeddp import ranks
 from safeddp.data.seeding.generators import GENERATORS, globals_restored, seed_globals, seeded
 from safeddp.data.seeding.transforms import mix
 from safeddp.errors import SafeDDPError
+from safeddp.utils.messages import warn
 
-ENDLESS = (
-    10**6
-)  # a sampler is taken to be endless beyond this many draws, and ten times its own or the dataset's length
+# A sampler is taken to be endless beyond this many draws, and ten times its own or the dataset's length.
+ENDLESS = 10**6
 _NESTING = 3
 
 
@@ -114,14 +115,26 @@ class Draws:
                 )
         return indices
 
+    def _numbers(self) -> set[tuple[tuple[int, str], float]]:
+        parts = enumerate(getattr(part, "__dict__", {}) for part in _parts(self._sampler))
+        values = (((index, name), value) for index, part in parts for name, value in part.items())
+        return {(key, value) for key, value in values if isinstance(value, (int, float))}
+
     def fingerprint(self, seed: int, epoch: int) -> str:
         """Return a text that tells the epoch's draws from others, having checked that they can be repeated."""
         drawn = None if isinstance(self._sampler, Iterator) else self.of_epoch(seed, epoch)
+        numbers = self._numbers()
         if drawn is None or self.of_epoch(seed, epoch) != drawn:
             raise SafeDDPError(
                 f"{self._name} does not repeat its draws for the same seed, so ranks and resumed runs could not agree "
                 "on them. Its __iter__ must start afresh, change nothing, such as a list by shuffling it in place, and "
                 "draw from the global generators of torch, numpy or Python, or from one that is its attribute."
+            )
+        changed = [name for (_, name), _ in numbers - self._numbers()]
+        if changed and ranks.world()[0] == 0:
+            warn(
+                f"{self._name} changes its {min(changed)} each time that it is iterated, which safeddp does more than "
+                "once per epoch. If its draws depend on that, as in a curriculum, give it a set_epoch(epoch) instead."
             )
         return f"{len(drawn)} draws, with the hash {hashlib.blake2b(repr(drawn).encode(), digest_size=4).hexdigest()}"
 

@@ -122,6 +122,7 @@ def train_loader(
         vars(loader).update(batch_sampler=WholeBatches(share), batch_size=None)
     else:
         loader = TrainLoader(dataset, batch_size=batch_size, **options)
+    loader.may_pair_by_chance = seed is None and share.shuffle
     if len(loader) == 0:
         raise SafeDDPError(
             f"train_loader() has no batch: each rank gets {len(share)} cases, and drop_last drops a batch smaller "

@@ -1,5 +1,6 @@
 """`TrainLoader`: seeding its samples, and keeping its position through passes, epochs and restores."""
 
+import itertools
 import math
 import sys
 import threading
@@ -17,7 +18,10 @@ from safeddp.data.samplers import TrainSampler
 from safeddp.data.seeding.per_sample import SeededDataset, SeededIndices, show_real_dataset
 from safeddp.data.workers.hooks import LoaderView, WorkerInit
 from safeddp.errors import CheckpointError, SafeDDPError
+from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import warn
+
+_Prefetcher = Callable[[Iterator[Any]], Iterator[Any]]
 
 # The pass that owns each loader's position. Not an attribute, since a loader can be pickled.
 _owners: "weakref.WeakKeyDictionary[TrainLoader, weakref.ref[_Pass]]" = weakref.WeakKeyDictionary()
@@ -36,6 +40,9 @@ class TrainLoader(DataLoader):
     _missed_cases = False  # a pass after a restore took only the rest of the epoch
     _has_finished_epochs = False
     _may_count = True  # False before and after the loop over `epochs`
+    _saved_after_leaving: int | None = None  # the epoch whose pass had been left early when its state was taken
+    _call_site: tuple[int, int] | None = None  # the frame and instruction that began the latest pass
+    may_pair_by_chance = False  # it shuffles by the default seed, as another loader may
     seeds_samples = True  # so the protection loader_seeds leaves its workers' seeds alone
 
     def __init__(self, dataset: Any, **options: Any) -> None:
@@ -115,19 +122,32 @@ class TrainLoader(DataLoader):
 
     def _epochs(self, n: int) -> Iterator[int]:
         sampler = self.sampler
-        while sampler.epoch < n:
-            restores, self._may_count = self._restores, True
-            yield sampler.epoch
-            if restores == self._restores or self._passed_since_restore:  # or else the script has just rolled back
-                sampler.move_to(sampler.epoch + 1)
-                self._has_finished_epochs = True
+        while (epoch := sampler.epoch) < n:
+            restores, self._may_count, self._saved_after_leaving = self._restores, True, None
+            yield epoch
+            if restores != self._restores and not self._passed_since_restore:  # the script has just rolled back
+                continue
+            if self._saved_after_leaving == epoch and sampler.rank == 0:
+                warn(
+                    "This loader was saved after its pass had been left early, and then training went on to the next "
+                    "epoch. A run that resumes from there would go back into the epoch that was left. If you leave "
+                    "each pass early, call loader.sampler.set_epoch(epoch + 1) just before you save."
+                )
+            sampler.move_to((epoch if restores == self._restores else sampler.epoch) + 1)
+            self._has_finished_epochs = True
         self._may_count = False
 
+    @runs_eagerly(callees_too=True)
     def __iter__(self) -> Iterator[Any]:  # type: ignore[override]
-        return self.pass_through(iter, is_peek=sys._getframe(1).f_code is first.__code__)
+        caller = sys._getframe(1)
+        self._call_site = id(caller), caller.f_lasti
+        return self.pass_through(iter, is_peek=caller.f_code is first.__code__)
+
+    def _owner(self) -> "_Pass | None":
+        return _owners[self]() if self in _owners else None
 
     def _running_owner(self) -> "_Pass | None":
-        owner = _owners[self]() if self in _owners else None
+        owner = self._owner()
         return owner if owner is not None and owner.is_in_loop and owner.counts and not self.sampler.is_over else None
 
     def _next_pass_counts(self) -> bool:
@@ -145,21 +165,22 @@ class TrainLoader(DataLoader):
             )
         return True
 
-    def pass_through(
-        self, prefetcher: Callable[[Iterator[Any]], Iterator[Any]], is_peek: bool = False
-    ) -> Iterator[Any]:
+    def pass_through(self, prefetcher: _Prefetcher, is_peek: bool = False) -> Iterator[Any]:
         """Start a pass that counts a batch as done only once it has come out of `prefetcher`."""
         sampler, counts = self.sampler, not is_peek and self._next_pass_counts()
         sampler.is_whole = not counts
         if not counts:
             # Persistent workers serve one pass at a time.
             batches = self._get_iterator() if self._running_owner() else super().__iter__()
-            return _Pass(self, prefetcher(batches), counts=False)
-        sampler.refresh()
-        sampler.handed_out, self._passed_since_restore = 0, True
-        started = _Pass(self, prefetcher(super().__iter__()), counts=True)
+            return _Pass(self, prefetcher(batches))
+        started = _Pass(self, self._begin(prefetcher), prefetcher)
         _owners[self] = weakref.ref(started)
         return started
+
+    def _begin(self, prefetcher: _Prefetcher) -> Iterator[Any]:
+        self.sampler.refresh()
+        self.sampler.handed_out, self._passed_since_restore = 0, True
+        return prefetcher(super().__iter__())
 
     def _end_pass(self) -> None:
         sampler = self.sampler
@@ -186,6 +207,8 @@ class TrainLoader(DataLoader):
                 "launch, init or setup_sharing()."
             )
         epoch, done = self._position()
+        is_left = sampler.handed_out and not sampler.is_over and self._owner() is None
+        self._saved_after_leaving = epoch if is_left else None
         return {"seed": sampler.seed, "epoch": epoch, "done": done, "length": sampler.size()}
 
     def load_state_dict(self, state: Mapping[str, int]) -> None:
@@ -204,13 +227,45 @@ class TrainLoader(DataLoader):
 
 
 class _Pass:
-    """One pass over a TrainLoader."""
+    """One pass over a TrainLoader. Only one that moves the position is given its `prefetcher`."""
 
-    def __init__(self, loader: TrainLoader, batches: Iterator[Any], counts: bool) -> None:
-        self._loader, self._sampler, self._batches = loader, loader.sampler, batches
-        self._length, self._count = loader._batches_in_pass(loader.sampler.skipped), 0
-        self._epoch = loader.epoch if counts else None
+    def __init__(self, loader: TrainLoader, batches: Iterator[Any], prefetcher: _Prefetcher | None = None) -> None:
+        self._loader, self._sampler, self._prefetcher = loader, loader.sampler, prefetcher
+        self._call_site, loader._call_site = loader._call_site, None
         self.is_in_loop = False
+        self._take(batches)
+
+    def _take(self, batches: Iterator[Any]) -> None:
+        sampler = self._sampler
+        self._batches, self._began_at = batches, (sampler.epoch, sampler.start)
+        self._length, self._count = self._loader._batches_in_pass(sampler.skipped), 0
+        self._epoch = sampler.epoch if self._prefetcher else None
+
+    def _follow_set_epoch(self) -> None:
+        """Begin again if the epoch was set after iter(), as Lightning does when it resumes."""
+        sampler = self._sampler
+        is_moved = self._began_at != sampler.origin == (sampler.epoch, sampler.start)
+        if is_moved and self._prefetcher and self._loader._owner() is self:
+            self._batches = iter(())  # so that its workers end before the next ones start
+            self._take(self._loader._begin(self._prefetcher))
+
+    def _zipped(self) -> list["_Pass"]:
+        """Return the other loaders' passes that the same call began, as zip() does."""
+        others = (each() for each in list(_owners.values())) if self._call_site and self.counts else ()
+        alive = [each for each in others if each is not None and each is not self and each.counts]
+        return [each for each in alive if each._call_site == self._call_site]
+
+    def _warn_of_pairs(self) -> None:
+        def order(of: _Pass) -> list[int]:
+            return list(itertools.islice(of._sampler, 8))
+
+        others = [each for each in self._zipped() if each._loader.may_pair_by_chance]
+        self._loader.may_pair_by_chance = False
+        if others and len(order(self)) == 8 and order(self) in map(order, others) and self._sampler.rank == 0:
+            warn(
+                "Two train_loaders in one loop have the same default seed, so they pair the same cases in every epoch. "
+                "For unpaired data, give each a seed= of its own. If you mean it, give both the same seed=."
+            )
 
     @property
     def counts(self) -> bool:
@@ -228,17 +283,23 @@ class _Pass:
     def __len__(self) -> int:
         return self._length
 
+    @runs_eagerly(callees_too=True)
     def __next__(self) -> Any:
-        counts = self.counts
         self._loader._is_read_ahead = self._loader._in_background()
         if self._count == 0:
             self.is_in_loop = cpython.is_in_loop_header(sys._getframe(1))
+            self._follow_set_epoch()
+            if self._loader.may_pair_by_chance and self._zipped():
+                self._warn_of_pairs()
+        counts = self.counts
         try:
             batch = next(self._batches)
         except StopIteration:
             # After a restore at an epoch's very end, a peek must leave the empty pass to the loop that trains.
             if counts and (self._count or self.is_in_loop or not self._sampler.is_held):
-                self._loader._end_pass()
+                # zip() stops at the first that ends, and never asks the others.
+                for each in (self, *(each for each in self._zipped() if each._count == each._length)):
+                    each._loader._end_pass()
             raise
         self._count += 1
         if counts:

@@ -13,7 +13,7 @@ from safeddp.communication import on_device
 from safeddp.compat import torch_core
 from safeddp.errors import SafeDDPError
 from safeddp.model.plain import to_tensor
-from safeddp.patching.dynamo import runs_eagerly
+from safeddp.patching.dynamo import graph_break, runs_eagerly
 from safeddp.training import loss_arguments
 from safeddp.training.loss_sums import Sums, has_sums, sums_of
 
@@ -46,11 +46,18 @@ class SyncedLoss(nn.Module):
         return getattr(self._loss, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if isinstance(self._loss, nn.Module) and not name.startswith("_"):
+        is_own = name in vars(self) or hasattr(type(self), name) or name.startswith("__")
+        is_new = not hasattr(self._loss, name) and (name.startswith("_") or not isinstance(self._loss, nn.Module))
+        if is_own or is_new:
+            super().__setattr__(name, value)
+        else:
             setattr(self._loss, name, value)
-            if name != "training":
-                return
-        super().__setattr__(name, value)
+
+    def train(self, mode: bool = True) -> "SyncedLoss":
+        self.training = mode
+        if isinstance(self._loss, nn.Module):
+            self._loss.train(mode)  # its own may keep a frozen network in eval mode
+        return self
 
     def __repr__(self) -> str:
         return f"sync_loss({self._loss!r})"
@@ -59,6 +66,9 @@ class SyncedLoss(nn.Module):
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
         if ranks.world()[1] == 1 or not torch.is_grad_enabled() or _batch_is_joined.get():
             return self._loss(*args, **kwargs)
+        return graph_break(self._over_all_ranks)(args, kwargs)
+
+    def _over_all_ranks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = to_tensor((args, kwargs))
         if isinstance(self._loss, nn.Module) and has_sums(self._loss):
             return _from_all_ranks(sums_of(self._loss, *args, **kwargs))
@@ -68,6 +78,18 @@ class SyncedLoss(nn.Module):
             return self._loss(*args, **kwargs)
         finally:
             _batch_is_joined.reset(token)
+
+
+class SyncedLossWithExtraState(SyncedLoss):
+    """A class of its own, since torch saves extra state for every class that has these methods."""
+
+    _loss: nn.Module
+
+    def get_extra_state(self) -> object:
+        return self._loss.get_extra_state()
+
+    def set_extra_state(self, state: object) -> None:
+        self._loss.set_extra_state(state)
 
 
 def sync_loss(loss: Callable[..., Any]) -> nn.Module:
@@ -86,4 +108,7 @@ def sync_loss(loss: Callable[..., Any]) -> nn.Module:
     if isinstance(loss, (type, Tensor)) or not callable(loss):
         kind = f"the class {loss.__name__}" if isinstance(loss, type) else f"a {type(loss).__name__}"
         raise SafeDDPError(f"sync_loss() takes a loss module or function, as in sync_loss(DiceLoss()), but got {kind}.")
-    return loss if isinstance(loss, SyncedLoss) else SyncedLoss(loss)
+    if isinstance(loss, SyncedLoss):
+        return loss
+    has_extra_state = isinstance(loss, nn.Module) and type(loss).get_extra_state is not nn.Module.get_extra_state
+    return SyncedLossWithExtraState(loss) if has_extra_state else SyncedLoss(loss)

@@ -145,3 +145,8 @@ def test_with_grad_in_one_process():
     x = torch.tensor(3.0, requires_grad=True)
     safeddp.gather(x, grad=True).square()[0].backward()
     assert x.grad == 6
+
+
+def test_scalars_of_different_kinds_give_a_list(three_ranks):
+    values = [0.0, np.float64(1.5), torch.tensor(2.0)]
+    assert three_ranks(lambda: safeddp.gather(values[safeddp.context().rank])) == [[0, 1.5, 2]] * 3

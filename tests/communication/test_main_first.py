@@ -73,3 +73,13 @@ def test_a_collective_inside_raises_and_the_job_can_go_on(two_ranks, call):
 
 def test_one_process_refuses_it_too():
     assert "Move it out of the block" in failure(inside, lambda: safeddp.reduce(1))
+
+
+def save_and_load(path):
+    with safeddp.main_first():
+        safeddp.save_checkpoint(path, {"rank": safeddp.context().rank})
+        return safeddp.load_checkpoint(path, collective=False)
+
+
+def test_a_load_does_not_wait_for_the_save_that_rank_zero_has_made(two_ranks, tmp_path):
+    assert two_ranks(save_and_load, tmp_path / "a.pt") == [{"rank": 0}] * 2

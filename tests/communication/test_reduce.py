@@ -91,3 +91,9 @@ def test_broadcast(two_ranks):
         assert "one source on all ranks" in differing
         assert "rank 0   TypeError: cannot pickle" in unpicklable
     assert safeddp.broadcast(open) is open
+
+
+@pytest.mark.parametrize("kind", [np.uint16, np.uint64])
+def test_the_maximum_of_unsigned_numbers(two_ranks, kind):
+    largest = np.iinfo(kind).max
+    assert two_ranks(reduce_own, [kind(3), kind(largest)], "max") == [largest] * 2

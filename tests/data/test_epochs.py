@@ -1,6 +1,9 @@
 """`epochs` and `batches_done`: passes that do not train leave the position alone."""
 
+import itertools
+
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from monai.data import ThreadBuffer
@@ -108,3 +111,65 @@ def through_a_buffer():
 
 def test_batches_done_is_this_ranks_and_not_a_prefetchers(two_ranks):
     assert two_ranks(through_a_buffer) == [[(0, 1), (0, 2), (1, 1), (1, 2)]] * 2
+
+
+def test_set_epoch_between_iter_and_the_first_batch_takes_effect():
+    loader = make()
+    batches = iter(loader)
+    loader.sampler.set_epoch(2)
+    assert [batch.tolist() for batch in batches] == [batch for _, _, batch in old_loop()[8:]]
+    assert loader.epoch == 3
+
+
+def zipped(states=None):
+    """Return the steps, and after each step and each epoch the loaders' states and the number of steps so far."""
+    loaders, seen, saves = [make(), safeddp.train_loader(range(8), 2, seed=2)], [], []
+    for loader, state in zip(loaders, states or (), strict=False):
+        loader.load_state_dict(state)
+    for _ in loaders[0].epochs(3):
+        for batches in zip(*loaders, strict=False):
+            seen.append([each.tolist() for each in batches])
+            saves.append(([each.state_dict() for each in loaders], len(seen)))
+        saves.append(([each.state_dict() for each in loaders], len(seen)))
+    return seen, saves
+
+
+def test_zipped_loaders_resume_from_anywhere():
+    with caught_warnings() as warnings:
+        seen, saves = zipped()
+        for states, steps in saves:
+            assert zipped(states)[0] == seen[steps:]
+    assert (len(seen), warnings) == (12, [])
+
+
+@pytest.mark.parametrize(("seeds", "count"), [((None, None), 1), ((1, 1), 0), ((None, 1), 0)])
+def test_zipped_loaders_that_pair_their_cases_by_chance_are_named(seeds, count):
+    loaders = [safeddp.train_loader(range(8), seed=seed) for seed in seeds]
+    with caught_warnings() as warnings:
+        assert [len(list(zip(*loaders, strict=False))) for _ in range(2)] == [8, 8]
+    assert ["pair the same cases" in each for each in warnings] == [True] * count
+
+
+@pytest.mark.parametrize("steps", [2, 4])
+@pytest.mark.parametrize("follows_advice", [False, True])
+def test_a_save_after_a_pass_that_was_left_is_named(steps, follows_advice):
+    loader, epochs = make(), []
+    with caught_warnings() as warnings:
+        for epoch in loader.epochs(2):
+            assert len(list(itertools.islice(loader, steps))) == steps
+            if follows_advice:
+                loader.sampler.set_epoch(epoch + 1)
+            epochs.append((epoch, next(make(loader.state_dict()).epochs(9))))
+    assert epochs == ([(0, 1), (1, 2)] if follows_advice else [(0, 0), (1, 1)])
+    assert {"set_epoch(epoch + 1)" in each for each in warnings} == (set() if follows_advice else {True})
+
+
+@pytest.mark.internals
+def test_a_compiled_loop():
+    def loop(loader):
+        seen = []
+        for batch in loader:
+            seen.append(batch * 2)
+        return torch.stack(seen)
+
+    assert torch.equal(torch.compile(loop, backend="eager")(make()), loop(make()))

@@ -170,3 +170,17 @@ def test_a_bad_sampler_is_named_on_every_rank(two_ranks, options, cause):
     for message in two_ranks(lambda: failure(safeddp.train_loader, CASES, **options())):
         assert message.startswith("SafeDDPError")
         assert cause in message
+
+
+class Curriculum:
+    passes = 0
+
+    def __iter__(self):
+        self.passes += 1
+        return iter(range(4 if self.passes <= 3 else 8))
+
+
+def test_a_sampler_that_counts_its_passes_is_named():
+    with caught_warnings() as warnings:
+        safeddp.train_loader(range(8), sampler=Curriculum())
+    assert ["changes its passes" in each for each in warnings] == [True]

@@ -8,6 +8,8 @@ import sys
 import nibabel as nib
 import pytest
 import torch
+from monai.networks.nets import MILModel
+from sklearn.metrics import roc_auc_score
 from torch.testing import assert_close
 
 from tests.helpers import ROOT, command, write_script
@@ -37,8 +39,15 @@ def test_the_swinunetr_tutorial(gpus, tmp_path):
     assert torch.load(tmp_path / "out/last.pt", "cpu")["dice"] == pytest.approx(mean_dice([pair], 2), abs=1e-5)
 
 
-def test_the_mil_tutorial(gpus):
-    assert float(re.search(r"validation AUC ([\d.]+)", output_of_tutorial(gpus, "mil"))[1]) > 0.6
+def test_the_mil_tutorial(gpus, tmp_path):
+    output_of_tutorial(gpus, "mil")
+    saved = torch.load(tmp_path / "out/last.pt", "cpu")
+    assert saved["optimizer"]["state"]  # the scaler did not skip every step
+    model = MILModel(num_classes=1, mil_mode="att", backbone="resnet18", pretrained=False).eval()
+    model.load_state_dict(saved["model"])
+    bags = runpy.run_path(str(ROOT / "tutorials/tutorial_data.py"))["slide_bags"]()[1]
+    scores = [model(torch.tensor(bag["image"])[None] / 127.5 - 1).item() for bag in bags]
+    assert saved["auc"] == pytest.approx(roc_auc_score([bag["label"] for bag in bags], scores), abs=0.01)
 
 
 def test_the_lightning_tutorial(two_gpus):

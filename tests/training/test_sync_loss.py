@@ -184,9 +184,9 @@ def traffic(name):
     make, arguments = CASES[name]
     y, t = torch.rand(2, 3, 16, 16, dtype=torch.float64, requires_grad=True), torch.ones(2, 1, 16, 16).double()
     before = sum(safeddp.ranks.session().collective_counts().values())
-    with mock.patch.object(dist, "all_reduce", wraps=dist.all_reduce) as spy:
+    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as spy:
         safeddp.sync_loss(make())(*arguments(y, t)).backward()
-    return sum(safeddp.ranks.session().collective_counts().values()) - before, spy.call_args.args[0].numel()
+    return sum(safeddp.ranks.session().collective_counts().values()) - before, spy.call_args.args[1].numel()
 
 
 def test_known_losses_exchange_a_few_sums_in_one_collective(two_ranks):
@@ -269,3 +269,42 @@ def test_it_stands_in_for_the_loss():
     for other in copy.deepcopy(synced), pickle.loads(pickle.dumps(synced)):
         assert (other.float().dice.class_weight.dtype, other.lambda_ce) == (torch.float32, 0.25)
     assert "the class DiceLoss" in failure(safeddp.sync_loss, L.DiceLoss)
+
+
+class Perceptual(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.frozen, self._scale = torch.nn.BatchNorm1d(2).eval(), 1
+
+    def train(self, mode=True):
+        self.training = mode
+        return self
+
+    def get_extra_state(self):
+        return self._scale
+
+    def set_extra_state(self, state):
+        self._scale = state
+
+
+def test_the_loss_keeps_its_own_train_and_extra_state():
+    loss = Perceptual()
+    owner = torch.nn.ModuleDict({"loss": safeddp.sync_loss(loss)}).train()
+    assert (loss.training, loss.frozen.training) == (True, False)
+    owner.loss._scale = 5
+    state = owner.state_dict()
+    assert (loss._scale, state["loss._extra_state"]) == (5, 5)
+    owner.load_state_dict({**state, "loss._extra_state": 7})
+    assert loss._scale == 7
+
+
+def test_an_attribute_of_a_plain_callable_is_set():
+    class Scaled:
+        alpha = 1
+
+        def __call__(self, value):
+            return self.alpha * value
+
+    synced = safeddp.sync_loss(Scaled())
+    synced.alpha = 5
+    assert synced(2) == 10
