@@ -153,6 +153,17 @@ def save_zero(folder):
     ours().save_checkpoint(folder / "zero.pt", {"optimizer": optimizer}, collective=True)
 
 
+def save_metric(folder):
+    metric = MSEMetric()
+    metric(torch.ones(1, 1), torch.zeros(1, 1))
+    ours().save_checkpoint(folder / "metric.pt", {"metric": metric}, collective=True)
+
+
+def take_turns():
+    with ours().main_first():
+        pass
+
+
 def load_legacy():
     layer = PatchMerging(1)
     ours().load_weights(layer, layer.state_dict(), legacy_patch_merging=True)
@@ -175,6 +186,9 @@ def try_without(name, folder):
     in_a_rank = {
         "aggregate": aggregate,
         "saving ZeRO": lambda: save_zero(folder),
+        "saving a running metric": lambda: save_metric(folder),
+        "sync_loss": lambda: ours().sync_loss(DiceLoss())(torch.ones(1, 1, 2), torch.ones(1, 1, 2)),
+        torch_distributed.MAIN_FIRST: take_turns,
         "legacy_patch_merging": load_legacy,
         "convert_sync_batchnorm": lambda: ours().convert_sync_batchnorm(nn.BatchNorm1d(1))(torch.randn(2, 1)),
     }

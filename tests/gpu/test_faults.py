@@ -15,6 +15,7 @@ import torch.distributed as dist
 from torch import nn
 
 import safeddp
+from safeddp.launcher.session.crashes import abort_is_delayed
 from safeddp.monitor.local import hooks
 from tests.events import until_ahead, until_frozen
 from tests.gpu.probes import keep_gpu_busy, ones
@@ -260,7 +261,8 @@ def test_a_rank_that_is_frozen_inside_a_collective_is_named(simulated_gpus, back
 
 
 def stalls_in_own_group(rank):
-    stalls(rank, group=dist.new_group(timeout=timedelta(seconds=3)))
+    with abort_is_delayed():  # or whether a freed main thread gets to run on is a race with torch's SIGABRT
+        stalls(rank, group=dist.new_group(timeout=timedelta(seconds=3)))
 
 
 def as_under_torchrun(rank):
@@ -282,7 +284,8 @@ def test_after_nccls_own_timeout_no_rank_runs_on(gpus):
 def test_stock_runs_on_with_wrong_data(simulated_gpus):
     options = {"env": as_under_torchrun, "disable": ["desync_monitor", "nccl_timeout"]}
     first, _ = simulated_gpus.start_ranks(stalls_in_own_group, **options)
-    wait_until(lambda: "went on with 1.0" in first.log)
+    first.status()
+    assert "went on with 1.0" in first.log
 
 
 def test_a_rank_zero_that_is_late_for_the_first_collective_is_named(gpus):

@@ -76,14 +76,14 @@ class Pool:
     """A worker's slabs. One that was last used more than `max_age` batches ago is left to whoever keeps it."""
 
     def __init__(self, max_age: int) -> None:
-        self._timeouts = max_age
+        self._max_age = max_age
         self._slabs: list[Slab] = []
         self._numbers = itertools.count()
         self._batches = 0
 
     def next_batch(self) -> None:
         self._batches += 1
-        self._slabs = [slab for slab in self._slabs if self._batches - slab.last_used <= self._timeouts]
+        self._slabs = [slab for slab in self._slabs if self._batches - slab.last_used <= self._max_age]
 
     def numbers(self) -> list[int]:
         return [slab.number for slab in self._slabs]
@@ -95,7 +95,7 @@ class Pool:
             slab = min(fitting, key=lambda slab: (slab.capacity, -slab.last_used))
         else:
             # Batches of changing sizes would otherwise leave a slab of each size behind.
-            stale = [slab for slab in free if slab.last_used < self._batches - self._timeouts // 2]
+            stale = [slab for slab in free if slab.last_used < self._batches - self._max_age // 2]
             if stale:
                 self._slabs.remove(min(stale, key=lambda slab: slab.last_used))
             slab = Slab(next(self._numbers), size)

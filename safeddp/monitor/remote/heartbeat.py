@@ -16,7 +16,7 @@ from safeddp.utils.messages import name_ranks
 
 class Peer(NamedTuple):
     host: str
-    liveness_socket: network.Address
+    address: network.Address  # of its liveness socket
 
 
 class Heartbeats:
@@ -33,9 +33,9 @@ class Heartbeats:
         self._answered = {rank for rank, answer in self._probe(peers).items() if answer == "open"}
 
     def _probe(self, ranks: Collection[int]) -> dict[int, network.Answer]:
-        liveness_sockets = {rank: peer.liveness_socket for rank, peer in list(self._peers.items()) if rank in ranks}
-        answers = network.probe(liveness_sockets.values())
-        return {rank: answers[liveness_socket] for rank, liveness_socket in liveness_sockets.items()}
+        addresses = {rank: peer.address for rank, peer in list(self._peers.items()) if rank in ranks}
+        answers = network.probe(addresses.values())
+        return {rank: answers[address] for rank, address in addresses.items()}
 
     def heard(self, rank: int, beat: int) -> None:
         if self._beats.get(rank) != beat and rank in self._quiet:
@@ -67,9 +67,7 @@ class Heartbeats:
     def _report(self, found: list[int], ended: bool) -> WorkerError:
         peers = dict(self._peers)
         lost = {*found, *(rank for rank, answer in self._probe(self._answered).items() if answer != "open")} & {*peers}
-        hosts = ", ".join(
-            dict.fromkeys(f"{peers[rank].host} ({peers[rank].liveness_socket[0]})" for rank in sorted(lost))
-        )
+        hosts = ", ".join(dict.fromkeys(f"{peers[rank].host} ({peers[rank].address[0]})" for rank in sorted(lost)))
         if ended:
             cause = "The process ended with no report, as after a crash, a kill or a memory limit. See its own output."
         else:
