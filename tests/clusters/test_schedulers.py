@@ -8,6 +8,7 @@ import subprocess
 import sys
 from unittest import mock
 
+import psutil
 import pytest
 
 import safeddp
@@ -125,6 +126,14 @@ def test_a_step_that_runs_the_batch_script_again_is_no_batch_script(tmp_path, ti
         subprocess.check_output(stepd, executable="sh", cwd=ROOT, stdin=subprocess.DEVNULL, text=True).strip()
         == expected
     )
+
+
+def test_a_prompt_is_known_even_where_no_command_line_can_be_read():
+    controller, terminal = os.openpty()
+    with open(controller), open(terminal), python("-c", "input()", stdin=terminal) as shell:
+        hidden = mock.patch.object(psutil.Process, "cmdline", side_effect=psutil.AccessDenied)
+        with hidden:
+            assert slurm.is_alone(str(shell.pid))
 
 
 @pytest.mark.parametrize(

@@ -70,4 +70,7 @@ def _step_of(task: psutil.Process) -> str:
     with contextlib.suppress(OSError):
         if cgroup := re.search(r"/step_(\w+)", Path("/proc/self/cgroup").read_text()):
             return cgroup[1]
-    return "batch" if any(word.endswith("/slurm_script") for word in task.cmdline()[:3]) else ""
+    with contextlib.suppress(psutil.Error):
+        if any(word.endswith("/slurm_script") for word in task.cmdline()[:3]):
+            return "batch"
+    return ""
