@@ -4,10 +4,11 @@ import sys
 import traceback
 from collections.abc import Collection, Iterator, Mapping
 from types import FrameType
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from safeddp.compat.torch_core import MODULE_CALL
 from safeddp.utils.messages import by_rank, name_ranks
+from safeddp.utils.stacks import Frame
 
 
 class Call(NamedTuple):
@@ -152,8 +153,9 @@ def print_notice(report: str) -> None:
     print(f"safeddp: {report}\nThe job goes on waiting.", file=sys.stderr, flush=True)
 
 
-def stack_of(frame: FrameType | None) -> str:
+def stack_of(frame: Frame | None) -> str:
     if frame is None:
         return ""
-    entries = [each for each in traceback.extract_stack(frame) if "safeddp/launcher/" not in each.filename]
+    stack = traceback.extract_stack(cast(FrameType, frame))
+    entries = [each for each in stack if "safeddp/launcher/" not in each.filename]
     return "".join(traceback.format_list([each for each in entries if each.filename != "<string>"][-12:]))

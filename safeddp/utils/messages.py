@@ -12,6 +12,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from safeddp.errors import SafeDDPWarning
+from safeddp.utils.stacks import Frame
 
 _FRAMEWORKS = {"safeddp", "torch", "monai", "ignite", "torchmetrics", "lightning", "pytorch_lightning", "tqdm"}
 _FRAMEWORKS |= {"lightning_fabric", "lightning_utilities"}
@@ -62,7 +63,7 @@ def _is_library(module: str, filename: str) -> bool:
     return filename.startswith(_GENERATED) or _is_console_script(filename)
 
 
-def is_library(frame: FrameType) -> bool:
+def is_library(frame: Frame) -> bool:
     """Tell whether a frame is neither the user's nor part of an installed training program."""
     return _is_library(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
 

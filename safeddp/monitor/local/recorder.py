@@ -35,6 +35,7 @@ from safeddp.monitor.local.journal import (
 from safeddp.monitor.reports import Call
 from safeddp.utils import timing
 from safeddp.utils.messages import Line, describe_line, describe_stack, is_library
+from safeddp.utils.stacks import Frame, innermost_frame
 
 # The operation, the dtype, how many elements must be the same on all ranks, the root, and the shape to show.
 Collective = tuple[str, object, int, int, tuple[int, ...]]
@@ -70,9 +71,7 @@ class Recorder:
         self._codes: list[object] = []
         self._libraries: dict[str, bool] = {}
 
-    def describe(
-        self, what: Collective, frame: FrameType | None, own_thread: bool = True, is_new: bool = True
-    ) -> bytes:
+    def describe(self, what: Collective, frame: Frame | None, own_thread: bool = True, is_new: bool = True) -> bytes:
         """Return the record of a collective that `frame` leads to. A loop repeats the same few, so they are kept."""
         libraries, through = self._libraries, None
         while frame is not None:
@@ -87,7 +86,7 @@ class Recorder:
                 return self._records.get(key) or self._encode(key, frame, through.co_name if through else "", remark)
             through, frame = code, frame.f_back
         if own_thread:  # one with no code of the user's, such as autograd's on a GPU
-            return self.describe(what, sys._current_frames().get(self.main_thread), False, False)
+            return self.describe(what, innermost_frame(self.main_thread), False, False)
         return self._records.get((what,)) or self._encode((what,), None, "")
 
     def describe_past(self, what: Collective) -> bytes:
@@ -95,7 +94,7 @@ class Recorder:
         key, through = ("past", what), "backward" if what[0] == "all_reduce" else ""
         return self._records.get(key) or self._encode(key, None, through, "inside torch, as in DDP")
 
-    def _encode(self, key: tuple[Any, ...], frame: FrameType | None, through: str, remark: str = "") -> bytes:
+    def _encode(self, key: tuple[Any, ...], frame: Frame | None, through: str, remark: str = "") -> bytes:
         operation, dtype, size, root, shape = key[-1]
         line = describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else ""
         texts = operation, str(dtype or "").removeprefix("torch."), through, line + remark

@@ -1,7 +1,6 @@
 """Collectives that the ranks have begun and that do not finish. An NCCL call returns once it is queued."""
 
 import inspect
-from types import FrameType
 
 import torch.distributed as dist
 
@@ -11,9 +10,10 @@ from safeddp.monitor.local import flight_recorder
 from safeddp.monitor.local.hooks import operation_of
 from safeddp.monitor.local.recorder import History
 from safeddp.utils import timing
+from safeddp.utils.stacks import FrameCopy
 
 
-def _is_inside_collective(frame: FrameType | None) -> bool:
+def _is_inside_collective(frame: FrameCopy | None) -> bool:
     """NCCL connects inside a group's first collective, before torch has recorded that."""
     if frame is None:
         return False
@@ -33,7 +33,7 @@ class Unfinished:
         self.index: int | None = None
         self._next_reading = 0.0
 
-    def look(self, frame: FrameType | None, now: float, after: float) -> None:
+    def look(self, frame: FrameCopy | None, now: float, after: float) -> None:
         if self._history.count != self._count:
             self._count, self.since, self.index, self._next_reading = self._history.count, now, None, 0.0
         elif self._count and now >= max(self.since + after - timing.STACK_LEAD, self._next_reading):
@@ -43,7 +43,7 @@ class Unfinished:
             # With nothing unfinished, there can be none until the count moves.
             self._next_reading = float("inf") if self.index is None else now + timing.FLIGHT_RECORDER_INTERVAL
 
-    def _find(self, frame: FrameType | None) -> int | None:
+    def _find(self, frame: FrameCopy | None) -> int | None:
         history, index = self._history, self._count
         left = flight_recorder.since_first_unfinished(history.group)
         if not left:

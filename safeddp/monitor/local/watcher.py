@@ -1,11 +1,7 @@
 """What a rank's monitor thread does at each tick: publish where the rank waits, and look for waits on its node."""
 
-import itertools
-import sys
 import time
-import traceback
 from collections.abc import Callable, Mapping
-from types import FrameType
 
 from safeddp import collectives
 from safeddp.compat import cpython, torch_core, torch_distributed
@@ -17,6 +13,7 @@ from safeddp.monitor.local.recorder import History, Recorder
 from safeddp.monitor.local.stalls import Unfinished, has_failed
 from safeddp.patching import patcher
 from safeddp.utils import timing
+from safeddp.utils.stacks import FrameCopy, innermost_frame, thread_ids
 
 # Where a thread stands while it waits for a collective that it began.
 _WAITING_IN = ("torch.distributed.distributed_c10d", collectives.__name__)
@@ -50,7 +47,7 @@ class NodeWatcher:
             self._detector.pause(gap)
             for own in self._unfinished.values():
                 own.since += gap
-        frame = sys._current_frames().get(recorder.main_thread)
+        frame = innermost_frame(recorder.main_thread)
         while frame is not None and frame.f_globals.get("__name__") in (hooks.__name__, patcher.__name__):
             frame = frame.f_back  # before torch 2.14, these stand between a collective's function and its C++
         for history in histories.values():
@@ -78,7 +75,7 @@ class NodeWatcher:
             self._stack_shown = is_wanted
             recorder.journal.set_stack(reports.stack_of(frame) if is_wanted else "")
 
-    def _publish(self, histories: Mapping[int, History], frame: FrameType | None, now: float) -> None:
+    def _publish(self, histories: Mapping[int, History], frame: FrameCopy | None, now: float) -> None:
         recorder, latest = self._recorder, self._recorder.latest
         if latest is not None and self._is_blocked(frame) and not _other_thread_may_call(recorder.main_thread):
             recorder.journal.set_blocked(latest.key, latest.count - 1)
@@ -90,7 +87,7 @@ class NodeWatcher:
         found = [(own.since, key, own.index) for key, own in self._unfinished.items() if own.index is not None]
         recorder.journal.set_unfinished(*min(found, default=(now, 0, 0))[1:])
 
-    def _is_blocked(self, frame: FrameType | None) -> bool:
+    def _is_blocked(self, frame: FrameCopy | None) -> bool:
         if frame is None:
             return False
         has_clock = hasattr(time, "pthread_getcpuclockid")  # macOS has none, so there a backward counts as computing
@@ -135,12 +132,15 @@ class NodeWatcher:
 
 def _other_thread_may_call(main_thread: int) -> bool:
     """Tell whether another thread of the script could yet start the collective that a peer waits for."""
-    for thread, frame in sys._current_frames().items():
+    for thread in thread_ids():
+        if thread == main_thread or (frame := innermost_frame(thread)) is None:
+            continue
+        outermost = ""
         # Our own patches stand around threading's start-up, so only what that calls tells the thread's job.
-        frames = itertools.takewhile(
-            lambda pair: pair[0].f_code.co_name != cpython.thread_bootstrap.name, traceback.walk_stack(frame)
-        )
-        modules = [name for each, _ in frames if (name := each.f_globals.get("__name__", "")) != "threading"]
-        if thread != main_thread and not (modules and modules[-1].startswith(_SERVICES)):
+        while frame is not None and frame.f_code.co_name != cpython.thread_bootstrap.name:
+            if (module := frame.f_globals.get("__name__", "")) != "threading":
+                outermost = module
+            frame = frame.f_back
+        if not outermost.startswith(_SERVICES):
             return True
     return False

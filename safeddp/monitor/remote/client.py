@@ -4,7 +4,6 @@ import contextlib
 import json
 import secrets
 import socket
-import sys
 import threading
 import time
 from collections.abc import Callable
@@ -27,6 +26,7 @@ from safeddp.system import network
 from safeddp.utils import timing
 from safeddp.utils.logging import log
 from safeddp.utils.messages import name_ranks
+from safeddp.utils.stacks import innermost_frame
 from safeddp.utils.threads import start_thread
 
 _FOREVER = timedelta(seconds=timing.STORE_REQUEST)
@@ -166,7 +166,7 @@ class StatusClient:
 
     def _answer(self, key: int, index: int) -> Answer:
         call, before = (self._recorder.journal.read(key, each) for each in (index, index - 1))
-        frame = sys._current_frames().get(self._recorder.main_thread)
+        frame = innermost_frame(self._recorder.main_thread)
         return Answer(key, index, call, bool(call and before and call.line == before.line), stack_of(frame))
 
     def _exchange(self, beat: int) -> SafeDDPError | None:

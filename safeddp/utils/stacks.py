@@ -1,0 +1,59 @@
+"""Reading another thread's stack without holding its frames.
+
+A held frame keeps its locals when its call returns, so they would be destroyed late and on the reader's thread. With
+TorchScript's, that is a segfault: https://github.com/pytorch/pytorch/pull/160386
+
+So only built-in iterators touch the frames, inside one call of `list`. That runs no bytecode, so it keeps the GIL.
+"""
+
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from itertools import accumulate, chain, repeat, starmap, takewhile
+from operator import attrgetter, methodcaller
+from types import CodeType, FrameType
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class FrameCopy(NamedTuple):
+    """Where a frame stood. It has a frame's names, so `traceback` takes it for one."""
+
+    f_code: CodeType
+    f_lineno: int
+    f_lasti: int
+    f_globals: dict[str, Any]
+    f_back: "FrameCopy | None"
+
+
+Frame = FrameType | FrameCopy
+
+
+def _lazily(function: Callable[[], T]) -> Iterator[T]:
+    return starmap(function, [()])
+
+
+def _all_at_once(values: Iterator[T]) -> list[T]:
+    """Before Python 3.12, any allocation may start a collection, whose finalizers let other threads run.
+
+    Inside `_current_frames` that can also deadlock: https://github.com/python/cpython/issues/106883
+    """
+    if not gc.isenabled():
+        return list(values)
+    return list(chain(filter(None, _lazily(gc.disable)), values, filter(None, _lazily(gc.enable))))
+
+
+def thread_ids() -> list[int]:
+    """Return the threads that are running Python code, also those that `threading` did not start."""
+    return _all_at_once(chain.from_iterable(_lazily(sys._current_frames)))
+
+
+def innermost_frame(thread: int) -> FrameCopy | None:
+    """Return a copy of a thread's stack, or None if it runs no Python code."""
+    innermost = map(methodcaller("get", thread), _lazily(sys._current_frames))
+    frames = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
+    copy = None
+    for code, line, offset, names in reversed(_all_at_once(map(attrgetter(*FrameCopy._fields[:-1]), frames))):
+        copy = FrameCopy(code, line, offset, names, copy)
+    return copy
