@@ -71,6 +71,8 @@ def share_on_node(
             log.debug("cannot listen on a Unix socket: %s", error)
         entries, files, own_index = gather([address, token, len(peers)]), {rank: own}, peers.index(rank)
         for first in range(1, max(count for _, _, count in entries), _IN_FLIGHT):
+            if first > 1:  # a peer that still receives would accept a connection before its message, and drop it
+                gather(None)
             for offset in range(first, min(first + _IN_FLIGHT, len(peers))):
                 peer = peers[(own_index + offset) % len(peers)]
                 try:

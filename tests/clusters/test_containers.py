@@ -7,6 +7,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
@@ -129,9 +130,16 @@ def test_a_stranger_who_connects_gets_nothing_and_can_plant_nothing(monkeypatch,
             assert socket.recv_fds(stranger, 1, 1)[:2] == (b"", [])
 
 
-def test_many_ranks_pass_their_files_a_few_at_a_time():
+def test_many_ranks_pass_their_files_a_few_at_a_time_and_a_slow_rank_misses_none(monkeypatch):
     size = 11
     rounds, barrier = [{} for _ in range(size)], threading.Barrier(size, timeout=30)
+    send_fds = socket.send_fds
+
+    def send_slowly(*args):  # connected, with nothing to read yet
+        time.sleep(0.1)
+        return send_fds(*args)
+
+    monkeypatch.setattr(socket, "send_fds", send_slowly)
 
     def as_rank(rank):
         entries = iter(rounds)
@@ -139,6 +147,7 @@ def test_many_ranks_pass_their_files_a_few_at_a_time():
         def gather(entry):
             (everyones := next(entries))[rank] = entry
             barrier.wait()
+            time.sleep(0.05 * (rank == 4))
             return [everyones[each] for each in range(size)]
 
         files = descriptors.share_on_node(file_with(bytes([rank])), rank, range(size), gather)
@@ -146,4 +155,4 @@ def test_many_ranks_pass_their_files_a_few_at_a_time():
 
     with ThreadPoolExecutor(size) as threads:
         assert list(threads.map(as_rank, range(size))) == [list(range(size))] * size
-    assert sum(map(bool, rounds)) == 4
+    assert sum(map(bool, rounds)) == 6  # the addresses, three rounds, and the two waits between them
