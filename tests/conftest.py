@@ -1,4 +1,6 @@
 import compileall
+import contextlib
+import functools
 import multiprocessing
 import os
 import tempfile
@@ -8,6 +10,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import preloaded
 from tests.helpers import ROOT
 from tests.pool import Pool
 
@@ -44,6 +47,22 @@ def pytest_terminal_summary(terminalreporter):
     kinds = Counter(dict(report.user_properties).get("gpus") for report in passed)
     if kinds["real"] or kinds["simulated"]:
         terminalreporter.write_line(f"Passed on real GPUs: {kinds['real']}. On simulated GPUs: {kinds['simulated']}.")
+
+
+@pytest.fixture(scope="session")
+def forking():
+    """Inside `with forking("monai"):`, a new Python is a fork of one that has imported torch and those modules."""
+    with contextlib.ExitStack() as stack:
+        client = functools.cache(lambda modules: stack.enter_context(preloaded.server(modules)))
+        yield lambda *modules: preloaded.forking(client(modules))
+
+
+@pytest.fixture(autouse=True)
+def _forks_if_marked(request, forking):
+    mark = request.node.get_closest_marker("preloaded")
+    assert not mark or "on_ranks" not in request.fixturenames, "the pools serve other tests too, so they never fork"
+    with forking(*mark.args) if mark else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")

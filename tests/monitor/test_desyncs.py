@@ -165,6 +165,7 @@ def together(rank, fault):
     fault(rank)
 
 
+@pytest.mark.preloaded
 @pytest.mark.parametrize("fault", FAULTS, ids=lambda fault: fault.__name__)
 def test_a_fault_is_reported(fault):
     with pytest.raises(safeddp.DesyncError) as caught:
@@ -178,12 +179,14 @@ def stock_outcomes(rank):
     return garbage(rank), failure(swapped, rank)
 
 
+@pytest.mark.preloaded
 def test_stock_gives_garbage_or_waits_for_its_timeout():
     results = safeddp.launch(stock_outcomes, nprocs=2, disable=["desync_monitor"])
     assert all(total != 2 for total, _ in results)
     assert any("Timed out" in outcome for _, outcome in results)
 
 
+@pytest.mark.preloaded
 def test_stock_aborts_on_different_sizes():
     with pytest.raises(safeddp.WorkerError, match=r"SIGABRT|op.nbytes"):
         safeddp.launch(sizes, nprocs=2, disable=["desync_monitor"], timeout=20)
@@ -200,6 +203,7 @@ def late(rank):
         dist.barrier()
 
 
+@pytest.mark.preloaded
 def test_a_late_rank_earns_one_notice_and_the_timeout_the_same_report(capfd):
     with pytest.raises(safeddp.DesyncError) as caught:
         safeddp.launch(late, nprocs=2, warn_after=0.7, timeout=4)
