@@ -15,6 +15,7 @@ from safeddp.patching import registry
 from tests.helpers import ROOT, wait_until
 
 
+@pytest.mark.preloaded
 def test_the_log_tells_a_jobs_story_for_each_rank(monkeypatch, capfd):
     monkeypatch.setenv("SAFEDDP_LOG", "DEBUG")
     safeddp.launch(abs, nprocs=2, disable=["own_gpu"])
@@ -59,6 +60,7 @@ def break_the_monitors_threads(local_rank):
     return local_rank
 
 
+@pytest.mark.preloaded
 def test_a_thread_that_fails_says_what_is_lost_and_the_job_still_ends(capfd):
     assert safeddp.launch(break_the_monitors_threads, nprocs=2, timeout=30) == [0, 1]
     output = capfd.readouterr().err

@@ -47,6 +47,7 @@ def test_problems_come_with_remedies_on_one_screen_and_with_no_secret(output):
         assert any(problem in each["problem"] and each["remedy"] in words for each in json.loads(output)["problems"])
 
 
+@pytest.mark.preloaded
 def test_a_failed_self_test_and_a_bad_variable_are_reported():
     status, screen = command("doctor", env={"GLOO_SOCKET_IFNAME": "nonesuch0", "RANK": "x", "WORLD_SIZE": "2"})
     assert status == 1

@@ -204,6 +204,7 @@ def test_the_scripts_own_spawn_becomes_launch_with_the_flags(tmp_path):
     assert "rank 1: total 2.0, threads 3" in (tmp_path / "logs/rank1.log").read_text()
 
 
+@pytest.mark.preloaded
 def test_zero_ranks_are_an_error_where_stock_succeeds(tmp_path):
     script = write_script(tmp_path, SPAWNS)
     assert run_python(script, 2, 0) == (0, "")
@@ -241,6 +242,7 @@ def test_once_per_rank_with_the_flag_that_it_expects_and_its_exit_status(tmp_pat
     assert "Rank 1 called exit(7)" in output
 
 
+@pytest.mark.preloaded
 def test_a_script_that_reads_the_flag_by_hand_and_then_spawns(tmp_path):
     source = """
     import sys, torch
@@ -276,6 +278,7 @@ def test_one_task_per_node_may_turn_out_to_spawn(tmp_path):
     assert "rank 3: total 4.0" in outputs[1]
 
 
+@pytest.mark.preloaded
 def test_a_flag_overrules_a_value_that_the_script_left_unset(tmp_path):
     source = "import safeddp\nif __name__ == '__main__':\n    print(safeddp.launch(abs, timeout=None))"
     status, output = command("run", "--timeout", 60, write_script(tmp_path, source))

@@ -197,6 +197,7 @@ def numbers(local_rank):
     return safeddp.gather([[int(os.environ[name]) for name in ("RANK", "LOCAL_RANK", "GROUP_RANK")]])
 
 
+@pytest.mark.preloaded
 def test_two_pods_of_a_pytorch_job_train_together():
     with socket.create_server(("127.0.0.1", 0)) as free:
         job = {"PET_NNODES": "2", "WORLD_SIZE": "2", "MASTER_PORT": str(free.getsockname()[1])}

@@ -30,12 +30,14 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.preloaded
 @pytest.mark.internals
 def test_a_sweep_catches_the_scripts_own_signal(tmp_path):
     status, output = run_python(write_script(tmp_path, SWEEP))
     assert (status, "found 0 True pruned at 3 0.5" in output) == (0, True), output
 
 
+@pytest.mark.preloaded
 def test_so_does_one_whose_task_is_the_rank(tmp_path):
     as_torchrun = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0"}
     status, output = run_python(write_script(tmp_path, SWEEP.replace(", nprocs=2", "")), env=as_torchrun)

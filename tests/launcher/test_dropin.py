@@ -40,6 +40,7 @@ def main_worker(gpu, args):
     exit(0)
 
 
+@pytest.mark.preloaded
 def test_two_jobs_with_one_fixed_port_run_side_by_side(tmp_path):
     def job(name):
         (tmp_path / name).mkdir()
@@ -56,6 +57,7 @@ def test_two_jobs_with_one_fixed_port_run_side_by_side(tmp_path):
         assert (tmp_path / name / "rank1").read_text() == "3 [0, 1] 2 False False\n" * 2
 
 
+@pytest.mark.preloaded
 def test_a_larger_world_replaces_the_group(tmp_path):
     def node(rank):
         url = f"file://{tmp_path}/store"
@@ -146,6 +148,7 @@ def with_short_timeout(local_rank):
     total()
 
 
+@pytest.mark.preloaded
 def test_the_scripts_timeout_is_honoured():
     with pytest.raises(safeddp.SafeDDPError, match="timeout of 3 s"):
         safeddp.launch(with_short_timeout, nprocs=2, timeout=60)

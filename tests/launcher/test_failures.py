@@ -89,6 +89,7 @@ def folder(tmp_path_factory, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.preloaded
 @pytest.mark.parametrize(
     ("kind", "method", "message"),
     [
@@ -131,6 +132,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.preloaded
 @pytest.mark.parametrize(("sent", "method"), [(signal.SIGINT, "fork"), (signal.SIGKILL, "spawn")])
 def test_ending_the_caller_ends_everything(folder, sent, method):
     with python(write_script(folder, CALLER), "safeddp", folder, "hang", method) as caller:

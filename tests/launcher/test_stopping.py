@@ -51,6 +51,7 @@ def signalled_job(folder, habit, whom, number, env=None):
     return caller.returncode, output
 
 
+@pytest.mark.preloaded
 @pytest.mark.parametrize(
     ("whom", "number", "method"),
     [
@@ -72,6 +73,7 @@ def test_all_ranks_stop_at_the_same_step_and_save(tmp_path, whom, number, method
     assert "Traceback" not in output
 
 
+@pytest.mark.preloaded
 def test_a_scripts_own_use_of_sigusr2_does_not_kill_its_ranks(tmp_path):
     source = """
     import os, pathlib, signal, safeddp
@@ -89,6 +91,7 @@ def test_a_scripts_own_use_of_sigusr2_does_not_kill_its_ranks(tmp_path):
     assert run_python(write_script(tmp_path, source), cwd=tmp_path)[1].endswith("['alive']\n")
 
 
+@pytest.mark.preloaded
 def test_a_script_that_never_asks_ends_on_sigterm(tmp_path):
     status, output = signalled_job(tmp_path, "never", "launcher", signal.SIGTERM)
     assert status == -signal.SIGTERM

@@ -114,6 +114,7 @@ def test_compiled_code_is_traced_with_no_compiler_and_uncut_steps_earn_a_note(tm
     assert "--steps 2 cut nothing" in summary
 
 
+@pytest.mark.preloaded
 def test_an_installed_command_is_rehearsed_and_its_line_is_not_called_the_users(tmp_path):
     package = tmp_path / "site-packages/trainer"
     package.mkdir(parents=True)
@@ -140,6 +141,7 @@ def test_an_installed_command_is_rehearsed_and_its_line_is_not_called_the_users(
     assert "puts a tensor on GPU 2" in summary
 
 
+@pytest.mark.preloaded
 @pytest.mark.parametrize(
     ("options", "fault", "expected"),
     [
@@ -159,6 +161,7 @@ def test_a_fault_that_would_end_the_real_job(tmp_path, options, fault, expected)
     assert re.search(expected, summary), summary
 
 
+@pytest.mark.preloaded
 def test_a_script_for_torchrun_on_two_nodes_whose_fault_is_swallowed(tmp_path):
     source = """
     import os, sys, torch
