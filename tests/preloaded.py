@@ -123,6 +123,7 @@ def server(modules):
         return
     ours, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
     env = {**os.environ, "PYTHONPATH": ROOT, "OMP_NUM_THREADS": "1"}  # a pool of threads does not survive a fork
+    env["THP_MEM_ALLOC_ENABLE"] = "1"  # as launch sets it for CPU ranks, and torch reads it only once
     # `serve` returns only in a fork. Its frames are then gone, so no report takes them for the user's code.
     code = f"import tests.preloaded; exec(*tests.preloaded.serve({theirs.fileno()}, {(*ALWAYS, *modules)}))"
     options = {"env": env, "cwd": ROOT, "pass_fds": [theirs.fileno()], "stdin": subprocess.PIPE}

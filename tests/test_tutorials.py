@@ -73,6 +73,7 @@ def write_cases(folder, count):
     return [{"image": f"./image{index}.nii.gz", "label": f"./label{index}.nii.gz"} for index in range(count)]
 
 
+@pytest.mark.preloaded("monai")
 def test_swinunetr_takes_a_datalist_with_fewer_validation_cases_than_ranks(tutorial, tmp_path):
     (tmp_path / "dataset.json").write_text(json.dumps({"training": write_cases(tmp_path, 3)}), encoding="utf-8-sig")
     torch.save({"state_dict": SwinUNETR(2, 14, feature_size=12).state_dict()}, tmp_path / "other_task.pt")
@@ -101,6 +102,7 @@ def test_a_bad_datalist_is_named(tutorial_data, tmp_path, text, message):
         tutorial_data.read_datalist(tmp_path / "dataset.json")
 
 
+@pytest.mark.preloaded("monai")
 def test_mil_learns_from_bags_of_unequal_size(tutorial, tutorial_data, tmp_path):
     assert len({len(bag["image"]) for bag in tutorial_data.slide_bags()[0]}) > 1
     output = tutorial("mil.py", "--nprocs", 2, "--out", tmp_path)
@@ -109,6 +111,7 @@ def test_mil_learns_from_bags_of_unequal_size(tutorial, tutorial_data, tmp_path)
     assert float(auc) > 0.8
 
 
+@pytest.mark.preloaded("monai")
 def test_lightning_segmentation_learns(tutorial, tmp_path):
     output = tutorial("lightning_segmentation.py", "--nprocs", 2, "--epochs", 3, "--out", tmp_path)
     (dice,) = re.findall(r"Validation Dice (\d\.\d+)", output)

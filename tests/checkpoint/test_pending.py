@@ -155,6 +155,7 @@ def test_a_file_older_than_rank_0s_is_warned_of(two_ranks, tmp_path):
     assert "older than the file that rank 0 saved" in second
 
 
+@pytest.mark.preloaded
 def test_rank_0_may_destroy_the_group_or_return(tmp_path):
     script = """
     import pathlib, torch.distributed as dist, safeddp
