@@ -6,7 +6,7 @@ import re
 import lightning
 import pytest
 import torch
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
 from monai.data import DataLoader, MetaTensor, list_data_collate
 from sklearn.metrics import roc_auc_score
 from torch import nn
@@ -143,6 +143,45 @@ def test_a_sampler_and_a_synced_loss_equal_one_process(two_ranks, kind):
         model.training_step(list_data_collate([cases(9)[index] for index in own + other])).backward()
         optimizer.step()
     assert_close(weights, model.state_dict(), atol=1e-9, rtol=0)
+
+
+class Finetuned(Classifier):
+    def __init__(self, is_manual):
+        super().__init__()
+        self.backbone, self.automatic_optimization = nn.Linear(4, 4).double(), not is_manual
+
+    def training_step(self, batch):
+        loss = super().training_step({**batch, "image": self.backbone(batch["image"])})
+        if self.automatic_optimization:
+            return loss
+        self.optimizers().zero_grad()
+        self.manual_backward(loss)
+        self.optimizers().step()
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.net.parameters(), 0.1)
+
+
+def finetune(make_strategy, devices, is_manual):
+    model, callbacks = Finetuned(is_manual), [BackboneFinetuning(2, backbone_initial_ratio_lr=1)]
+    options = {"accelerator": "cpu", "devices": devices, "max_epochs": 4, "callbacks": callbacks, **QUIET}
+    with caught_warnings() as caught:
+        trainer = lightning.Trainer(strategy=make_strategy(), **options)
+        trainer.fit(model, DataLoader(cases(8), batch_size=8 // devices))
+    return model.state_dict(), caught
+
+
+@pytest.mark.parametrize("is_manual", [False, True])
+def test_a_backbone_is_joined_once_it_is_unfrozen(two_ranks, is_manual):
+    expected = finetune(lambda: "auto", 1, is_manual)[0]
+    for weights, caught in two_ranks(finetune, SafeDDPStrategy, 2, is_manual):
+        assert_close(weights, expected, atol=1e-9, rtol=0)
+        assert caught == []
+
+
+def test_stock_lets_an_unfrozen_backbone_drift(two_ranks):
+    (first, _), (second, _) = two_ranks(finetune, lambda: "ddp", 2, False)
+    assert (first["backbone.weight"] - second["backbone.weight"]).abs().max() > 1e-3
 
 
 def warnings_for(options):

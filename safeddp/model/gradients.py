@@ -5,6 +5,7 @@ is prepared later for it: when a backward that has reached the method's result p
 Stock DDP joins nothing for a method: https://github.com/pytorch/pytorch/issues/14616
 """
 
+import re
 import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,6 +14,7 @@ from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
 from safeddp.compat import torch_core
@@ -31,10 +33,16 @@ def when_reached(tensors: Sequence[Tensor], hook: Callable[[], None]) -> None:
     torch.autograd.graph.register_multi_grad_hook(tensors, lambda _: hook(), mode="any")
 
 
-class _Running:
+def missing_indices(error: RuntimeError | None) -> list[int]:
+    """Return the parameters that the reducer's complaint says it still waits for."""
+    found = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", str(error))
+    return [int(index) for index in found[1].split()] if found else []
+
+
+class Running:
     """A backward that is under way. autograd calls it at the end, or drops it uncalled after an exception."""
 
-    def __init__(self, among: "weakref.WeakSet[_Running]", then: Callable[[], None] | None = None) -> None:
+    def __init__(self, among: "weakref.WeakSet[Running]", then: Callable[[], None] | None = None) -> None:
         self.task, self._among, self._then = torch_core.current_backward(), among, then
         among.add(self)
         after_backward(self)
@@ -48,28 +56,58 @@ class _Running:
 class Gradients:
     """Follows the gradients of the parameters that one DDP holds."""
 
-    def __init__(self, ddp: DistributedDataParallel, parameters: dict[str, nn.Parameter]) -> None:
-        """`parameters` are in the reducer's order."""
+    def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp: Any = weakref.proxy(ddp)
-        self._parameters = parameters
+        self.on_backward: Callable[[], None] = lambda: None  # before a backward's first gradient
+        self.names: list[str] = []
+        self._parameters: list[nn.Parameter] = []
+        self._nodes: list[Node] = []
         self._expected: _Expected = None
         self._task = -1  # autograd's number for the latest backward
         self._arrived: dict[int, int] = {}  # for each parameter, the backward that last gave it an unjoined gradient
-        self._backwards: weakref.WeakSet[_Running] = weakref.WeakSet()
-        self._at_methods: weakref.WeakSet[_Running] = weakref.WeakSet()  # those that have come to a method's result
+        self._backwards: weakref.WeakSet[Running] = weakref.WeakSet()
+        self._at_methods: weakref.WeakSet[Running] = weakref.WeakSet()  # those that have come to a method's result
         self._unjoined: set[int] = set()
         self._methods_running = 0
         self._has_methods = self._joined_for_method = False
+        self._hooks = ExitStack()
+        weakref.finalize(self, self._hooks.close).atexit = False
+
+    def follow(self, parameters: list[nn.Parameter]) -> None:
+        """Start over for a new reducer. `parameters` are in its order."""
+        self._hooks.close()
+        self._parameters, self._nodes, self.names = parameters, [], [""] * len(parameters)
+        self._expected = None
+        self._arrived.clear()
+        self._unjoined.clear()
+        self.follow_accumulators()
+
+    def follow_accumulators(self) -> dict[int, Node]:
+        """Return those that are new, by index."""
         with torch.inference_mode(False), torch.enable_grad():
-            self._nodes = [torch.autograd.graph.get_gradient_edge(each).node for each in parameters.values()]
+            nodes = [torch.autograd.graph.get_gradient_edge(each).node for each in self._parameters]
+        new = {index: node for index, node in enumerate(nodes) if not self._nodes or node is not self._nodes[index]}
+        self._nodes = nodes
         # These run just before the reducer's own hooks. They must not keep a discarded wrapper alive.
-        hooks, own = ExitStack(), weakref.proxy(self)
-        for index, node in enumerate(self._nodes):
-            hooks.enter_context(node.register_prehook(partial(_on_gradient, own, index)))
-        weakref.finalize(self, hooks.close).atexit = False
+        for index, node in new.items():
+            self._hooks.enter_context(node.register_prehook(partial(_on_gradient, weakref.proxy(self), index)))
+        return new
+
+    def rename(self, names: dict[int, str]) -> None:
+        """`names` are by id. A parameter that has left the model keeps its last one."""
+        self.names = [names.get(id(each), old) for each, old in zip(self._parameters, self.names, strict=True)]
+
+    @property
+    def would_join(self) -> bool:
+        """Tell whether the first gradient of a parameter that DDP holds would now begin a joined backward."""
+        return self._expected == "joined" or bool(self._methods_running or self._at_methods)
+
+    def missing(self) -> list[int]:
+        """Return the indices of the gradients that a joined backward has left the reducer waiting for."""
+        return missing_indices(self._unfinished())
 
     def holds(self, parameters: Sequence[Tensor]) -> bool:
-        return set(map(id, parameters)) <= set(map(id, self._parameters.values()))
+        return set(map(id, parameters)) <= set(map(id, self._parameters))
 
     def forward_ran(self) -> None:
         # DDP's static_graph and similar modes count backward passes in their own way.
@@ -109,7 +147,7 @@ class Gradients:
             self._ddp._share_buffers()
 
     def _reach_method(self) -> None:
-        task = _Running(self._at_methods, self._leave_method).task
+        task = Running(self._at_methods, self._leave_method).task
         # A layer that was applied to the method's result has its gradients already. With reentrant checkpointing they
         # came from a backward inside this one, which has a higher number, or from the one around it.
         outermost = min([task, *(each.task for each in self._backwards)])
@@ -138,7 +176,7 @@ class Gradients:
         elif not self._ddp.require_backward_grad_sync:
             self._expected = "local"
         if self._expected != "joining":
-            _Running(self._backwards, self._end_backward)
+            Running(self._backwards, self._end_backward)
 
     def _end_backward(self) -> None:
         if self._expected == "local" and not self._backwards and not self.needs_forward:
@@ -153,7 +191,7 @@ class Gradients:
 
     def _used(self) -> list[Tensor]:
         """Return tensors from which the reducer can find the parameters that this backward reaches."""
-        pairs = zip(self._parameters.values(), self._nodes, strict=True)
+        pairs = zip(self._parameters, self._nodes, strict=True)
         with torch.enable_grad():
             return [each.expand_as(each) for each, node in pairs if torch_core.backward_reaches(node)]
 
@@ -176,15 +214,15 @@ class Gradients:
             self._expected = None
         if not self._unjoined:
             return []
-        ids, items = stepped(), list(self._parameters.items())
-        found = sorted(index for index in self._unjoined if id(items[index][1]) in ids)
+        ids, parameters = stepped(), self._parameters
+        found = sorted(index for index in self._unjoined if id(parameters[index]) in ids)
         self._unjoined.difference_update(found)
-        return [items[index][0] for index in found if items[index][1].grad is not None]
+        return [self.names[index] for index in found if parameters[index].grad is not None]
 
     def left_waiting(self, stepped: Callable[[], set[int]]) -> RuntimeError | None:
         """Return the reducer's complaint if a backward through a method has left out some parameters."""
         error = self._unfinished() if self._has_methods and self._expected == "joining" else None
-        return error if error and not stepped().isdisjoint(map(id, self._parameters.values())) else None
+        return error if error and not stepped().isdisjoint(map(id, self._parameters)) else None
 
 
 @runs_eagerly(callees_too=True)
@@ -192,6 +230,7 @@ def _on_gradient(gradients: Gradients, index: int, _: object) -> None:
     task = torch_core.current_backward.value()
     if task != gradients._task:
         gradients._task = task
+        gradients.on_backward()
         gradients._begin_backward()
     if gradients._expected != "joining":
         gradients._arrived[index] = task

@@ -1,8 +1,8 @@
 """`prepare`: the device, synchronized batch norm, plain inputs and DDP, in the order that works."""
 
-import re
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,8 +14,10 @@ from safeddp.compat import torch_core, usable
 from safeddp.compat.torch_core import BUFFER_OPTIONS, DDP_OPTIONS
 from safeddp.errors import SafeDDPError
 from safeddp.model.batchnorm import Synced, convert_sync_batchnorm
-from safeddp.model.gradients import Gradients, after_backward, when_reached
+from safeddp.model.gradients import after_backward, missing_indices, when_reached
+from safeddp.model.joining import Joining
 from safeddp.model.plain import require_module, with_plain_inputs
+from safeddp.model.reducer import only_trainable
 from safeddp.model.wrapper import Wrapper
 from safeddp.patching import protections
 from safeddp.patching.dynamo import runs_eagerly
@@ -101,9 +103,13 @@ class Distributed(Wrapper, DistributedDataParallel):
         self._finish_building()
 
     def _follow_gradients(self) -> None:
-        named = self.module.named_parameters()
-        reduced = {name: each for name, each in named if each.requires_grad and name not in self.parameters_to_ignore}
-        self._reduced_names, self._gradients = list(reduced), Gradients(self, reduced)
+        self._reduced_names: list[str] = []  # of the parameters that are joined, kept up to date by the next line
+        self._joining = Joining(self, never_used=dead_cross_attention(self.module))
+        self._gradients = self._joining.reducer.gradients
+
+    def _register_builtin_comm_hook(self, comm_hook_type: object) -> None:
+        super()._register_builtin_comm_hook(comm_hook_type)
+        self._joining.reducer.builtin_hook = comm_hook_type  # DDP keeps no record of it
 
     @runs_eagerly(callees_too=True)
     def will_sync_module_buffers(self) -> bool:
@@ -114,22 +120,31 @@ class Distributed(Wrapper, DistributedDataParallel):
     def forward(self, /, *args: object, **kwargs: object) -> Any:
         (args, kwargs), finish_moving = self._start_moving(args, kwargs)
         try:
-            return super().forward(*args, **kwargs) if torch.is_grad_enabled() else self.module(*args, **kwargs)
+            if not torch.is_grad_enabled():
+                return self.module(*args, **kwargs)
+            self._joining.before_call()
+            self._joining.follow_cast()
+            return super().forward(*args, **kwargs)
         finally:
             finish_moving()
 
     @runs_eagerly(callees_too=False)
     def _pre_forward(self, /, *args: object, **kwargs: object) -> Any:
+        had_rebuilt = torch_core.has_rebuilt_buckets.of(self, False)
         try:
-            return super()._pre_forward(*args, **kwargs)
+            inputs = super()._pre_forward(*args, **kwargs)
         except RuntimeError as error:
             self._name_unused_parameters(error)
             raise
+        if torch_core.has_rebuilt_buckets.of(self, False) != had_rebuilt:
+            self._joining.reducer.note_views()  # which lets go of the old buckets
+        return inputs
 
     @runs_eagerly(callees_too=True)
     def _post_forward(self, output: object) -> Any:
         output = super()._post_forward(output)
         self._gradients.forward_ran()
+        self._joining.after_call(partial(_with_graph, output))
         if self._drifting and self.require_backward_grad_sync:
             # Buffers are broadcast after backward. Now is too early, since backward may read them. Before the next
             # forward, as in DDP, is too late for an evaluation in between.
@@ -147,13 +162,16 @@ class Distributed(Wrapper, DistributedDataParallel):
 
     @runs_eagerly(callees_too=False)
     def _run_with_grad(self, call: Callable[[], Any]) -> Any:
+        self._joining.before_call()
         with self._gradients.inside_method():
             output = call()
         if not (results := _with_graph(output)):
             return output
+        self._joining.follow_cast()  # only now, since one rank may call a method that saves the model from the CPU
         if self._gradients.needs_forward:
             self._pre_forward(None)
             return self._post_forward(output)
+        self._joining.after_call(lambda: results)
         self._gradients.join_backward_of(results)
         return output
 
@@ -165,6 +183,7 @@ class Distributed(Wrapper, DistributedDataParallel):
             )
 
     def _check_step(self, stepped: Callable[[], set[int]]) -> None:
+        self._joining.check_step(stepped)
         if error := self._gradients.left_waiting(stepped):
             self._name_unused_parameters(error)
         if (names := self._gradients.take_unjoined(stepped)) and self.process_group.size() > 1:
@@ -175,9 +194,8 @@ class Distributed(Wrapper, DistributedDataParallel):
             )
 
     def _name_unused_parameters(self, error: RuntimeError) -> None:
-        found = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", str(error))
-        if found and not self.find_unused_parameters:
-            names = [self._reduced_names[int(index)] for index in found[1].split()]
+        names = [self._gradients.names[index] for index in missing_indices(error)]
+        if names and not self.find_unused_parameters:
             raise SafeDDPError(
                 f"On rank {ranks.world()[0]}, these parameters got no gradient in the last step: {some(names, 20)}. "
                 "DDP waits for all of them, so that step's gradients were not joined. If they are never used, remove "
@@ -205,18 +223,10 @@ def dead_cross_attention(model: nn.Module) -> tuple[str, ...]:
     )
 
 
-@contextmanager
-def _dead_parameters_frozen(model: nn.Module) -> Iterator[None]:
+def _dead_parameters_frozen(model: nn.Module) -> AbstractContextManager[None]:
     """Hide them from DDP, which would wait for their gradients."""
     prefixes = dead_cross_attention(model)
-    dead = [each for name, each in model.named_parameters() if name.startswith(prefixes) and each.requires_grad]
-    for parameter in dead:
-        parameter.requires_grad_(False)
-    try:
-        yield
-    finally:
-        for parameter in dead:
-            parameter.requires_grad_(True)
+    return only_trainable([each for name, each in model.named_parameters() if name.startswith(prefixes)], chosen=())
 
 
 def _drifting_buffers(model: nn.Module, ignored: set[str]) -> list[tuple[nn.Module, str]]:

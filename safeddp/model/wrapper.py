@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import MethodType
 from typing import Any
 
@@ -18,6 +19,7 @@ from safeddp.patching.dynamo import graph_break, runs_eagerly
 from safeddp.utils.tree import replaced_in_place
 
 _OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module), "module"}
+_NOT_PICKLED = ("_is_built", "_gradients", "_joining")
 
 
 class Wrapper(nn.Module):
@@ -28,8 +30,17 @@ class Wrapper(nn.Module):
         vars(self)["_is_built"] = True
         steps.models.add(self)
 
+    @contextmanager
+    def _building(self) -> Iterator[None]:
+        """Let DDP set its own attributes again, such as `logger`, which a LightningModule has too."""
+        del vars(self)["_is_built"]
+        try:
+            yield
+        finally:
+            vars(self)["_is_built"] = True
+
     def __getstate__(self) -> dict[str, Any]:
-        return {name: each for name, each in super().__getstate__().items() if name not in ("_is_built", "_gradients")}
+        return {name: each for name, each in super().__getstate__().items() if name not in _NOT_PICKLED}
 
     def __getattr__(self, name: str) -> Any:
         try:

@@ -118,6 +118,31 @@ def test_a_step_with_pinned_batches_and_synchronized_batch_norm_makes_no_wait(gp
         assert torchs_batch_norm > 0
 
 
+def moved_and_back(rank, **options):
+    """The first layer is unfrozen at one step, and rank 0 alone takes the model to the CPU after another."""
+    alone = network()[::3].double()
+    alone[0].requires_grad_(False)
+    model = safeddp.prepare(copy.deepcopy(alone), **options)
+    for step, batch in enumerate(torch.randn(6, 4, 1, 4, 4, dtype=torch.float64)):
+        if step == 4 and rank == 0:
+            model.cpu().cuda()
+        for each, images in ((alone, batch), (model, batch.chunk(2)[rank])):
+            if step == 1:
+                each.requires_grad_(True)
+            each.zero_grad()
+            each(images).square().mean().backward()
+    pairs = zip(model.parameters(), alone.parameters(), strict=True)
+    errors = [(ours.grad.cpu() - right.grad).abs().max().item() for ours, right in pairs]
+    model.module[0].requires_grad_(False)
+    return max(errors), waits_in_a_step(model, batch.cuda())
+
+
+def test_a_model_that_one_rank_took_to_the_cpu_and_back_is_still_joined(gpus):
+    found = gpus.on_ranks(lambda rank: [moved_and_back(rank, find_unused_parameters=each) for each in (False, True)])
+    for (error, waits), (error_with_search, _) in found:
+        assert (error < 1e-9, error_with_search < 1e-9, waits) == (True, True, 0)
+
+
 class Inputs(nn.Linear):
     def forward(self, packed, other):
         return packed, other
