@@ -28,7 +28,7 @@ from safeddp.data.samplers import RankSampler
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import api, placement
 from safeddp.launcher.cluster import endpoints, tasks
-from safeddp.launcher.options import Settings, Timeouts
+from safeddp.launcher.options import Settings, Timeouts, as_flag
 from safeddp.launcher.platform import Platform
 from safeddp.launcher.session.session import Session
 from safeddp.model.batchnorm import convert_sync_batchnorm
@@ -50,6 +50,7 @@ class SafeDDPStrategy(DDPStrategy):
         disable: Names of protections to switch off.
         join_timeout: Seconds for all ranks to arrive. By default `timeout`, since each runs the whole script first.
         lost_after: Seconds for which a node may be unreachable.
+        strict: End the job at the first finding of a check, such as weights that differ between ranks.
         kwargs: Those of `DDPStrategy`, and so of `DistributedDataParallel`.
 
     Example:
@@ -68,6 +69,7 @@ class SafeDDPStrategy(DDPStrategy):
         disable: Iterable[str] = (),
         join_timeout: float | timedelta | None = None,
         lost_after: float | timedelta = timing.LOST_AFTER,
+        strict: bool = False,
         **kwargs: Any,
     ) -> None:
         require(compat.STRATEGY)
@@ -78,6 +80,7 @@ class SafeDDPStrategy(DDPStrategy):
             lost_after=lost_after,
         )
         self._sync_batchnorm, self._disable = sync_batchnorm, registry.disabled(disable)
+        self._strict = as_flag("strict", strict)
         self._backend_given = kwargs.get("process_group_backend")
         defaults = Timeouts(join_timeout=self._timeouts.timeout if join_timeout is None else timedelta())
         self._given = [name for name, value in vars(self._timeouts).items() if value != getattr(defaults, name)]
@@ -90,8 +93,9 @@ class SafeDDPStrategy(DDPStrategy):
         warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")  # about padding
         if ranks.session() is None:  # not under launch, nor a second fit or test
             place = placement.Placement(self.global_rank, self.world_size, self.local_rank, self.num_processes)
-            platform = api.default_launcher().platform
-            settings = Settings(compat.backend.of(self), self._timeouts, platform)
+            launcher = api.default_launcher()
+            platform = launcher.platform
+            settings = Settings(compat.backend.of(self), self._timeouts, platform, launcher.is_strict)
             plan = tasks.TaskPlan(
                 [place], place.local_size, None if dist.is_initialized() else self._endpoint(platform)
             )
@@ -101,6 +105,8 @@ class SafeDDPStrategy(DDPStrategy):
                 f"SafeDDPStrategy's {', '.join(ignored)} cannot take effect, because launch, init or an earlier "
                 "Trainer has set this rank up already. Pass the same there."
             )
+        if isinstance(session := ranks.session(), Session):
+            session.is_strict |= self._strict
 
     def _ignored_options(self) -> list[str]:
         running = session.group.timeouts if isinstance(session := ranks.session(), Session) else None

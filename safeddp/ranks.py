@@ -1,9 +1,11 @@
 """Which rank this process is."""
 
 import os
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from datetime import timedelta
-from typing import Protocol
+from pathlib import Path
+from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
@@ -55,6 +57,10 @@ class ActiveSession(Protocol):
     def record_collective(self, operation: str) -> None: ...
 
     def collective_counts(self) -> dict[str, int]: ...
+
+    def report(self, finding: Any) -> None: ...
+
+    def saving(self, file: Path, state: object, is_collective: bool) -> AbstractContextManager[None]: ...
 
     def close(self, error: BaseException | None) -> None: ...
 

@@ -10,6 +10,7 @@ import time
 import torch
 
 import safeddp
+from safeddp import ranks
 from safeddp.utils import pickling
 
 
@@ -23,11 +24,32 @@ def serve(local_rank, connections):
         connection.send_bytes(pickling.dumps(function(*args)))
 
 
+def _as_a_job(function, args):
+    """Return the result, and the findings. They are not warned of, since when they come depends on the other ranks."""
+    checks, found = ranks.session().checks, []
+    checks._tell = found.append
+    result = function(*args)
+    assert checks.observer.is_on or checks._notes is None, "a check has failed"
+    checks.stop(is_clean=True)
+    return result, found
+
+
+def _restart_checks():
+    session = ranks.session()
+    if session.context.is_main:
+        session.monitor.notes.take()
+    session.checks._told.clear()
+    session.checks.start(session.monitor.notes)
+
+
 class Pool:
-    """`pool(function, *args)` calls the function on every rank of one `launch`, and returns the results."""
+    """`pool(function, *args)` calls the function on every rank of one `launch`, and returns the results.
+
+    To the checks each call is a whole job, and `findings` holds those of the last.
+    """
 
     def __init__(self, size):
-        self.size = size
+        self.size, self.findings = size, []
         self._thread = None
 
     def _start(self):
@@ -53,6 +75,16 @@ class Pool:
         return connection
 
     def __call__(self, function, *args, limit=120):
+        results, found = zip(*self._call(_as_a_job, (function, args), limit), strict=True)
+        self.findings = [finding for each in found for finding in each]
+        if self.findings and os.environ.get("POOL_LOG"):
+            open(os.environ["POOL_LOG"], "a").write(
+                f"{os.environ.get('PYTEST_CURRENT_TEST')} {[(f.name, f.text[:300]) for f in self.findings]}\n"
+            )  # TEMP
+        self._call(_restart_checks, (), limit)
+        return list(results)
+
+    def _call(self, function, args, limit):
         try:
             if self._thread is None:
                 self._start()

@@ -13,9 +13,9 @@ import safeddp
 from safeddp.patching import registry
 from tests.helpers import ROOT, run_python
 
-LAYERS = ["errors", "utils", "system", "compat", "ranks", "collectives", "patching", "model", "communication"]
-LAYERS += ["evaluation", "checkpoint", "data", "training", "monitor", "launcher", "rehearsal", "lightning"]
-LAYERS += ["__init__", "cli", "__main__"]
+LAYERS = ["errors", "utils", "system", "compat", "ranks", "collectives", "patching", "findings", "model"]
+LAYERS += ["communication", "evaluation", "checkpoint", "data", "training", "monitor", "checks", "launcher"]
+LAYERS += ["rehearsal", "lightning", "__init__", "cli", "__main__"]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path.read_text()
     for path in (ROOT / "safeddp").rglob("*.py")

@@ -9,12 +9,9 @@ import contextlib
 import hashlib
 import json
 import os
-import sys
 import threading
 import time
-import traceback
 import weakref
-import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -26,7 +23,7 @@ from safeddp import collectives, ranks
 from safeddp.compat import torch_distributed, usable
 from safeddp.errors import CheckpointError
 from safeddp.utils import timing
-from safeddp.utils.messages import is_library, warn
+from safeddp.utils.messages import call_site, warn
 from safeddp.utils.threads import start_thread
 
 Position = dict[str, int]  # for each group, the collectives that a rank has started
@@ -109,16 +106,6 @@ def _key(path: Path) -> str:
     return hashlib.sha256(os.fsencode(os.path.realpath(path))).hexdigest()[:32]
 
 
-def _call_site() -> str:
-    lines = []
-    for frame, line in traceback.walk_stack(sys._getframe()):
-        if frame.f_globals.get("__name__", "").startswith("safeddp.launcher."):
-            break  # what is around launch differs between a rank that it starts and one that runs in its task
-        if not is_library(frame):
-            lines.append((frame.f_code.co_name, line))
-    return str(zlib.crc32(repr(lines).encode()))
-
-
 @contextlib.contextmanager
 def saving(path: Path) -> Iterator[None]:
     """Note a call of `save_checkpoint` that is not collective. On rank 0, the block writes the file."""
@@ -128,7 +115,7 @@ def saving(path: Path) -> Iterator[None]:
         return
     key, position = _key(path), _position()
     last = saves.latest.get(key)
-    calls, site = last.calls if last and _of_all_ranks(last.position) == _of_all_ranks(position) else {}, _call_site()
+    calls, site = last.calls if last and _of_all_ranks(last.position) == _of_all_ranks(position) else {}, call_site()
     save = saves.latest[key] = Save(position, {**calls, site: calls.get(site, 0) + 1}, site)
     if not ranks.context().is_main:
         yield

@@ -48,6 +48,10 @@ def _has_flattened(parameters: list[Tensor]) -> bool:
     return any(hasattr(each, marker) for each in parameters for marker in markers)
 
 
+def are_sharded(parameters: list[Tensor]) -> bool:
+    return any(map(is_dtensor, parameters)) or _has_flattened(parameters)
+
+
 def require_supported(value: object, where: str) -> None:
     """Refuse the older kinds of sharding, whose `state_dict` communicates or silently gives one rank's part."""
     if isinstance(value, Tensor) and any(each.__name__ == "ShardedTensor" for each in type(value).__mro__):

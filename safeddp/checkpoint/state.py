@@ -4,6 +4,7 @@ import os
 import random
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -13,6 +14,7 @@ from torch import nn
 
 from safeddp import collectives, ranks
 from safeddp.checkpoint import limits, pending, running_metrics, sharding, swinunetr
+from safeddp.checkpoint.finite import keeping_finite
 from safeddp.checkpoint.matching.selection import some_keys
 from safeddp.checkpoint.reading import as_path, read
 from safeddp.checkpoint.values import metadata_of, plain_state, storable
@@ -65,12 +67,19 @@ def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any], *, c
         raise CheckpointError(
             f"state must map names other than {OWN_ENTRY!r} to values, as in {{'model': model, 'epoch': 3}}."
         )
-    if collective:
-        _save_collectively(file, state)
-        return
-    with pending.saving(file):
-        if ranks.context().is_main:
-            write(file, storable({**state, OWN_ENTRY: {"version": FORMAT_VERSION}}, "state", _gather_alone))
+    session = ranks.session()
+    with session.saving(file, state, collective) if session else nullcontext():
+        if collective:
+            _save_collectively(file, state)
+            return
+        with pending.saving(file):
+            if ranks.context().is_main:
+                _write(file, storable({**state, OWN_ENTRY: {"version": FORMAT_VERSION}}, "state", _gather_alone))
+
+
+def _write(file: Path, content: object) -> None:
+    with keeping_finite(file, content):
+        write(file, content)
 
 
 def _gather_alone(shard: Any, where: str) -> object:
@@ -118,7 +127,7 @@ def _save_collectively(file: Path, state: Mapping[str, Any]) -> None:
     def save() -> None:
         if is_main:
             whole = {**content, OWN_ENTRY: own}
-            write(file, storable(whole, "state", lambda shard, at: storable(wholes[id(shard)], at, _gather_alone)))
+            _write(file, storable(whole, "state", lambda shard, at: storable(wholes[id(shard)], at, _gather_alone)))
 
     on_all(save)
 

@@ -52,6 +52,7 @@ def _add_script_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--backend", choices=["nccl", "gloo"], help="by default NCCL with GPUs, and else gloo")
     parser.add_argument("--log-dir", "--log_dir", metavar="DIR", help="a folder for one log per rank")
     parser.add_argument("--disable", action="append", metavar="NAMES", help="protections to switch off, with commas")
+    parser.add_argument("--strict", action="store_true", default=None, help="end the job at a check's first finding")
     for name, text in _SECONDS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=_seconds, metavar="S", help=f"seconds {text}")
     parser.add_argument("-m", dest="is_module", action="store_true", help="the script is a module, as with python -m")
@@ -98,7 +99,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     if not words:
         commands[args.command].error("no script is named")
     script = Script(words[0], args.is_module, words[1:])
-    names = ("backend", "log_dir", *_SECONDS)
+    names = ("backend", "log_dir", "strict", *_SECONDS)
     options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     try:
         script = script.resolved()

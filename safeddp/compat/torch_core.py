@@ -13,6 +13,15 @@ INPUT_COPIES = "Moving a model's inputs with no wait for the GPU"
 COMPILE_MARKS = "Keeping safeddp's own code out of torch.compile"
 NO_KERNELS = "Sparing a rehearsal the building of torch.compile's kernels"
 TRACED_GPUS = "Showing virtual GPUs to torch.compile"
+FOLLOW_FORWARDS = (
+    "same_batch_check",
+    "replica_check",
+    "finite_check",
+    "mode_check",
+    "save_check",
+    "batch_loss_check",
+    "marked_twice_advice",
+)
 
 # Reached through public names, so that these cannot move.
 if TYPE_CHECKING:
@@ -24,7 +33,7 @@ MODULE_CALL = nn.Module.__call__.__name__
 DDP_OPTIONS = inspect.signature(nn.parallel.DistributedDataParallel.__init__).parameters
 BUFFER_OPTIONS = ("forward_sync_buffers", "broadcast_buffers")  # torch 2.14's name for the option, and the older one
 
-loss_class = Private("torch.nn.modules.loss:_Loss", "plain_losses")
+loss_class = Private("torch.nn.modules.loss:_Loss", "plain_losses", "batch_loss_check")
 forward_hooks = Private("torch.nn:Module._forward_hooks", "plain_losses", "sync_loss")
 forward_pre_hooks = Private("torch.nn:Module._forward_pre_hooks", "plain_losses", "sync_loss")
 module_content = [
@@ -50,7 +59,7 @@ view_base = Private("torch:Tensor._base", PREPARE)
 _DDP = "torch.nn.parallel:DistributedDataParallel."
 pre_forward = Private(f"{_DDP}_pre_forward", PREPARE)
 post_forward = Private(f"{_DDP}_post_forward", PREPARE)
-join_config = Private(f"{_DDP}_join_config", PREPARE)
+join_config = Private(f"{_DDP}_join_config", PREPARE, *FOLLOW_FORWARDS)
 broadcast_coalesced = Private(f"{_DDP}_distributed_broadcast_coalesced", PREPARE)
 uses_python_reducer = Private(f"{_DDP}_use_python_reducer", PREPARE)
 delayed_parameters = Private(f"{_DDP}_delay_all_reduce_params", PREPARE)

@@ -9,7 +9,10 @@ SHARED_CACHE = "Sharing one cache between a node's ranks"
 _BASE = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _WORKERS = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
 
-iterator = Private(_BASE, "loader_seeds", "set_epoch_warning", "padding_warning")
+_FOLLOW_PASSES = "set_epoch_warning", "padding_warning", "epoch_check", "case_list_check", "same_batch_check"
+
+iterator = Private(_BASE, "loader_seeds", *_FOLLOW_PASSES, "replica_check", "finite_check")
+next_index = Private(f"{_BASE}._next_index", "same_batch_check")
 base_seed = Private(f"{_BASE}._base_seed", "loader_seeds")
 dataset = Private(f"{_BASE}._dataset", "batch_transport")
 worker_iterator = Private(_WORKERS, "worker_gpu", "loader_seeds")
@@ -25,6 +28,6 @@ collate_functions = Private("torch.utils.data._utils.collate:default_collate_fn_
 exception_wrapper = Private("torch._utils:ExceptionWrapper", "batch_transport")
 new_shared_storage = Private("torch:TypedStorage._new_shared", "batch_transport")
 no_storage_warning = Private("torch:TypedStorage._internal", "batch_transport")  # a keyword of the constructor
-version = Private("torch:Tensor._version", "batch_transport")
+version = Private("torch:Tensor._version", "batch_transport", "replica_check")
 make_subclass = Private("torch:Tensor._make_subclass", "batch_transport", SHARED_CACHE)
 as_plain_tensors = Private("torch:_C.DisableTorchFunctionSubclass", "batch_transport", SHARED_CACHE)

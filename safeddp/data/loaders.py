@@ -9,7 +9,8 @@ from monai.data import DataLoader
 from monai.utils import get_seed
 from torch.utils.data import IterableDataset
 
-from safeddp import collectives, ranks
+from safeddp import collectives, findings, ranks
+from safeddp.data.case_lists import CaseList, difference
 from safeddp.data.draws import Draws
 from safeddp.data.samplers import DrawnSampler, EvalSampler, TrainSampler, WholeBatches
 from safeddp.data.seeding.paired import ambiguous_pair
@@ -90,7 +91,7 @@ def train_loader(
 
     draws: list[Draws] = []
 
-    def describe() -> tuple[int, str]:
+    def describe() -> tuple[int, str, CaseList | None]:
         length = _length(dataset, "train_loader")
         if length == 0:
             raise SafeDDPError("train_loader() got an empty dataset. Check the data list and its paths.")
@@ -100,14 +101,17 @@ def train_loader(
                 _refuse_beside(name, {**loader_kwargs, "sampler": draws, "batch_size": batch_size not in (1, None)})
                 draws.append(Draws(given, length, is_batched=name == "batch_sampler"))
                 layout += f", a {name}"
-        return torch.initial_seed() if seed is None else operator.index(seed), layout
+        cases = CaseList.of(dataset) if world_size > 1 and findings.is_wanted("case_list_check") else None
+        return torch.initial_seed() if seed is None else operator.index(seed), layout, cases
 
-    seeds, layouts = zip(*collectives.exchange(describe, "train_loader()"), strict=True)
+    seeds, layouts, lists = zip(*collectives.exchange(describe, "train_loader()"), strict=True)
     if len(set(layouts)) > 1:
         raise SafeDDPError(
             f"train_loader() needs the whole dataset, with the same options, on every rank.\n"
             f"{by_rank(enumerate(layouts))}\nIt divides the cases itself, so do not partition them first."
         )
+    if rank == 0 and all(lists) and (found := difference(dict(enumerate(lists)), "train_loader()")):
+        findings.report("case_list_check", *found)
     shuffle = loader_kwargs.pop("shuffle", True) is not False
     share = TrainSampler(dataset, rank, world_size, shuffle, seeds[0])
     if draws:

@@ -143,6 +143,9 @@ class DrawnSampler(TrainSampler):
             self._known = {key: self._draws.of_epoch(*key)}
         return self._known[key]
 
+    def order(self) -> Sequence[int]:
+        return [index for batch in self._drawn() for index in batch]
+
     def size(self) -> int:
         return len(self._drawn())
 

@@ -33,6 +33,7 @@ def launch(
     warn_after: float | timedelta = timing.WARN_AFTER,
     join_timeout: float | timedelta = timing.JOIN_TIMEOUT,
     lost_after: float | timedelta = timing.LOST_AFTER,
+    strict: bool = False,
     **spawn_options: object,
 ) -> list[Any]:
     """Run `main_worker(local_rank, *args)` once per rank, with the device bound, the group up and every protection on.
@@ -51,6 +52,7 @@ def launch(
         warn_after: Seconds that a rank may keep others waiting before a notice says so.
         join_timeout: Seconds that the job waits for all of its nodes to arrive, at most `timeout`.
         lost_after: Seconds for which a node may be unreachable before the job ends.
+        strict: End the job at the first finding of a check, such as weights that differ between ranks.
         spawn_options: `mp.spawn`'s `fn`, and its other keywords at their default values.
 
     Returns:
@@ -60,6 +62,7 @@ def launch(
         LaunchError: The job cannot start as asked.
         WorkerError: A rank failed. All of the job's processes are gone by then.
         DesyncError: The ranks disagreed about a collective, or one was later than `timeout`.
+        SafeDDPError: Under `strict`, a check made a finding.
 
     Example:
         if __name__ == "__main__":
@@ -74,7 +77,7 @@ def launch(
             raise LaunchError(f"launch() supports only {name}={_SPAWN_DEFAULTS[name]!r}, not {value!r}. Leave it out.")
     payload.check_worker(worker, args)
     seconds = {"timeout": timeout, "warn_after": warn_after, "join_timeout": join_timeout, "lost_after": lost_after}
-    given = {"backend": backend, "disable": disable, "log_dir": log_dir, **seconds}
+    given = {"backend": backend, "disable": disable, "log_dir": log_dir, "strict": strict, **seconds}
     return default_launcher().launch(worker, tuple(args), nprocs, given)
 
 
@@ -86,11 +89,12 @@ def init(
     warn_after: float | timedelta = timing.WARN_AFTER,
     join_timeout: float | timedelta = timing.JOIN_TIMEOUT,
     lost_after: float | timedelta = timing.LOST_AFTER,
+    strict: bool = False,
 ) -> Context:
     """Do `launch`'s set-up in this process, for a script with no worker function that torchrun, srun or mpirun starts.
 
-    It is safe to call twice: a later call only returns the context. As a context manager, the first call undoes the
-    set-up on exit.
+    It is safe to call twice: a later call returns the context, and can only add `strict`. As a context manager, the
+    first call undoes the set-up on exit.
 
     Args:
         backend: "nccl" or "gloo". By default NCCL with GPUs.
@@ -99,10 +103,11 @@ def init(
         warn_after: Seconds that a rank may keep others waiting before a notice says so.
         join_timeout: Seconds that the job waits for all of its ranks to arrive, at most `timeout`.
         lost_after: Seconds for which a node may be unreachable before the job ends.
+        strict: End the job at the first finding of a check, such as weights that differ between ranks.
 
     Example:
         with safeddp.init() as context:
             train(context.device)
     """
     seconds = {"timeout": timeout, "warn_after": warn_after, "join_timeout": join_timeout, "lost_after": lost_after}
-    return default_launcher().init(Options.of(backend, disable, **seconds))
+    return default_launcher().init(Options.of(backend, disable, None, strict, **seconds))

@@ -29,6 +29,7 @@ class Launcher:
     def __init__(self, platform: Platform) -> None:
         configure_log()
         self.platform = platform
+        self.is_strict = False  # whatever the script says
         self.job_sizes: list[int] = []  # the world size of each job that it has run
 
     def launch(
@@ -89,12 +90,13 @@ class Launcher:
             raise failure_of(error).error(context.rank) from error.with_traceback(None)  # its text shows that
 
     def init(self, options: Options) -> ranks.Context:
-        if ranks.session() is not None:
+        if isinstance(running := ranks.session(), Session):
+            running.is_strict |= options.strict
             return ranks.context()
         if dist.is_initialized():
             known = ranks.context()
             place = placement.Placement(known.rank, known.world_size, known.local_rank, known.local_rank + 1)
-            settings = Settings(dist.get_backend(), options.timeouts, self.platform)
+            settings = Settings(dist.get_backend(), options.timeouts, self.platform, options.strict or self.is_strict)
             return Session.in_this_process(tasks.TaskPlan([place], place.local_size), settings, options.disabled)
         settings, task = self._settings(options, 1), self._find_task()
         plan = tasks.join(task, 1, options.timeouts) if task and task.place.world_size > 1 else tasks.alone(1)
@@ -126,7 +128,8 @@ class Launcher:
         return task
 
     def _settings(self, options: Options, local_size: int) -> Settings:
-        return Settings(self.platform.backend(options.backend, local_size), options.timeouts, self.platform)
+        backend = self.platform.backend(options.backend, local_size)
+        return Settings(backend, options.timeouts, self.platform, options.strict or self.is_strict)
 
 
 def _warn_of_log_dir(options: Options, task: Task) -> None:

@@ -21,6 +21,12 @@ def _as_timedelta(name: str, value: object) -> timedelta:
     return timedelta(seconds=float(seconds))
 
 
+def as_flag(name: str, value: object) -> bool:
+    if value not in (True, False, None):  # such as "false" from a configuration file
+        raise LaunchError(f"{name} must be True or False, but it is {value!r}.")
+    return bool(value)
+
+
 @dataclass(frozen=True)
 class Timeouts:
     """How long a job waits for a collective, before a notice, for a node to arrive, and for a silent node."""
@@ -41,12 +47,18 @@ class Options:
     timeouts: Timeouts
     disabled: frozenset[str]
     log_dir: str | os.PathLike[str] | None
+    strict: bool
 
     @classmethod
     def of(
-        cls, backend: str | None = None, disable: Iterable[str] = (), log_dir: Any = None, **seconds: object
+        cls,
+        backend: str | None = None,
+        disable: Iterable[str] = (),
+        log_dir: Any = None,
+        strict: object = False,
+        **seconds: object,
     ) -> "Options":
-        return cls(backend, Timeouts.of(**seconds), registry.disabled(disable), log_dir)
+        return cls(backend, Timeouts.of(**seconds), registry.disabled(disable), log_dir, as_flag("strict", strict))
 
 
 @dataclass(frozen=True)
@@ -56,3 +68,4 @@ class Settings:
     backend: str
     timeouts: Timeouts
     platform: Platform
+    strict: bool

@@ -31,5 +31,9 @@ class Platform:
     def note_error(self, error: Exception) -> None:
         """Hear of an error of `launch`, which the script may catch."""
 
+    def takes_strict_finding(self, line: str, text: str) -> bool:
+        """Hear of a finding under `strict`. Return True to have the job go on all the same."""
+        return False
+
     def note_wrong_gpu(self, line: str, text: str) -> None:
         """Hear of an error about another rank's GPU, which the script may catch."""

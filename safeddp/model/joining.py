@@ -195,7 +195,7 @@ class Joining:
             names = [name for name, each in self._known.items() if id(each) in found]
             obstacle = self.reducer.obstacle()
             warn(
-                f"This step uses gradients that are not joined, for {some(names, 4)}, unfrozen or cast after prepare(). "
+                f"This step's gradients are not joined for {some(names, 4)}, unfrozen or cast after prepare(). "
                 + (f"With {obstacle}, DDP cannot follow such a change. " if obstacle else "")
                 + "Unless the script joins them itself, each rank now trains its own model. After the change, call "
                 f"{_PREPARE_AGAIN}."

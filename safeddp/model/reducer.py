@@ -1,7 +1,7 @@
 """Keeping DDP's reducer attached to its parameters, and building it anew for other ones.
 
-A cast or a move gives each parameter a new gradient accumulator, while the reducer's hooks stay on the old one. That may
-happen on one rank only, so nothing here communicates unless it says so.
+A cast or a move gives each parameter a new gradient accumulator, while the reducer's hooks stay on the old one. That
+may happen on one rank only, so nothing here communicates unless it says so.
 """
 
 import operator

@@ -66,4 +66,4 @@ def decode(fields: list[Any]) -> SafeDDPError:
     kind, text, rank = fields
     if kind == "WorkerError":
         return WorkerError(text, rank)
-    return LaunchError(text) if kind == "LaunchError" else DesyncError(text)
+    return {"LaunchError": LaunchError, "DesyncError": DesyncError}.get(kind, SafeDDPError)(text)

@@ -23,6 +23,7 @@ from safeddp.monitor.local.journal import SLOTS, Journal
 from safeddp.monitor.local.recorder import History, Recorder
 from safeddp.monitor.local.stalls import has_failed
 from safeddp.monitor.local.watcher import NodeWatcher
+from safeddp.monitor.notes import Notes
 from safeddp.monitor.remote.client import StatusClient
 from safeddp.monitor.remote.store import StatusStore
 from safeddp.patching import protections
@@ -50,6 +51,8 @@ class Monitor:
         self._uses: Counter[str] = Counter()
         self._recorder: Recorder | None = None
         self._client: StatusClient | None = None
+        self.notes = Notes()
+        self.before_leaving: Callable[[], None] = lambda: None  # while notes can still travel
         self._abandoned: Journal | None = None  # of a group that the script destroyed with an exception in flight
         self._lock = threading.RLock()  # keeps the thread off a group that is being destroyed
         self._ending = threading.Lock()
@@ -76,7 +79,10 @@ class Monitor:
         try:
             own = Journal.create_file()
         except OSError as error:
-            reason = f"it cannot have a few MiB of shared memory, as under a low `ulimit -f`: {error}"
+            reason = (
+                f"it cannot have a few MiB of shared memory, as under a low `ulimit -f`: {error}. Without that, the "
+                "checks cannot compare the ranks either."
+            )
         reasons = collectives.share(reason)
         if own is None or any(reasons):
             failing = [peer for peer, each in enumerate(reasons) if each]
@@ -92,12 +98,16 @@ class Monitor:
                 "the node's other ranks over a Unix socket. A desync between them is found late, or shows as a crash. "
                 "SAFEDDP_LOG=debug shows why."
             )
-        return {peer: Journal(file) for peer, file in files.items()}
+        journals = {peer: Journal(file) for peer, file in files.items()}
+        if 0 in journals and not any(hidden):
+            self.notes.use_mailboxes({peer: each.mailbox for peer, each in journals.items()})
+        return journals
 
-    def start(self) -> None:
+    def start(self, has_notes: bool) -> None:
         """Collective."""
         rank, size = ranks.world()
-        if size == 1 or not (protections.is_on("desync_monitor") or protections.is_on("job_watch")):
+        self.notes = Notes(rank)
+        if size == 1 or not (has_notes or protections.is_on("desync_monitor") or protections.is_on("job_watch")):
             return
         if not (journals := self._open_journals()):
             return
@@ -105,7 +115,7 @@ class Monitor:
         self._recorder = Recorder(rank, journals, self._end_job)
         self._first_journal = journals[min(journals)]
         self._pid, self._stopping = os.getpid(), threading.Event()
-        if self._hook_class is None:  # job_watch alone, which needs no record of the collectives
+        if self._hook_class is None:  # job_watch and the checks need no record of the collectives
             return
         self.default_hook = self._watch(dist.group.WORLD)
         watcher, stopping = NodeWatcher(self._recorder, self._warn_after, self._timeout), self._stopping
@@ -114,7 +124,7 @@ class Monitor:
     def start_client(self, host: str | None, lost_after: float) -> StatusStore | None:
         """Collective, after `start`. Also watch the ranks that no common supervisor does, on this node or others."""
         if self._recorder is not None:
-            client = StatusClient(self._recorder, self._histories, self._end_job)
+            client = StatusClient(self._recorder, self._histories, self._end_job, self.notes)
             if client.start(host, lost_after, self._warn_after, self._timeout):
                 self._client = client
                 return client.status_store
@@ -222,6 +232,7 @@ class Monitor:
         if finished and self._abandoned is not None:  # NCCL does not tell the peers that still wait in that group
             self._abandoned.finish()
         if self._recorder is None or self._pid != os.getpid():
+            self.before_leaving()
             return
         self._stopping.set()
         with self._lock:
@@ -229,7 +240,11 @@ class Monitor:
                 for hook in self._hooks.values():
                     hook.catch_up()
                 self._recorder.journal.finish()
+                if self._client is not None:
+                    self._client.finish()
             self.look_for_cause()
+        self.before_leaving()
+        with self._lock:
             if self._client is not None:
                 self._client.leave(finished, failure)
             with self._ending:  # a rank that has heard a verdict must not slip out with status 0

@@ -16,6 +16,7 @@ class Scope(enum.Enum):
 
     SESSION = "a session, which passes itself to the installer"
     RANK = "a session"
+    CHECK = "a session, whose `Checks` the installer is given"
     LOADERS = "setup_sharing, which a session calls"
     ON_DEMAND = "the feature that needs it"
 
@@ -137,14 +138,70 @@ TABLE = {
         "data.seeding.per_rank:seed_each_rank",
     ),
     "set_epoch_warning": Entry(
-        "DataLoader iterators, `DistributedSampler.set_epoch`",
-        "A shuffling sampler that repeats its order earns one warning.",
-        "data.sampler_warnings:warn_of_repeated_order",
+        "passes, `DistributedSampler.set_epoch`",
+        "A shuffling sampler that repeats its order is a finding.",
+        "checks.samplers:RepeatedOrder.install",
+        Scope.CHECK,
     ),
     "padding_warning": Entry(
-        "DataLoader iterators, `autograd.backward`",
-        "Evaluating through a sampler that pads earns one warning.",
-        "data.sampler_warnings:warn_of_padding",
+        "passes, backwards",
+        "Evaluating through a sampler that pads is a finding.",
+        "checks.samplers:Padding.install",
+        Scope.CHECK,
+    ),
+    "epoch_check": Entry(
+        "passes, backwards",
+        "A pass that only reads a `train_loader`, and uses up an epoch, is a finding.",
+        "checks.samplers:LostEpoch.install",
+        Scope.CHECK,
+    ),
+    "case_list_check": Entry(
+        "passes",
+        "Ranks that divide different lists of cases are a finding.",
+        "checks.data:CaseLists.install",
+        Scope.CHECK,
+    ),
+    "same_batch_check": Entry(
+        "passes, forwards, backwards",
+        "Ranks that train on the same batches are a finding.",
+        "checks.data:SameBatches.install",
+        Scope.CHECK,
+    ),
+    "replica_check": Entry(
+        "passes, forwards, backwards, steps, `Module.load_state_dict`, `ModelAverager`, new parameters",
+        "Weights that differ between ranks are a finding, with their cause.",
+        "checks.replicas:Replicas.install",
+        Scope.CHECK,
+    ),
+    "finite_check": Entry(
+        "passes, forwards, backwards, steps, a hook on one parameter of each DDP",
+        "Weights that turn NaN or infinite are a finding, and do not replace a finite checkpoint.",
+        "checks.finite:Finite.install",
+        Scope.CHECK,
+    ),
+    "mode_check": Entry(
+        "forwards, backwards",
+        "A rank that trains in eval mode while others do not is a finding.",
+        "checks.modes:Modes.install",
+        Scope.CHECK,
+    ),
+    "save_check": Entry(
+        "forwards, backwards, steps, `torch.save`",
+        "Saves that collide, that are never written or that drop gradients are findings.",
+        "checks.saves:Saves.install",
+        Scope.CHECK,
+    ),
+    "batch_loss_check": Entry(
+        "forwards, backwards, calls of MONAI's losses",
+        "A loss over the whole batch with no `sync_loss` is a finding.",
+        "checks.losses:BatchLosses.install",
+        Scope.CHECK,
+    ),
+    "marked_twice_advice": Entry(
+        "backwards",
+        "DDP's error about marking a variable ready only once gets its remedy.",
+        "checks.advice:MarkedTwice.install",
+        Scope.CHECK,
     ),
     "metric_states": Entry(
         "torchmetrics' `Metric.sync`",

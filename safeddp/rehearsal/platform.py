@@ -60,5 +60,9 @@ class VirtualPlatform(Platform):
     def note_error(self, error: Exception) -> None:
         findings.record_error(self.plan.folder, error)
 
+    def takes_strict_finding(self, line: str, text: str) -> bool:
+        findings.record(self.plan.folder, "fault", line, text)
+        return True  # so that one rehearsal lists them all
+
     def note_wrong_gpu(self, line: str, text: str) -> None:
         findings.record(self.plan.folder, "fault", line, text)

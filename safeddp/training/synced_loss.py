@@ -17,7 +17,7 @@ from safeddp.patching.dynamo import graph_break, runs_eagerly
 from safeddp.training import loss_arguments
 from safeddp.training.loss_sums import Sums, has_sums, sums_of
 
-_batch_is_joined = ContextVar("batch_is_joined", default=False)  # so a synced loss inside another joins nothing again
+batch_is_joined = ContextVar("batch_is_joined", default=False)  # so a synced loss inside another joins nothing again
 
 
 def _from_all_ranks(sums: Sums) -> Tensor:
@@ -64,7 +64,7 @@ class SyncedLoss(nn.Module):
 
     @runs_eagerly(callees_too=True)
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if ranks.world()[1] == 1 or not torch.is_grad_enabled() or _batch_is_joined.get():
+        if ranks.world()[1] == 1 or not torch.is_grad_enabled() or batch_is_joined.get():
             return self._loss(*args, **kwargs)
         return graph_break(self._over_all_ranks)(args, kwargs)
 
@@ -73,11 +73,11 @@ class SyncedLoss(nn.Module):
         if isinstance(self._loss, nn.Module) and has_sums(self._loss):
             return _from_all_ranks(sums_of(self._loss, *args, **kwargs))
         args, kwargs = loss_arguments.joined(args, kwargs)
-        token = _batch_is_joined.set(True)
+        token = batch_is_joined.set(True)
         try:
             return self._loss(*args, **kwargs)
         finally:
-            _batch_is_joined.reset(token)
+            batch_is_joined.reset(token)
 
 
 class SyncedLossWithExtraState(SyncedLoss):

@@ -5,7 +5,9 @@ import os
 import re
 import sys
 import sysconfig
+import traceback
 import warnings
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from types import FrameType
@@ -108,10 +110,28 @@ def _calling_frame() -> tuple[FrameType, bool]:
     return frames[-1 if index is None else index], index is not None
 
 
-def user_line() -> str:
-    """Describe the line of the user's code, or of the installed program, that led to this call. Empty if none did."""
+def calling_line() -> Line | None:
+    """Return the line of the user's code, or of the installed program, that led to this call."""
     frame, found = _calling_frame()
-    return describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if found else ""
+    return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if found else None
+
+
+def user_line() -> str:
+    """Describe `calling_line`. Empty if there is none."""
+    line = calling_line()
+    return describe_line(*line) if line else ""
+
+
+def call_site() -> str:
+    """Return a name for all of the user's lines that led to this call, which is the same on every rank."""
+    lines = []
+    for frame, line in traceback.walk_stack(sys._getframe()):
+        module = frame.f_globals.get("__name__", "")
+        if module.startswith("safeddp.launcher.") and not module.startswith("safeddp.launcher.session."):
+            break  # what is around launch differs between a rank that it starts and one that runs in its task
+        if not is_library(frame):
+            lines.append((frame.f_code.co_name, line))
+    return str(zlib.crc32(repr(lines).encode()))
 
 
 def emit_warning(message: str, line: Line, is_users: bool, namespace: dict[str, Any]) -> None:

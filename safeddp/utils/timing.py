@@ -43,6 +43,10 @@ NCCL_IDLE_WAIT = 2  # for calls that were queued just before an exception
 CAUSE_WAIT = 4  # beyond the ticks that a loss takes to be found, for a rank that lost a peer to learn why
 THREAD_JOIN = 2  # a thread that takes longer hangs on a store that cannot be reached
 
+# The checks, whose notes rank 0 compares.
+NOTE_GRACE = 5  # for the other ranks' notes on the same thing, before those that have come are compared
+LAST_NOTES_WAIT = 60  # by which another rank may end later than rank 0, and still have its last notes compared
+
 # DataLoader workers.
 WORKER_SHUTDOWN_WAIT = 0.2  # idle workers are gone by then; busy ones are left to finish in the background
 WORKER_CHECK_INTERVAL = 0.5  # torch looks for dead workers only every 5 s

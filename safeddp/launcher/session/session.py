@@ -1,18 +1,23 @@
 """`Session`: all that makes this process a rank, from binding its device to undoing everything in order."""
 
 import atexit
+import contextlib
 import dataclasses
 import os
 import sys
 from datetime import timedelta
+from pathlib import Path
 from typing import NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
 
-from safeddp import ranks
+from safeddp import findings, ranks
 from safeddp.checkpoint.pending import answering_waiting_loads
+from safeddp.checks.events import Save
+from safeddp.checks.runner import Checks
 from safeddp.data.sharing import setup_sharing
+from safeddp.errors import SafeDDPError
 from safeddp.launcher import placement
 from safeddp.launcher.cluster.endpoints import Endpoint
 from safeddp.launcher.cluster.environments import origin_of_rank
@@ -39,7 +44,7 @@ class SupervisorLink(Protocol):
 
 
 class Session:
-    """Owns a rank's context, protections, process groups and monitor. A group that is up is adopted, and left up."""
+    """Owns a rank's context, protections, groups, monitor and checks. A group that is up is adopted, and left up."""
 
     def __init__(
         self,
@@ -53,6 +58,10 @@ class Session:
         self.group = DefaultGroup(place, settings, rendezvous)
         end_job = supervisor.end_job if supervisor else None
         self.monitor = Monitor(settings.timeouts.warn_after.total_seconds(), self.group.monitor_timeout, end_job)
+        self.checks, self.is_strict = Checks(self._tell_finding), settings.strict
+        self.monitor.before_leaving = self._stop_checks
+        self._findings: list[findings.Finding] = []  # for the summary
+        self._strict_error: SafeDDPError | None = None
         self._undo, self._pid = Patcher(), os.getpid()
         self._is_adopted, self._has_failed, self.is_in_block = dist.is_initialized(), False, False
 
@@ -95,6 +104,7 @@ class Session:
             ranks.set_session(self)
             undo.callback(ranks.set_session, None)
             undo.callback(log.debug, "shutdown is complete")
+            undo.callback(self._repeat_findings)
             if not self._is_adopted:
                 undo.callback(setattr, sys, "excepthook", sys.excepthook)  # init_process_group wraps it
                 undo.callback(lambda: self.group.close(self._has_failed))
@@ -102,6 +112,7 @@ class Session:
             log.debug("protections that are switched off: %s", ", ".join(sorted(registry.disabled())) or "none")
             protections.apply_all(registry.Scope.SESSION, self)
             protections.apply_all(registry.Scope.RANK)
+            protections.apply_all(registry.Scope.CHECK, self.checks)
             setup_sharing()
             undo.callback(self.monitor.stop, finished=False)
             if self._is_adopted:
@@ -126,16 +137,26 @@ class Session:
                 raise
             if error is not None and not is_clean(error):
                 self.fail(error)
+        if self._strict_error is not None and is_clean(error):  # it came at the very end, or the script caught it
+            raise self._strict_error
 
     def _close_at_exit(self) -> None:
-        if os.getpid() == self._pid:
-            self.close(getattr(sys, "last_value", None))  # the exception that ended the script
+        try:
+            if os.getpid() == self._pid:
+                self.close(getattr(sys, "last_value", None))  # the exception that ended the script
+        except SafeDDPError as error:
+            if error is not self._strict_error:
+                raise
+            print(f"safeddp.errors.SafeDDPError: {error}", file=sys.stderr, flush=True)
+            sys.stdout.flush()
+            os._exit(1)  # Python would exit with status 0 after an exception here
 
     def fail(self, error: BaseException) -> None:
         """Have this rank's exception end the job. Under a supervisor, this does not return."""
         self._has_failed = True
         if os.getpid() == self._pid:  # a child that the script forked does not speak for the rank
             self.monitor.look_for_cause(error)
+            self._stop_checks()  # whose findings may explain it
             if self.supervisor is not None:
                 self.supervisor.end_job(error)
             self.monitor.announce(failure_of(error).error(self.context.rank))
@@ -156,11 +177,40 @@ class Session:
 
     def _start_monitor(self) -> None:
         self.group.note_variables()
-        self.monitor.start()
+        self.monitor.start(has_notes=self.checks.are_on)
         place, lost_after = self.group.place, self.group.timeouts.lost_after.total_seconds()
         has_one_supervisor = self.is_spawned and place.world_size <= place.local_size
         if protections.is_on("job_watch") and not has_one_supervisor:
             self.tell_supervisor("status_store", self.monitor.start_client(self.group.host_of_rank_zero(), lost_after))
+        self.checks.start(self.monitor.notes)
+
+    def _stop_checks(self) -> None:
+        self.checks.stop(is_clean=not self._has_failed and is_clean(sys.exc_info()[1]))
+
+    def _tell_finding(self, finding: findings.Finding) -> None:
+        """In any thread."""
+        if not self.is_strict:
+            self._findings.append(finding)
+            self.tell_supervisor("finding", finding)
+            finding.warn()
+        elif self._has_failed:  # the exception has come first
+            finding.warn()
+        elif not self.platform.takes_strict_finding(finding.place, finding.message):
+            self._strict_error = self._strict_error or SafeDDPError(finding.error_text)
+            if self.supervisor is not None:
+                self.supervisor.end_job(Failure.of_job(self._strict_error))
+            raise self._strict_error
+
+    def _repeat_findings(self) -> None:
+        if self._findings and self.supervisor is None and os.getpid() == self._pid:
+            print(findings.summary(self._findings), file=sys.stderr, flush=True)
+
+    def report(self, finding: findings.Finding) -> None:
+        self.checks.report(finding)
+        self.checks.poll()
+
+    def saving(self, file: Path, state: object, is_collective: bool) -> contextlib.AbstractContextManager[None]:
+        return self.checks.observer.saving(Save(file, state, "collective" if is_collective else "rank 0"))
 
     def renumber(self, rank: int, world_size: int, rendezvous: dist.Store | Endpoint) -> None:
         """Take the place that the script's init_process_group names, for the next `open_group`."""

@@ -5,6 +5,7 @@ import pickle
 import signal
 import struct
 import sys
+import threading
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -50,10 +51,11 @@ class SupervisorPipe:
 
     def __init__(self, fd: int) -> None:
         self._fd, self.is_importing = fd, False
+        self._writing = threading.RLock()  # the monitor's and the checks' threads tell too
 
     def tell(self, kind: str, content: object) -> None:
         data = pickle.dumps((kind, content))
-        with open(self._fd, "wb", closefd=False) as pipe:
+        with self._writing, open(self._fd, "wb", closefd=False) as pipe:
             pipe.write(_LENGTH.pack(len(data)))
             pipe.write(data)
 

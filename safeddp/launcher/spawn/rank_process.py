@@ -2,6 +2,7 @@
 
 import subprocess
 
+from safeddp.findings import Finding
 from safeddp.launcher import placement
 from safeddp.launcher.spawn.channel import Inbox
 from safeddp.launcher.spawn.failures import Outcome
@@ -17,6 +18,7 @@ class RankProcess:
         self.outcome = Outcome(place.rank)
         self.status_store: StatusStore | None = None  # where the other nodes hear of a failure
         self.over = self.calls_should_stop = False
+        self.findings: list[Finding] = []
         self._inbox = Inbox()
         self._result = b""
         self._unpicklable: str | None = None
@@ -38,6 +40,8 @@ class RankProcess:
                 self.outcome.rank = self.log.rank = content
             elif kind == "calls_should_stop":
                 self.calls_should_stop = True
+            elif kind == "finding":
+                self.findings.append(content)
             elif kind == "status_store":
                 self.status_store = content
 

@@ -19,6 +19,7 @@ from pathlib import Path
 
 import torch
 
+from safeddp import findings
 from safeddp.compat import cpython, require
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import placement
@@ -88,6 +89,7 @@ class Supervisor:
 
     def _set_up(self, cleanup: contextlib.ExitStack) -> None:
         cleanup.callback(self._die_as_the_ranks_did)
+        cleanup.callback(self._repeat_findings)
         cleanup.callback(log.debug, "all of the job's processes on this node are gone")
         self._folder = tempfile.mkdtemp(prefix="safeddp-", dir=folder_for_sockets())
         cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
@@ -95,6 +97,12 @@ class Supervisor:
         cleanup.callback(self._close_pipes)
         self._start_janitor(cleanup)
         cleanup.callback(self._kill_ranks)
+
+    def _repeat_findings(self) -> None:
+        if found := [each for rank in self._ranks for each in rank.findings]:
+            summary = findings.summary(found)
+            self._ranks[0].log.write(f"{summary}\n".encode(errors="replace"))
+            print(summary, file=sys.stderr, flush=True)
 
     def _handle_signals(self, cleanup: contextlib.ExitStack) -> None:
         if threading.current_thread() is threading.main_thread():

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from safeddp.monitor.detection import RankState
+from safeddp.monitor.local import mailbox
 from safeddp.monitor.reports import Call
 from safeddp.system import memfd
 from safeddp.system.memfd import MemFile
@@ -36,7 +37,8 @@ FINISHED, _REPORTED, _BLOCKED_AT, _UNFINISHED_AT, _COUNTS = 0, 8, 16, 40, 64
 _STACK = _COUNTS + SLOTS * _COUNT.size
 _TEXTS = _STACK + _STACK_BYTES
 _RINGS = _TEXTS + SITES * _SITE_BYTES
-_SIZE = _RINGS + SLOTS * DEPTH * RECORD
+_MAILBOX = _RINGS + SLOTS * DEPTH * RECORD
+_SIZE = _MAILBOX + mailbox.SIZE
 
 
 class Site(NamedTuple):
@@ -60,6 +62,7 @@ def _search_order(key: int) -> Iterator[int]:
 class Journal:
     def __init__(self, file: MemFile) -> None:
         self._memory = mmap.mmap(file.fd, _SIZE)
+        self.mailbox = mailbox.Mailbox(self._memory, _MAILBOX)
         self._sites = 0
         self._live: dict[int, int] = {}  # by key, the slots of the writer's groups
 

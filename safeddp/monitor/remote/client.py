@@ -16,6 +16,7 @@ from safeddp import collectives, ranks
 from safeddp.errors import DesyncError, SafeDDPError
 from safeddp.monitor import job_errors, reports
 from safeddp.monitor.local.recorder import History, Recorder
+from safeddp.monitor.notes import Notes
 from safeddp.monitor.remote.coordinator import Coordinator
 from safeddp.monitor.remote.heartbeat import Heartbeats, Peer
 from safeddp.monitor.remote.status import Answer, Reply, Status, progress_of
@@ -86,10 +87,15 @@ class StatusClient:
     """One thread carries statuses and replies. A second checks heartbeats, since a cut link blocks the first."""
 
     def __init__(
-        self, recorder: Recorder, histories: Callable[[], list[History]], on_verdict: Callable[[SafeDDPError], None]
+        self,
+        recorder: Recorder,
+        histories: Callable[[], list[History]],
+        on_verdict: Callable[[SafeDDPError], None],
+        notes: Notes,
     ) -> None:
         self._recorder, self._histories, self._on_verdict = recorder, histories, on_verdict
         self._status = Status(0, min(recorder.journals), {})  # holds the flags; the rest is read at each post
+        self._notes = notes
         self._store: Any = None
         self._reply = Reply([])
         self._wake, self._done = threading.Event(), threading.Event()
@@ -102,6 +108,7 @@ class StatusClient:
         if connected is None:
             return False
         self.status_store, self._store, self._liveness_socket, peers = connected
+        self._notes.use_store(self.status_store.world_size)
         self._first_store = self._store  # rank 0's is the server, which must outlive a broken connection
         if self._recorder.rank == 0:
             self._coordinator = Coordinator(self.status_store.tick, warn_after, timeout, print_notice)
@@ -162,7 +169,10 @@ class StatusClient:
         answer = self._answer(*self._reply.question) if self._reply.question else None
         groups = progress_of(self._histories(), dict(self._reply.agreed))
         _, blocked, unfinished, _ = journal.state()
-        return flags._replace(beat=beat, groups=groups, blocked=blocked, answer=answer, unfinished=unfinished)
+        notes = self._notes.outbox.after(self._reply.received) if self._notes.outbox else ()
+        return flags._replace(
+            beat=beat, groups=groups, blocked=blocked, answer=answer, unfinished=unfinished, notes=notes
+        )
 
     def _answer(self, key: int, index: int) -> Answer:
         call, before = (self._recorder.journal.read(key, each) for each in (index, index - 1))
@@ -199,7 +209,7 @@ class StatusClient:
         agreed = dict(self._reply.agreed)
         compared = all(agreed.get(key, 0) >= each.begun for key, each in status.groups.items())
         waited = time.monotonic() > self._left_at + 2 * timing.QUIET_TICKS * self.status_store.tick
-        return (compared or waited) and self._reply.question is None
+        return ((compared and not status.notes) or waited) and self._reply.question is None
 
     def _compare(self, coordinator: Coordinator, own: Status) -> SafeDDPError | None:
         statuses = read_statuses(self._store, self.status_store.world_size)
@@ -210,6 +220,7 @@ class StatusClient:
             if status.lost_a_peer:
                 self._expect_loss()
         self._heartbeats.readings += 1
+        self._notes.received.extend((rank, json.loads(note)) for rank, note in coordinator.new_notes(statuses))
         error = coordinator.look(statuses, time.monotonic())
         closing = own.dumps() if error is None and coordinator.question is None and self._may_go(own) else None
         post_replies(self._store, coordinator, statuses, closing)
@@ -243,6 +254,10 @@ class StatusClient:
         self._status = self._status._replace(lost_a_peer=True)
         self._expect_loss()
         self._done.wait(timing.CAUSE_WAIT + 3 * timing.QUIET_TICKS * self.status_store.tick)
+
+    def finish(self) -> None:
+        """Say that this rank makes no more collectives, although it stays for now."""
+        self._status = self._status._replace(finished=True)
 
     def leave(self, finished: bool, failure: SafeDDPError | None) -> None:
         histories = self._histories()

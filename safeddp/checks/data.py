@@ -1,0 +1,174 @@
+"""Checks that the ranks divide one list of cases, and train on different batches of it."""
+
+import math
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Sized
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.weak import WeakIdKeyDictionary
+
+from safeddp import ranks
+from safeddp.checks import probes, sources
+from safeddp.checks.check import Check
+from safeddp.checks.events import Forward, Pass
+from safeddp.data import case_lists
+from safeddp.data.case_lists import CaseList, case_at, few_values, names_in
+from safeddp.data.samplers import DrawnSampler, EvalSampler, RankSampler, TrainSampler
+from safeddp.utils.messages import by_rank, name_ranks
+
+_LOADERS_PER_SITE = 16  # a script may make a new one for each epoch
+
+
+def _order_of(sampler: Any) -> str:
+    """Describe what decides a sampler's order. That of a class of the script's own may mean anything."""
+    if isinstance(sampler, DrawnSampler):
+        return f"draws with the hash {zlib.crc32(np.asarray(sampler.order()).tobytes()):08x}"
+    is_known = type(sampler).__module__.partition(".")[0] in ("safeddp", "torch", "monai")
+    return f"seed {sampler.seed}, epoch {sampler.epoch}" if is_known and sampler.shuffle else ""
+
+
+class CaseLists(Check):
+    name, follows = "case_list_check", (sources.passes,)
+
+    def reset(self) -> None:
+        self._passes: Counter[tuple[str, int]] = Counter()  # by site, and the sampler's number there
+        self._samplers: Counter[str] = Counter()
+        self._numbers = WeakIdKeyDictionary()  # by sampler
+
+    def pass_began(self, started: Pass, loader: DataLoader) -> None:
+        sampler = started.sampler
+        if started.share is None or sampler.num_replicas == 1 or not isinstance(started.dataset, Sized):
+            return
+        if sampler not in self._numbers:
+            self._numbers[sampler] = self._samplers[started.site] % _LOADERS_PER_SITE
+            self._samplers[started.site] += 1
+        self._passes[key := (started.site, self._numbers[sampler])] += 1
+        count = self._passes[key]
+        if count.bit_count() == 1 and self._samplers[started.site] <= _LOADERS_PER_SITE:  # passes 1, 2, 4 and so on
+            kinds = {TrainSampler: "train_loader()", EvalSampler: "eval_loader()"}
+            user = next((name for kind, name in kinds.items() if isinstance(sampler, kind)), "a DistributedSampler")
+            self.post([key, count], [CaseList.of(started.dataset), _order_of(sampler), user, started.line])
+
+    def compare(self, values: dict[int, Any]) -> None:
+        *_, user, line = next(iter(values.values()))
+        orders = {rank: order for rank, (_, order, *_) in values.items()}
+        if found := case_lists.difference({rank: CaseList(*each[0]) for rank, each in values.items()}, user):
+            self.report(found[0], line, found[1])
+        elif len(set(orders.values())) > 1:
+            self.report(
+                f"the ranks shuffle the cases of {user} differently, so a pass misses some cases and repeats others.\n"
+                f"{by_rank((rank, order or 'no shuffle') for rank, order in orders.items())}\n"
+                "Give the sampler the same seed and weights on all ranks, and call set_epoch(epoch) on all.",
+                line,
+            )
+
+
+_EVIDENCE = 24  # bits; independent ranks draw alike by chance about once in 2**this times
+_BITS_OF_A_STREAM = 8  # in a batch of an iterable dataset, whose size is unknown
+_BATCHES_SEEN = 64  # of a loader, at most
+
+
+class _Start:
+    """The first batches of one loader."""
+
+    def __init__(self, key: object, started: Pass, is_in_order: bool) -> None:
+        self.key, self.line, self.is_in_order = key, started.line, is_in_order
+        self.is_iterable = isinstance(started.dataset, IterableDataset) or not isinstance(started.dataset, Sized)
+        self.names: list[int | None] = []  # a hash for each batch
+        self.contents: list[int | None] = []
+        self.bits, self.trained, self.size, self.example = 0.0, 0, 0, ""
+        self.is_over = False
+
+    def add(self, started: Pass, batch: object) -> None:
+        drawn = started.indices.popleft() if started.indices and self.is_in_order and not self.is_iterable else []
+        indices = [int(each) for each in (drawn if isinstance(drawn, list) else [drawn]) if hasattr(each, "__index__")]
+        names = [name for index in indices[:8] for name in names_in(case_at(started.dataset, index))]
+        tensors = probes.first_tensors(batch, 8)
+        values = list(map(few_values, tensors))
+        self.names.append(_hash(names) if names else None)
+        self.contents.append(_hash(values) if values and None not in values else None)
+        self.size = len(tensors[0]) if tensors and tensors[0].ndim else 0
+        self.example = self.example or ", ".join(names[:2])
+        seen = self.names if names else self.contents
+        if seen[-1] not in seen[:-1]:
+            cases = max(len(started.dataset), 2) if indices else 0
+            self.bits += math.log2(cases) * min(len(indices), 8) if cases else _BITS_OF_A_STREAM
+        elif len(set(seen)) > 1:  # a small dataset repeats itself; one constant batch is a stand-in
+            self.bits += 0.5
+
+
+def _hash(value: object) -> int:
+    return zlib.crc32(repr(value).encode(errors="replace"))
+
+
+class SameBatches(Check):
+    """Batches are the same if their cases have the same names, since each rank augments its own, or the same values."""
+
+    name, follows = "same_batch_check", (sources.passes, sources.indices, sources.forwards, sources.backwards)
+
+    def reset(self) -> None:
+        self._of_loaders = WeakIdKeyDictionary()
+        self._of_passes = WeakIdKeyDictionary()
+        self._loaders: Counter[str] = Counter()
+        self._latest: _Start | None = None  # whose batch the next backward trains on
+
+    def pass_began(self, started: Pass, loader: DataLoader) -> None:
+        if isinstance(started.sampler, RankSampler) or ranks.world()[1] == 1:
+            return
+        if loader not in self._of_loaders and self._loaders[started.site] < _LOADERS_PER_SITE:
+            self._loaders[started.site] += 1
+            key = started.site, self._loaders[started.site]
+            self._of_loaders[loader] = _Start(key, started, getattr(loader, "in_order", True))
+        if loader in self._of_loaders and not self._of_loaders[loader].is_over:
+            self._of_passes[started] = self._of_loaders[loader]
+
+    def batch_taken(self, started: Pass, batch: object) -> None:
+        start = self._of_passes.get(started)
+        if start is not None and len(start.names) == _BATCHES_SEEN:
+            start.is_over = True
+        self._latest = None if start is None or start.is_over else start
+        if self._latest is not None:
+            with torch.inference_mode(False):
+                self._latest.add(started, batch)
+
+    def backward_ended(self, reached: list[Forward]) -> None:
+        start, shared = self._latest, [each for each in reached if each.model.is_shared]
+        if start is None or not shared:
+            return
+        self._latest, forward = None, shared[0]
+        # A script may divide the data itself: by slicing each batch, or by skipping the other ranks' batches.
+        start.is_over = forward.batch_size is not None and forward.batch_size * 1.5 <= start.size
+        start.trained += 1
+        if not start.is_over and start.bits >= _EVIDENCE and start.trained > max(0.6 * len(start.names), 1):
+            start.is_over = True
+            marks = [start.names, start.contents]
+            self.post(start.key, [marks, start.example, start.is_iterable, start.line], forward.model.peers)
+
+    def compare(self, values: dict[int, Any]) -> None:
+        # A thread that prefetches may be further ahead on one rank.
+        length = min(len(marks[0]) for marks, *_ in values.values())
+        for kind in range(2):
+            alike = defaultdict(list)
+            for rank, (marks, *_) in values.items():
+                if None not in marks[kind] and len(set(marks[kind][:length])) > 1:
+                    alike[tuple(marks[kind][:length])].append(rank)
+            if same := next((each for each in alike.values() if len(each) > 1), None):
+                _, example, is_iterable, line = values[same[0]]
+                remedy = (
+                    "The dataset is iterable, and seems to ignore the rank. Have each rank yield its own part, as by "
+                    "safeddp.context().rank and .world_size."
+                    if is_iterable
+                    else "Nothing divides the cases among them. Use safeddp.train_loader(dataset), which also takes a "
+                    "sampler= such as a weighted one, or give each rank's DistributedSampler its own global rank."
+                )
+                self.report(
+                    f"{name_ranks(same)} train on the same batches, so they do one rank's work {len(same)} times.\n"
+                    f"  The first {length} are the same{f', beginning with {example:.200}' if example else ''}.\n"
+                    f"{remedy}",
+                    line,
+                )
+                return

@@ -1,0 +1,194 @@
+"""Checking that weights and running statistics stay finite: the few values that each backward and step leaves."""
+
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import unserializable_hook
+
+from safeddp import ranks
+from safeddp.checks import origins, probes, sources
+from safeddp.checks.check import Check, Runner
+from safeddp.checks.events import Forward, Model, Optimization, Pass
+from safeddp.checks.names import name_of
+from safeddp.checks.origins import Audience, Origin
+from safeddp.patching.dynamo import runs_eagerly
+from safeddp.utils.messages import Line, calling_line, some
+from safeddp.utils.tree import children
+
+_READ_TOGETHER = 32  # backwards and steps on a GPU, for which each reading costs a copy and an event
+Key = tuple[str, object]  # a kind of value, and which one
+Judge = Callable[[list[Key]], None]  # of the values that are not finite
+
+
+class _Statistic(NamedTuple):
+    """That of a model's last layer, which gets a NaN from any earlier one."""
+
+    path: str
+    layer: "weakref.ref[nn.Module]"
+    audience: Audience
+
+
+def _files_in(batch: object) -> list[str]:
+    """Return the names that MONAI's metadata gives a batch's cases, or else those in a field of texts."""
+    metas = [getattr(each, "meta", None) for each in probes.first_tensors(batch, 4)]
+    fields = [each for _, each in children(batch)[:32]]
+    named = [each.get("filename_or_obj") for each in (*metas, *fields) if isinstance(each, dict)]
+    for names in (*named, *fields):
+        names = [names] if isinstance(names, (str, os.PathLike)) else names
+        if isinstance(names, (list, tuple)) and names and isinstance(names[0], (str, os.PathLike)):
+            return list(names[:64])
+    return []
+
+
+def _audience(model: Model | None) -> Audience:
+    rank = ranks.world()[0]
+    return Audience(model.key, model.peers) if model else Audience(f"rank {rank}", [rank])
+
+
+class Finite(Check):
+    name, follows = "finite_check", (sources.passes, sources.forwards, sources.backwards, sources.steps)
+
+    def __init__(self, runner: Runner) -> None:
+        self._unhooks: list[weakref.finalize[[], object]] = []
+        super().__init__(runner)
+
+    def reset(self) -> None:
+        while self._unhooks:
+            self._unhooks.pop()()
+        self._statistics: weakref.WeakKeyDictionary[Model, _Statistic] = weakref.WeakKeyDictionary()
+        self._entries: list[tuple[Judge, dict[Key, Tensor]]] = []  # that wait to be read
+        self._forwards: dict[Model, list[Tensor]] = {}  # since the last backward, with their inputs
+        self._batch_files: list[str] = []
+        self._line: Line | None = None  # of a backward
+        self._steps = 0
+        # Of the backward that is running:
+        self._probes: dict[Key, Tensor] = {}
+        self._cases: tuple[str, list[str]] = "", []
+        self._probed: list[_Statistic] = []
+        self._tracer, self._troubles = origins.Tracer(self._confirm), Counter[str]()
+
+    def model_found(self, model: Model) -> None:
+        @unserializable_hook
+        @runs_eagerly(callees_too=True)
+        def note(gradient: Tensor) -> None:
+            if not torch.compiler.is_compiling() and self.observer.backwards_running:
+                self.observer.safely(self._probe, ("gradient", model.key), gradient)
+
+        # This sees the rank's own gradient, before DDP joins it.
+        trained = (each for _, each in model.named_parameters() if each.requires_grad and probes.is_readable(each))
+        if (first := next(trained, None)) is not None:
+            unhook = weakref.finalize(model.ddp(), first.register_hook(note).remove)
+            unhook.atexit = False
+            self._unhooks = [*(each for each in self._unhooks if each.alive), unhook]
+        for path, layer in model.ddp().module.named_modules():
+            if "running_var" in dict(layer.named_buffers(recurse=False)):
+                self._statistics[model] = _Statistic(path, weakref.ref(layer), _audience(model))
+
+    def _probe(self, key: Key, tensor: Any) -> None:
+        if probes.is_readable(tensor):
+            self._probes[key] = probes.sample(tensor).clone()
+
+    def batch_taken(self, started: Pass, batch: object) -> None:
+        is_in_step = threading.current_thread() is threading.main_thread()  # another thread prefetches
+        self._batch_files = _files_in(batch) if is_in_step else []
+
+    def forward_begins(self, forward: Forward, inputs: list[Tensor]) -> None:
+        self._forwards[forward.model] = inputs if forward.is_training else []
+
+    def backward_begins(self, losses: list[Tensor]) -> None:
+        forwards, self._forwards, self._probes = self._forwards, {}, {}
+        inputs = [each for found in forwards.values() for each in found]
+        files = _files_in(inputs)
+        self._cases = (", in the cases ", files) if files else (", and its last batch had ", self._batch_files)
+        self._probe(("loss", 0), losses[0] if losses else None)
+        # Only a whole input shows a single bad voxel. That is cheap on a GPU, and on the CPU rarely needed.
+        if (loss := self._probes.get(("loss", 0))) is not None and not (loss.is_cpu and loss.isfinite().all()):
+            for index, each in enumerate(map(probes.plain, filter(probes.is_readable, inputs))):
+                if each.device == loss.device and each.is_floating_point():
+                    self._probes["input", index] = each.detach().sum(dtype=torch.float32).reshape(1)
+        self._probed = [self._statistics[model] for model in forwards if model in self._statistics]
+        for statistic in self._probed:
+            self._probe(("statistic", statistic.audience.key), getattr(statistic.layer(), "running_var", None))
+
+    def backward_ended(self, reached: list[Forward]) -> None:
+        # A step's micro-batches have one clock, and the last of them moves it.
+        clock = min((each.model.joined - each.joins for each in reached), default=0)
+        if self._probed and self.observer.backwards.bit_count() == 1:
+            self._line = calling_line()
+        origin = Origin("", self._steps + 1, self._line, clock)
+        self._add(partial(self._judge_backward, origin, self._cases, self._probed), self._probes)
+
+    def _judge_backward(
+        self, origin: Origin, cases: tuple[str, list[str]], statistics: list[_Statistic], bad: list[Key]
+    ) -> None:
+        if stage := origins.first_stage([kind for kind, _ in bad]):
+            names = list(dict.fromkeys(map(str, cases[1])))
+            origin = origin._replace(stage=stage, cases=cases[0] + some(names) if names else "")
+        self._tracer.backward(origin)
+        for path, _, audience in statistics:
+            spoilt = origin._replace(what=f"the running statistic {f'{path}.running_var'.lstrip('.')}")
+            self._tracer.statistic(spoilt if ("statistic", audience.key) in bad else None, audience)
+
+    def stepped(self, record: Optimization, optimizer: Optimizer) -> None:
+        self._steps = record.steps
+        if record.canary is None:
+            return
+        found: dict[Key, Tensor] = {("parameter", id(record.canary[0])): record.canary[1]}
+        if record.is_due:
+            found.update({("parameter", id(each)): values for each, values in record.samples() if each.requires_grad})
+        origin, audience = Origin("", record.steps, record.line), _audience(None if record.is_beside else record.model)
+        self._add(partial(self._judge_step, id(record), record.is_due, origin, audience), found, record.is_due)
+
+    def _judge_step(self, optimizer: int, saw_all: bool, origin: Origin, audience: Audience, bad: list[Key]) -> None:
+        if not bad:
+            self._tracer.good_step(optimizer, saw_all)
+        else:
+            what = "" if self._tracer.is_spoilt else name_of(bad[0][1], self.observer)
+            self._tracer.bad_step(optimizer, origin._replace(what=what), audience)
+
+    def step_skipped(self, record: Optimization) -> None:
+        self._steps = record.steps
+        self._add(lambda _: self._tracer.skipped_step(), {})
+
+    def optimizer_released(self, record: Optimization) -> None:
+        key = id(record)
+        self._entries.append((lambda _: self._tracer.forget(key), {}))
+
+    def job_ends(self) -> None:
+        self._add(lambda _: self._tracer.end(ranks.world()[0]), {}, is_urgent=True)
+
+    def _add(self, judge: Judge, found: dict[Key, Tensor], is_urgent: bool = False) -> None:
+        self._entries.append((judge, found))
+        is_on_cpu = bool(found) and all(each.is_cpu for each in found.values())
+        if is_urgent or is_on_cpu or len(self._entries) >= _READ_TOGETHER:
+            entries, self._entries = self._entries, []
+            layout = [(judge, list(found)) for judge, found in entries]
+            tensors = [each for _, found in entries for each in found.values()]
+            self.runner.read_later(tensors, partial(_go_through, layout))
+
+    def _confirm(self, origin: Origin, audience: Audience) -> None:
+        if len(audience.peers) == 1:
+            self.report(origins.explain({audience.peers[0]: origin})[0], origin.line, is_own=True)
+            return
+        self._troubles[audience.key] += 1
+        self.post([audience.key, self._troubles[audience.key]], origin, audience.peers)
+
+    def compare(self, values: dict[int, Any]) -> None:
+        text, first = origins.explain({rank: Origin(*each) for rank, each in values.items()})
+        self.report(text, first.line)
+
+
+def _go_through(layout: list[tuple[Judge, list[Key]]], values: list[np.ndarray]) -> None:
+    is_fine, remaining = not values or np.isfinite(np.concatenate(values)).all(), iter(values)
+    for judge, keys in layout:
+        pairs = () if is_fine else zip(keys, remaining, strict=False)
+        judge([key for key, each in pairs if not np.isfinite(each).all()])

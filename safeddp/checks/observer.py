@@ -1,0 +1,210 @@
+"""The one observer of a rank's passes, forwards, backwards and optimizer steps, which tells every check of them."""
+
+import os
+import traceback
+import weakref
+import zlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from safeddp import ranks
+from safeddp.checks import probes
+from safeddp.checks.events import Forward, Model, Optimization, Pass, Save, Share, period_of
+from safeddp.compat import torch_core
+from safeddp.data.samplers import EvalSampler
+from safeddp.patching.dynamo import runs_eagerly
+from safeddp.utils.logging import tag
+from safeddp.utils.messages import call_site, calling_line, warn
+
+_RECORD = "_safeddp_optimization"
+_OUTPUTS = 16  # of a forward, that are watched for a backward
+
+
+def _distributed_sampler(loader: DataLoader) -> Any:
+    """Return the loader's DistributedSampler, or the script's own copy of that class."""
+    for sampler in (loader.sampler, getattr(loader.batch_sampler, "sampler", None)):
+        if all(hasattr(sampler, name) for name in ("dataset", "num_replicas", "total_size", "epoch")):
+            return sampler
+    return None
+
+
+class Observer:
+    """`sources.py` calls it, through `safely`. An event is the name of a method of `Check`."""
+
+    def __init__(self, after_event: Callable[[], None]) -> None:
+        """`after_event` runs in the script's own flow, where it may raise."""
+        self.after_event = after_event
+        self.listeners: dict[str, list[Any]] = defaultdict(list)
+        self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # with parameters
+        self.saves_under_way = 0
+        self.is_on, self._pid = False, os.getpid()
+        self.reset()
+
+    def reset(self) -> None:
+        self.backwards = self.backwards_running = self.batches = 0
+        self.latest_share: Share = None  # of the pass that last gave a batch
+        self.latest_forward: Forward | None = None
+        self.latest_model: Model | None = None  # the shared one that a backward last came to
+        self.optimizations: weakref.WeakSet[Optimization] = weakref.WeakSet()
+        self._models: dict[int, Model] = {}  # by their DDPs' ids, the oldest first
+        self._made: Counter[tuple[int, ...]] = Counter()  # DDPs, by their ranks
+        self._reached: list[Forward] = []
+
+    @property
+    def is_watching(self) -> bool:
+        """Not in a forked worker, and not while a CUDA graph is captured, which would replay what a check does."""
+        if not self.is_on or self._pid != os.getpid():
+            return False
+        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+    @runs_eagerly(callees_too=True)
+    def safely(self, function: Callable[..., Any], *args: object) -> Any:
+        return self.guarded(function, *args) if self.is_watching else None
+
+    def guarded(self, function: Callable[..., Any], *args: object) -> Any:
+        """A fault in the checks must not end the training."""
+        try:
+            return function(*args)
+        except Exception:
+            self.is_on = False
+            warn(f"The checks are off on {tag}, because they failed. Please report this:\n{traceback.format_exc()}")
+            return None
+
+    def emit(self, event: str, *args: object) -> None:
+        for check in self.listeners[event]:
+            getattr(check, event)(*args)
+
+    def models(self) -> list[Model]:
+        """Return the DDPs that are alive, the oldest first."""
+        return [each for each in list(self._models.values()) if each.ddp() is not None]
+
+    def model_of(self, ddp: DistributedDataParallel) -> Model:
+        """One that was unpickled, or made before the session, is first seen at its forward."""
+        model = self._models.get(id(ddp))
+        if model is None or model.ddp() is not ddp:
+            model = Model(ddp)
+            self._made[peers := tuple(model.peers)] += 1
+            model.key = f"{zlib.crc32(repr(peers).encode())}/{self._made[peers]}"
+            self._models = {**{id(each.ddp()): each for each in self.models()}, id(ddp): model}
+            self.emit("model_found", model)
+        return model
+
+    def begin_forward(self, ddp: DistributedDataParallel, arguments: object) -> Forward | None:
+        if not torch.is_grad_enabled():
+            return None
+        model, inputs = self.model_of(ddp), probes.first_tensors(arguments, 4)
+        model.forwards += 1
+        model.is_uneven |= bool(torch_core.join_config.of(ddp).enable)
+        shape = probes.plain(inputs[0]).shape if inputs and probes.is_readable(inputs[0]) else ()
+        forward = Forward(model, ddp.require_backward_grad_sync, ddp.module.training, shape[0] if shape else None)
+        self.latest_forward = forward
+        self.emit("forward_begins", forward, inputs)
+        return forward
+
+    def end_forward(self, forward: Forward, output: object) -> None:
+        @runs_eagerly(callees_too=True)
+        def note(_: object) -> None:
+            if self.backwards_running:  # and not autograd.grad, which joins nothing
+                self._reached.append(forward)
+
+        for tensor in probes.first_tensors(output, _OUTPUTS, within_objects=True):
+            if (node := tensor.grad_fn) is not None:
+                node.register_prehook(note)
+
+    def begin_backward(self, losses: object) -> None:
+        self.backwards += 1
+        self._reached = []
+        self.emit("backward_begins", probes.first_tensors(losses, 1))
+
+    def end_backward(self) -> None:
+        # Each model once, and by a forward that joins if it has had several.
+        reached = {each.model: each for each in sorted(self._reached, key=lambda each: each.joins)}
+        for model, forward in reached.items():
+            model.backwards += 1
+            model.joined += forward.joins
+            self.latest_model = model if model.is_shared else self.latest_model
+        self.emit("backward_ended", list(reached.values()))
+
+    def _optimization_of(self, optimizer: Optimizer) -> Optimization:
+        record = vars(optimizer).get(_RECORD)
+        if not isinstance(record, Optimization) or record not in self.optimizations:
+            known = self.optimizations
+
+            def on_release(gone: Optimization) -> None:
+                if known is self.optimizations:
+                    self.safely(self.emit, "optimizer_released", gone)
+
+            record = vars(optimizer)[_RECORD] = Optimization(on_release)
+            known.add(record)
+        return record
+
+    def _find_model(self, record: Optimization, optimizer: Optimizer) -> None:
+        record.parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        ids = set(map(id, record.parameters))
+        owners = (each for each in reversed(self.models()) if any(id(own) in ids for _, own in each.named_parameters()))
+        owner, beside = next(owners, None), self.latest_model
+        record.model = owner or (beside if beside is not None and beside.ddp() is not None else None)
+        record.is_beside = owner is None
+
+    def note_step(self, optimizer: Optimizer) -> None:
+        record = self._optimization_of(optimizer)
+        layout = sum(len(group["params"]) for group in optimizer.param_groups), self._made.total()
+        has_gone = record.model is not None and record.model.ddp() is None
+        if layout != record.layout or has_gone or (record.model is None and self.latest_model is not None):
+            self._find_model(record, optimizer)
+            record.layout = layout
+            self.latest_model = self.latest_model if self.latest_model and self.latest_model.ddp() else None
+        clock = record.model.joined if record.model else 0
+        record.steps, record.clock, record.idle = record.steps + 1, clock, (record.idle + 1) * (clock == record.clock)
+        period = period_of(clock + record.idle)
+        record.period, record.is_due = period, period != record.period
+        if record.is_due:
+            record.line = calling_line()
+        # The first layer is the last in backward, so it gets a NaN from anywhere.
+        first = next((each for each in record.parameters if each.requires_grad and probes.is_readable(each)), None)
+        record.canary = None if first is None else (first, probes.sample(first).clone())
+        self.emit("stepped", record, optimizer)
+
+    def begin_scaled_step(self, scaler: Any, optimizer: object) -> tuple[Optimization, int] | None:
+        if not isinstance(optimizer, Optimizer):
+            return None
+        record = self._optimization_of(optimizer)
+        record.scaler = scaler
+        return record, record.steps
+
+    def end_scaled_step(self, record: Optimization, steps_before: int) -> None:
+        if record.steps == steps_before:
+            record.steps, record.skipped = record.steps + 1, record.skipped + 1
+            self.emit("step_skipped", record)
+
+    def new_pass(self, loader: DataLoader) -> Pass:
+        sampler = _distributed_sampler(loader)
+        is_of_all_ranks = sampler is not None and sampler.num_replicas == ranks.world()[1] > 1
+        share: Share = "evaluation" if isinstance(sampler, EvalSampler) else "training" if is_of_all_ranks else None
+        return Pass(loader.dataset, sampler, share, calling_line(), call_site())
+
+    def note_batch(self, started: Pass, batch: object) -> None:
+        started.batches += 1
+        self.batches += 1
+        self.latest_share = started.share
+        self.emit("batch_taken", started, batch)
+
+    @contextmanager
+    def saving(self, save: Save) -> Iterator[None]:
+        """No finding is told inside the block, since under `strict` that would lose the file."""
+        self.saves_under_way += 1
+        try:
+            if self.saves_under_way == 1:
+                self.safely(self.emit, "save_begins", save)
+            yield
+        finally:
+            self.saves_under_way -= 1
+        self.after_event()

@@ -1,0 +1,121 @@
+"""Checks of saving: ranks that write one file at once, paths that nobody writes, and gradients that are left behind."""
+
+import os
+import zlib
+from collections import Counter
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+import psutil
+from torch.optim import Optimizer
+from torch.utils.data import DataLoader
+
+from safeddp import collectives, ranks
+from safeddp.checks import probes, sources
+from safeddp.checks.check import Check
+from safeddp.checks.events import Forward, Model, Optimization, Save
+from safeddp.system.network import Host
+from safeddp.utils.messages import by_rank, call_site, calling_line, name_ranks
+from safeddp.utils.tree import children
+
+_NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "weka", "fuse.gluster")
+_NOTED_PER_SITE = 32  # and then one in each doubling, since a script may save a file for every case
+
+
+@cache
+def _mounts() -> list[tuple[str, str]]:
+    return [(each.mountpoint, each.fstype) for each in psutil.disk_partitions(all=True)]
+
+
+def identity(file: Path) -> object:
+    """Return what two ranks have in common exactly when they write the same file, or None for a device or a pipe."""
+    real = Path(os.path.realpath(file))
+    try:
+        folder = real.parent.stat()
+        if real.exists() and not real.is_file():
+            return None
+    except OSError:  # the save itself will say what is wrong
+        return None
+    mounts = [each for each in reversed(_mounts()) if real.is_relative_to(each[0])]
+    if mounts and max(mounts, key=lambda each: len(each[0]))[1].startswith(_NETWORK_FILE_SYSTEMS):
+        return str(real)
+    return [Host.here().identity.split()[0], folder.st_dev, folder.st_ino, real.name]
+
+
+def _is_for_resuming(state: object, depth: int = 3) -> bool:
+    if isinstance(state, (Optimizer, DataLoader)) or (isinstance(state, dict) and "param_groups" in state):
+        return True
+    return depth > 0 and any(_is_for_resuming(each, depth - 1) for _, each in children(state)[:64])
+
+
+class Saves(Check):
+    name, follows = "save_check", (sources.forwards, sources.backwards, sources.steps, sources.saves)
+
+    def reset(self) -> None:
+        self._calls: Counter[str] = Counter()
+        self._at_clock: dict[str, tuple[int, int]] = {}  # by site: a clock, and the calls at it
+        self._unstepped: Counter[Model] = Counter()  # backwards since any optimizer's last step
+        self._steps = 0
+
+    def backward_ended(self, reached: list[Forward]) -> None:
+        self._unstepped.update(each.model for each in reached if each.is_training)
+
+    def stepped(self, record: Optimization, optimizer: Optimizer) -> None:
+        self.step_skipped(record)
+
+    def step_skipped(self, record: Optimization) -> None:
+        self._steps = record.steps
+        self._unstepped.clear()
+
+    def save_begins(self, save: Save) -> None:
+        if save.kind == "torch.save" or ranks.context().is_main:
+            self._check_gradients(save)
+        if ranks.world()[1] == 1 or collectives.is_forbidden:  # in main_first, the ranks take turns
+            return
+        site = call_site()
+        self._calls[site] += 1
+        if self._calls[site] > _NOTED_PER_SITE and self._calls[site].bit_count() > 1:
+            return
+        note = [save.kind, str(save.file), calling_line()]
+        if save.kind != "torch.save":
+            # By the clock, since rank 0 may call from the same lines more often than the others.
+            clock = sum(each.joined for each in self.observer.models() if each.is_shared)
+            last, count = self._at_clock.get(site, (clock, 0))
+            self._at_clock[site] = clock, count * (last == clock) + 1
+            self.post([site, self._at_clock[site]], [*note, zlib.crc32(os.fsencode(os.path.normpath(save.file)))])
+        elif (file := identity(save.file)) is not None and (session := ranks.session()) is not None:
+            # With a collective between them, two writes do not overlap.
+            self.post([file, session.collective_counts().get(collectives.groups()[0].group_name)], note)
+
+    def _check_gradients(self, save: Save) -> None:
+        if not self._unstepped or not _is_for_resuming(save.state):
+            return
+        for model, count in self._unstepped.items():
+            gradients = list(filter(probes.is_readable, (each.grad for _, each in model.named_parameters())))
+            # A script that skips a bad step may leave its gradients until the next zero_grad().
+            if any(each.any() for each in gradients) and all(each.isfinite().all() for each in gradients):
+                self.report(
+                    f"{save.file} is saved between two micro-batches, after optimizer step {self._steps}. A run that "
+                    f"resumes from it loses the gradients of {count} backward(s), which no step has used yet.\n"
+                    "Save right after optimizer.step(). safeddp.accumulate also steps for a short last group.",
+                    calling_line(),
+                )
+                return
+
+    def compare(self, values: dict[int, Any]) -> None:
+        kind, path, line, *_ = next(iter(values.values()))
+        if kind == "torch.save" and len(values) > 1:
+            self.report(
+                f"{name_ranks(values)} write the same file with torch.save, {path}, which can leave it corrupt."
+                "\nUse safeddp.save_checkpoint(path, state), which writes once, or save only if "
+                "safeddp.context().is_main.",
+                line,
+            )
+        elif kind != "torch.save" and len({each[-1] for each in values.values()}) > 1:
+            self.report(
+                "the ranks give save_checkpoint different paths, but only rank 0 writes, and only to its own.\n"
+                f"{by_rank((rank, each[1]) for rank, each in values.items())}\n"
+                "Give all ranks one path, as by safeddp.broadcast(path). For a file from each rank, use torch.save.",
+                line,
+            )

@@ -1,0 +1,133 @@
+"""Which cases a dataset lists, without loading any, and whether the ranks list the same. It imports no MONAI."""
+
+import bisect
+import numbers
+import os
+import sys
+import zlib
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.utils.data import ConcatDataset, Subset, TensorDataset
+
+from safeddp.utils.messages import by_rank
+
+COMPARED = 2000  # evenly spaced cases of a longer list
+_VALUES = 8  # of an array
+_LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
+
+
+class Index(int):
+    """A place in a dataset whose cases only loading would tell."""
+
+
+def case_at(data: Any, index: int) -> object:
+    if isinstance(data, Subset):
+        return case_at(data.dataset, int(data.indices[index]))
+    if isinstance(data, ConcatDataset):
+        part = bisect.bisect_right(data.cumulative_sizes, index)
+        return case_at(data.datasets[part], index - (data.cumulative_sizes[part - 1] if part else 0))
+    if isinstance(data, TensorDataset):
+        return [each[index] for each in data.tensors]
+    if isinstance(data, _LISTS):
+        return data[index]
+    length = len(data)
+    if isinstance(data, getattr(sys.modules.get("monai.data"), "Dataset", ())) and hasattr(data, "data"):
+        # A SmartCacheDataset, for one, is shorter than its list.
+        is_whole = isinstance(data.data, Sized) and len(data.data) == length
+        return case_at(data.data, index) if is_whole else Index(index)
+    # A script's own dataset usually keeps a list of its files. Its other lists may hold anything, such as a cache.
+    lists = [each for each in getattr(data, "__dict__", {}).values() if isinstance(each, (list, tuple, np.ndarray))]
+    entries = (each[index] for each in lists if getattr(each, "ndim", 1) and len(each) == length)
+    return next(filter(None, map(names_in, entries)), None) or Index(index)
+
+
+def _leaves(case: object, depth: int = 4) -> Iterator[object]:
+    if isinstance(case, Mapping) and depth:
+        for key in sorted(case, key=str):
+            yield from _leaves(case[key], depth - 1)
+    elif isinstance(case, (list, tuple)) and depth:
+        for each in case[: 4 * _VALUES]:
+            yield from _leaves(each, depth - 1)
+    else:
+        yield case
+
+
+def names_in(case: object) -> list[str]:
+    """Return the paths and other texts in a case."""
+    return [str(each) for each in _leaves(case) if isinstance(each, (str, os.PathLike))]
+
+
+def few_values(array: np.ndarray | torch.Tensor) -> list[Any] | None:
+    """Return values from all over an array, or None if reading them would wait for a GPU."""
+    if isinstance(array, torch.Tensor):
+        if not array.is_cpu or array.layout is not torch.strided or array.is_nested:
+            return None
+        array = array.as_subclass(torch.Tensor).detach()
+        array = (array.float() if array.dtype is torch.bfloat16 else array).numpy()
+    return array.flat[:: array.size // _VALUES | 1].tolist() if array.dtype.kind in "biuf" else None
+
+
+def _values_in(case: object) -> list[str]:
+    found = []
+    for each in _leaves(case):
+        values = few_values(each) if isinstance(each, (np.ndarray, torch.Tensor)) else [each]
+        numbers_only = [value for value in values or () if isinstance(value, numbers.Real)]
+        # Rounded, since nodes may compute them a little differently.
+        found += [f"{value:.4g}" if isinstance(value, float) else str(value) for value in numbers_only]
+    return found
+
+
+def _without_folders(paths: Sequence[str]) -> list[str]:
+    """Keep only as many of their last parts as tell them apart, since each node may have its own folder."""
+    parts, distinct = [each.split("/") for each in paths], len(set(paths))
+    kept = next(count for count in range(1, 4096) if len({tuple(each[-count:]) for each in parts}) == distinct)
+    return ["/".join(each[-kept:]) for each in parts]
+
+
+def _hash(texts: Sequence[str]) -> str:
+    return f"{zlib.crc32(repr(texts).encode(errors='replace')):08x}"
+
+
+class CaseList(NamedTuple):
+    length: int
+    in_order: str  # a hash
+    as_set: str
+    start: str  # its first cases, to show
+
+    @classmethod
+    def of(cls, dataset: Any) -> "CaseList":
+        length = len(dataset)
+        count = min(length, COMPARED)
+        cases = [case_at(dataset, position * length // count) for position in range(count)]
+        names = [names_in(each) for each in cases]
+        for field in range(max(map(len, names), default=0)):
+            rows = [each for each in names if len(each) > field]
+            for row, name in zip(rows, _without_folders([each[field] for each in rows]), strict=True):
+                row[field] = name
+        rows = [each or _values_in(case) for each, case in zip(names, cases, strict=True)]
+        texts = [" ".join(each) for each in rows]
+        start = ", ".join(f"{each[0]:.40}" if each else "?" for each in rows[:3])
+        return cls(length, _hash(texts), _hash(sorted(texts)), start)
+
+
+def difference(lists: Mapping[int, CaseList], user: str) -> tuple[str, str] | None:
+    """Return the text and the topic of a finding, if the ranks' lists differ. `user` is what divides them."""
+    hashes = sorted({f"{each.length} {each.in_order}" for each in lists.values()})
+    if len(hashes) == 1:
+        return None
+    unordered = "Sort a list that comes from a set, glob or listdir, and give a shuffle one seed on all ranks."
+    other_cases = (
+        "Give a random split one seed on all ranks, and do not partition the data first: each rank needs all of it."
+    )
+    if len({(each.length, each.as_set) for each in lists.values()}) == 1:
+        cause = f"They have the same cases in different orders. {unordered}"
+    elif all(each.length <= COMPARED for each in lists.values()):
+        cause = f"They have different cases. {other_cases} {unordered}"
+    else:
+        cause = f"Their cases or their orders differ. {other_cases} {unordered}"
+    rows = [(rank, f"{each.length} cases: {each.start}, ... (hash {each.in_order})") for rank, each in lists.items()]
+    problem = f"the ranks give {user} different lists of cases, so a pass misses some cases or repeats others."
+    return f"{problem}\n{by_rank(sorted(rows))}\n{cause}", repr(hashes)

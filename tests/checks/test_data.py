@@ -1,0 +1,150 @@
+"""Ranks that divide different lists, that train on the same batches, or that lose an epoch."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from monai.data import Dataset, partition_dataset
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler, random_split
+
+import safeddp
+from safeddp.data.case_lists import CaseList, difference
+from tests.checks.programs import WRAPS, Net, code_at, only, rank, sgd, train
+
+pytestmark = pytest.mark.internals
+
+
+def files(folder="/data", count=40):
+    return [{"image": f"{folder}/case{index}/image.nii.gz", "label": index % 2} for index in range(count)]
+
+
+def shuffled(cases):
+    return random.Random(rank()).sample(cases, len(cases))
+
+
+class Scans(torch.utils.data.Dataset):
+    """A script's own dataset, with an augmentation that is each rank's own."""
+
+    def __init__(self, cases):
+        self.paths = [each["image"] for each in cases]
+
+    def __len__(self):
+        return len(self.paths)
+
+    def __getitem__(self, index):
+        return torch.tensor([index / 40, random.random(), 0, 0])
+
+
+LISTS = {
+    "an unseeded split": (
+        lambda: random_split(Dataset(files()), [30, 10], torch.Generator().manual_seed(rank()))[0],
+        "different cases",
+    ),
+    "an unsorted glob": (lambda: Dataset(shuffled(files())), "same cases in different orders"),
+    "a dataset of the script's own": (lambda: Scans(shuffled(files())), "same cases in different orders"),
+    "partitioned already": (lambda: Dataset(partition_dataset(files(), num_partitions=2)[rank()]), "do not partition"),
+    "arrays": (lambda: shuffled(list(torch.arange(40.0).reshape(10, 4))), "same cases in different orders"),
+}
+LOADERS = {
+    "train_loader()": safeddp.train_loader,
+    "eval_loader()": safeddp.eval_loader,
+    "a DistributedSampler": lambda dataset: DataLoader(dataset, sampler=DistributedSampler(dataset)),
+}
+
+
+def read(make_dataset, make_loader):
+    return len(list(make_loader(make_dataset())))
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+@pytest.mark.parametrize("name", LISTS)
+def test_different_lists_are_found(two_ranks, name, loader):
+    two_ranks(read, LISTS[name][0], LOADERS[loader])
+    finding = only(two_ranks, "case_list_check")
+    assert finding.text.startswith(f"the ranks give {loader} different lists")
+    assert LISTS[name][1] in finding.text
+    assert "make_loader(make_dataset())" in code_at(finding)
+
+
+@pytest.mark.parametrize("loader", LOADERS)
+def test_folders_may_differ(two_ranks, loader):
+    two_ranks(read, lambda: Dataset(files(f"/scratch/node{rank()}" + "/copy" * rank())), LOADERS[loader])
+    assert two_ranks.findings == []
+
+
+def test_samplers_with_different_seeds_are_found(two_ranks):
+    two_ranks(read, files, lambda dataset: DataLoader(dataset, sampler=DistributedSampler(dataset, seed=rank())))
+    assert "seed 1, epoch 0" in only(two_ranks, "case_list_check").text
+
+
+NAMES = st.lists(st.text("ab/", min_size=1, max_size=5), min_size=2, max_size=8, unique=True)
+
+
+@given(NAMES, st.data())
+def test_lists_differ_exactly_when_their_order_does(names, data):
+    other = data.draw(st.permutations(names))
+    lists = [CaseList.of([f"{root}/{each}" for each in found]) for root, found in (("/x", names), ("/y/z", other))]
+    assert (difference(dict(enumerate(lists)), "") is None) == (other == names)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        return iter(torch.randn(64, 4, generator=torch.Generator().manual_seed(0)))
+
+
+def weighted():
+    sampler = WeightedRandomSampler([1.0] * 40, 40, generator=torch.Generator().manual_seed(0))
+    return DataLoader(Scans(files()), 2, sampler=sampler)
+
+
+SAME = {
+    "no sampler": (lambda: DataLoader(list(torch.randn(64, 4)), 2), "Use safeddp.train_loader"),
+    "no sampler, with workers": (
+        lambda: DataLoader(Scans(files()), 2, num_workers=2, multiprocessing_context="fork"),
+        "beginning with /data/case0/image.nii.gz",
+    ),
+    "a seeded weighted sampler": (weighted, "sampler= such as a weighted one"),
+    "an iterable dataset": (lambda: DataLoader(Stream(), 2), "seems to ignore the rank"),
+    "one rank number for all": (
+        lambda: DataLoader(Scans(files()), 2, sampler=DistributedSampler(files(), rank=0)),
+        "its own global rank",
+    ),
+}
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+@pytest.mark.parametrize("name", SAME)
+def test_the_same_batches_are_found(two_ranks, name, wrap):
+    def run():
+        model = WRAPS[wrap](Net())
+        train(model, sgd(model), SAME[name][0]())
+
+    two_ranks(run)
+    finding = only(two_ranks, "same_batch_check")
+    assert finding.text.startswith("ranks 0-1 train on the same batches")
+    assert SAME[name][1] in finding.text
+    assert code_at(finding).startswith("for x in")
+
+
+def counting_first(uses_epochs, trains=True):
+    model, loader = safeddp.prepare(Net()), safeddp.train_loader(list(torch.randn(16, 4)), 2)
+    optimizer = sgd(model)
+    count = sum(len(each) for each in loader)
+    for _ in loader.epochs(2) if uses_epochs else range(2):
+        train(model, optimizer, loader) if trains else list(loader)
+    return count, loader.epoch
+
+
+def test_a_pass_that_uses_up_an_epoch_is_found(two_ranks):
+    assert two_ranks(counting_first, False) == [(8, 3)] * 2
+    finding = only(two_ranks, "epoch_check")
+    assert "loader.epochs(n)" in finding.text
+    assert code_at(finding).startswith("count = ")
+
+
+@pytest.mark.parametrize(("uses_epochs", "trains"), [(True, True), (False, False)])
+def test_it_is_fine_with_epochs_and_in_a_job_that_does_not_train(two_ranks, uses_epochs, trains):
+    two_ranks(counting_first, uses_epochs, trains)
+    assert two_ranks.findings == []
