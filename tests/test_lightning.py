@@ -176,12 +176,33 @@ def test_a_backbone_is_joined_once_it_is_unfrozen(two_ranks, is_manual):
     expected = finetune(lambda: "auto", 1, is_manual)[0]
     for weights, caught in two_ranks(finetune, SafeDDPStrategy, 2, is_manual):
         assert_close(weights, expected, atol=1e-9, rtol=0)
-        assert caught == []
+        assert caught == two_ranks.findings == []
 
 
 def test_stock_lets_an_unfrozen_backbone_drift(two_ranks):
     (first, _), (second, _) = two_ranks(finetune, lambda: "ddp", 2, False)
     assert (first["backbone.weight"] - second["backbone.weight"]).abs().max() > 1e-3
+    assert ["backbone.weight" in each.text and "frozen when DDP" in each.text for each in two_ranks.findings] == [True]
+
+
+class Drifting(Classifier):
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1 + self.global_rank)
+
+
+@pytest.mark.preloaded("monai")
+def test_the_strategy_can_be_strict(tmp_path):
+    source = """
+    from tests.test_lightning import *
+
+    trainer = lightning.Trainer(strategy=SafeDDPStrategy(strict=True), accelerator="cpu", devices=2, **QUIET)
+    trainer.fit(Drifting(), DataLoader(cases(8), batch_size=2))
+    """
+    status, output = run_python(write_script(tmp_path, source), cwd=tmp_path)
+    assert status != 0
+    assert re.search(r"SafeDDPError: the ranks' weights differ after optimizer step 1(?s:.*)learning rates", output), (
+        output
+    )
 
 
 def warnings_for(options):

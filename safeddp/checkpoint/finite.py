@@ -3,7 +3,7 @@
 import itertools
 import os
 import shutil
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -16,6 +16,7 @@ from safeddp.errors import CheckpointError
 from safeddp.utils.messages import some
 
 NAME = "finite_check"
+_TRAINED = ("weight", "bias")
 
 
 def _weights(content: object, place: str = "", depth: int = 0) -> Iterator[tuple[str, torch.Tensor]]:
@@ -24,18 +25,17 @@ def _weights(content: object, place: str = "", depth: int = 0) -> Iterator[tuple
         for key, value in content.items():
             yield from _weights(value, f"{place}.{key}" if depth else str(key), depth + 1)
     elif isinstance(content, torch.Tensor) and content.layout is torch.strided and content.ndim:
-        is_named_so = place.endswith(("weight", "bias"))
-        if content.is_floating_point() and content.element_size() > 1 and (depth > 1 or is_named_so):
+        if content.is_floating_point() and content.element_size() > 1 and (depth > 1 or place.endswith(_TRAINED)):
             yield place, content
 
 
-def _places(content: object, is_bad: Callable[[torch.Tensor], torch.Tensor]) -> list[str]:
+def _bad_places(content: object) -> list[str]:
     # The sum is quick, but may overflow.
-    return [place for place, each in _weights(content) if not each.sum().isfinite() and is_bad(each).any()]
+    return [place for place, each in _weights(content) if not (each.sum().isfinite() or each.isfinite().all())]
 
 
 def _newly_bad(file: Path, content: object) -> list[str]:
-    bad = _places(content, lambda each: ~each.isfinite())
+    bad = _bad_places(content)
     if not bad or not file.is_file():
         return []
     try:
@@ -43,10 +43,9 @@ def _newly_bad(file: Path, content: object) -> list[str]:
     except CheckpointError:  # it may be finite all the same
         return bad
     # A mask may be infinite in every checkpoint.
-    known = set(_places(old, lambda each: ~each.isfinite()))
-    new = [place for place in bad if place not in known]
-    is_spoilt = not set(bad).isdisjoint(place for place in _places(old, torch.isnan) if place.endswith("weight"))
-    return [] if is_spoilt else new
+    known = set(_bad_places(old))
+    is_spoilt = any(place.endswith(_TRAINED) for place in known.intersection(bad))
+    return [] if is_spoilt else [place for place in bad if place not in known]
 
 
 def _keep(file: Path) -> Path:

@@ -66,7 +66,7 @@ class Finite(Check):
             self._unhooks.pop()()
         self._statistics: weakref.WeakKeyDictionary[Model, _Statistic] = weakref.WeakKeyDictionary()
         self._entries: list[tuple[Judge, dict[Key, Tensor]]] = []  # that wait to be read
-        self._forwards: dict[Model, list[Tensor]] = {}  # since the last backward, with their inputs
+        self._forwards: dict[Model, tuple[list[str], list[Tensor]]] = {}  # since the last backward: files, input sums
         self._batch_files: list[str] = []
         self._line: Line | None = None  # of a backward
         self._steps = 0
@@ -102,19 +102,18 @@ class Finite(Check):
         self._batch_files = _files_in(batch) if is_in_step else []
 
     def forward_begins(self, forward: Forward, inputs: list[Tensor]) -> None:
-        self._forwards[forward.model] = inputs if forward.is_training else []
+        # Only a whole input shows a single bad voxel.
+        device, readable = forward.model.ddp().device, map(probes.plain, filter(probes.is_readable, inputs))
+        found = (each.detach() for each in readable if each.device == device and each.is_floating_point())
+        self._forwards[forward.model] = _files_in(inputs), [each.sum(dtype=torch.float32).view(1) for each in found]
 
     def backward_begins(self, losses: list[Tensor]) -> None:
         forwards, self._forwards, self._probes = self._forwards, {}, {}
-        inputs = [each for found in forwards.values() for each in found]
-        files = _files_in(inputs)
+        files = next((names for names, _ in forwards.values() if names), [])
         self._cases = (", in the cases ", files) if files else (", and its last batch had ", self._batch_files)
         self._probe(("loss", 0), losses[0] if losses else None)
-        # Only a whole input shows a single bad voxel. That is cheap on a GPU, and on the CPU rarely needed.
-        if (loss := self._probes.get(("loss", 0))) is not None and not (loss.is_cpu and loss.isfinite().all()):
-            for index, each in enumerate(map(probes.plain, filter(probes.is_readable, inputs))):
-                if each.device == loss.device and each.is_floating_point():
-                    self._probes["input", index] = each.detach().sum(dtype=torch.float32).reshape(1)
+        for index, total in enumerate(each for _, sums in forwards.values() for each in sums):
+            self._probes["input", index] = total
         self._probed = [self._statistics[model] for model in forwards if model in self._statistics]
         for statistic in self._probed:
             self._probe(("statistic", statistic.audience.key), getattr(statistic.layer(), "running_var", None))

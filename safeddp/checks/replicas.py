@@ -44,6 +44,7 @@ class _OfOptimizer:
     steps_around: int = 0
     steps_local: int = 0
     was_local: bool = False
+    is_owed: bool = False  # a sample, at the next step
     batches: int = -1  # the observer's count at the last step
     fresh_steps: int = 0  # those on a new batch
     is_compared: bool = False  # at the last step
@@ -92,7 +93,9 @@ class Replicas(Check):
         own.batches, own.versions, own.is_compared = self.observer.batches, None, self._is_compared(record, own)
         if own.is_compared:
             own.versions = _versions(record)
-            if record.is_due and not own.was_local:  # which may be the first step of local SGD
+            is_due = record.is_due or own.is_owed
+            own.is_owed = is_due and own.was_local  # which may be the first step of local SGD
+            if is_due and not own.is_owed:
                 self._sample(record, own, f"after optimizer step {record.steps}", [record.clock, record.idle])
 
     def _note_how_joined(self, record: Optimization, own: _OfOptimizer, model: Model) -> None:

@@ -164,9 +164,9 @@ class Checks:
             self.observer.safely(self._finish_readings, True)
         self.post(_FINISHED, None, None, None)
         self._compare()
-        deadline = time.monotonic() + timing.LAST_NOTES_WAIT
-        while is_clean and self._tables.are_waiting and self._error is None and self.observer.is_on:
-            if time.monotonic() > deadline:
+        began, is_reader = time.monotonic(), self._notes.rank == 0 and self.are_on
+        while is_clean and is_reader and self._error is None and self.observer.is_on and not self._tables.all_finished:
+            if time.monotonic() - began > (timing.LAST_NOTES_WAIT if self._tables.are_waiting else timing.LAST_CALL):
                 log.debug("some ranks' last notes have not come, and are not compared")
                 break
             time.sleep(timing.POLL / 10)

@@ -1,13 +1,13 @@
 """Checks of saving: ranks that write one file at once, paths that nobody writes, and gradients that are left behind."""
 
 import os
-import zlib
 from collections import Counter
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 import psutil
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 
@@ -16,7 +16,7 @@ from safeddp.checks import probes, sources
 from safeddp.checks.check import Check
 from safeddp.checks.events import Forward, Model, Optimization, Save
 from safeddp.system.network import Host
-from safeddp.utils.messages import by_rank, call_site, calling_line, name_ranks
+from safeddp.utils.messages import Line, by_rank, call_site, calling_line, name_ranks
 from safeddp.utils.tree import children
 
 _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb", "panfs", "weka", "fuse.gluster")
@@ -49,14 +49,41 @@ def _is_for_resuming(state: object, depth: int = 3) -> bool:
     return depth > 0 and any(_is_for_resuming(each, depth - 1) for _, each in children(state)[:64])
 
 
+def _never_written(values: dict[int, Any]) -> dict[int, str]:
+    written = values[0][1]
+    is_whole = len(written) < _NOTED_PER_SITE
+    named = {rank: paths if is_whole else paths[:1] for rank, (_, paths, _) in values.items()}
+    return {rank: path for rank, paths in named.items() for path in paths[::-1] if path not in written}
+
+
 class Saves(Check):
     name, follows = "save_check", (sources.forwards, sources.backwards, sources.steps, sources.saves)
 
     def reset(self) -> None:
         self._calls: Counter[str] = Counter()
-        self._at_clock: dict[str, tuple[int, int]] = {}  # by site: a clock, and the calls at it
+        self._paths: dict[
+            str, tuple[list[str], Line | None]
+        ] = {}  # of save_checkpoint since the last backward, by site
+        self._clock, self._at_clock = 0, Counter[str]()  # the notes on those, by site
         self._unstepped: Counter[Model] = Counter()  # backwards since any optimizer's last step
         self._steps = 0
+
+    def backward_begins(self, losses: list[Tensor]) -> None:
+        if self._paths:
+            self._post_paths()
+
+    def job_ends(self) -> None:
+        self._post_paths()
+
+    def _post_paths(self) -> None:
+        """Together, since rank 0 may call from one line more often than the others, as for a best checkpoint."""
+        clock = sum(each.joined for each in self.observer.models() if each.is_shared)
+        if clock != self._clock:
+            self._clock, self._at_clock = clock, Counter()
+        found, self._paths = self._paths, {}
+        for site, (paths, line) in found.items():
+            self._at_clock[site] += 1
+            self.post([site, clock, self._at_clock[site]], ["save_checkpoint", paths, line])
 
     def backward_ended(self, reached: list[Forward]) -> None:
         self._unstepped.update(each.model for each in reached if each.is_training)
@@ -74,19 +101,18 @@ class Saves(Check):
         if ranks.world()[1] == 1 or collectives.is_forbidden:  # in main_first, the ranks take turns
             return
         site = call_site()
+        if save.kind != "torch.save":
+            paths = self._paths.setdefault(site, ([], calling_line()))[0]
+            if len(paths) < _NOTED_PER_SITE:
+                paths.append(os.path.normpath(save.file))
+            return
         self._calls[site] += 1
         if self._calls[site] > _NOTED_PER_SITE and self._calls[site].bit_count() > 1:
             return
-        note = [save.kind, str(save.file), calling_line()]
-        if save.kind != "torch.save":
-            # By the clock, since rank 0 may call from the same lines more often than the others.
-            clock = sum(each.joined for each in self.observer.models() if each.is_shared)
-            last, count = self._at_clock.get(site, (clock, 0))
-            self._at_clock[site] = clock, count * (last == clock) + 1
-            self.post([site, self._at_clock[site]], [*note, zlib.crc32(os.fsencode(os.path.normpath(save.file)))])
-        elif (file := identity(save.file)) is not None and (session := ranks.session()) is not None:
+        if (file := identity(save.file)) is not None and (session := ranks.session()) is not None:
             # With a collective between them, two writes do not overlap.
-            self.post([file, session.collective_counts().get(collectives.groups()[0].group_name)], note)
+            position = session.collective_counts().get(collectives.groups()[0].group_name)
+            self.post([file, position], [save.kind, [str(save.file)], calling_line()])
 
     def _check_gradients(self, save: Save) -> None:
         if not self._unstepped or not _is_for_resuming(save.state):
@@ -104,18 +130,18 @@ class Saves(Check):
                 return
 
     def compare(self, values: dict[int, Any]) -> None:
-        kind, path, line, *_ = next(iter(values.values()))
+        kind, paths, line = next(iter(values.values()))
         if kind == "torch.save" and len(values) > 1:
             self.report(
-                f"{name_ranks(values)} write the same file with torch.save, {path}, which can leave it corrupt."
+                f"{name_ranks(values)} write the same file with torch.save, {paths[0]}, which can corrupt it."
                 "\nUse safeddp.save_checkpoint(path, state), which writes once, or save only if "
                 "safeddp.context().is_main.",
                 line,
             )
-        elif kind != "torch.save" and len({each[-1] for each in values.values()}) > 1:
+        elif kind != "torch.save" and 0 in values and (lost := _never_written(values)):
             self.report(
                 "the ranks give save_checkpoint different paths, but only rank 0 writes, and only to its own.\n"
-                f"{by_rank((rank, each[1]) for rank, each in values.items())}\n"
+                f"{by_rank([(0, paths[0]), *lost.items()])}\n"
                 "Give all ranks one path, as by safeddp.broadcast(path). For a file from each rank, use torch.save.",
                 line,
             )

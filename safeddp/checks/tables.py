@@ -37,6 +37,10 @@ class Tables:
     def are_waiting(self) -> bool:
         return any(self._tables.values())
 
+    @property
+    def all_finished(self) -> bool:
+        return self._finished.issuperset(self._senders)
+
     def take_due(self, now: float) -> list[tuple[str, dict[int, Any]]]:
         """Return each table that is whole, or that has waited long enough. A later note makes it due again."""
         due = []

@@ -81,7 +81,8 @@ def read(folder: str) -> list[Finding]:
     found: dict[tuple[str, ...], Finding] = {}
     for line in path.read_text().splitlines() if path.exists() else ():
         each = Finding(*json.loads(line))
-        topic = "" if each.kind == "fault" and each.place else re.sub(r"\d+", "", each.text)
+        is_error = each.kind == "fault" and each.place and "disable=[" not in each.text  # checks may share a line
+        topic = "" if is_error else re.sub(r"\d+", "", each.text)
         found.setdefault((each.kind, each.place, topic), each)
     return list(found.values())
 

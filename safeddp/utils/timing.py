@@ -46,6 +46,7 @@ THREAD_JOIN = 2  # a thread that takes longer hangs on a store that cannot be re
 # The checks, whose notes rank 0 compares.
 NOTE_GRACE = 5  # for the other ranks' notes on the same thing, before those that have come are compared
 LAST_NOTES_WAIT = 60  # by which another rank may end later than rank 0, and still have its last notes compared
+LAST_CALL = 1  # the same, when no note waits for its like
 
 # DataLoader workers.
 WORKER_SHUTDOWN_WAIT = 0.2  # idle workers are gone by then; busy ones are left to finish in the background

@@ -60,7 +60,7 @@ def test_a_running_statistic_that_the_scaler_does_not_protect(two_ranks):
     def run():
         model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(4), Net()))
         optimizer, scaler = sgd(model), torch.amp.GradScaler("cpu")
-        for x in DataLoader(scans(bad=8)[rank() :: 2], 2):
+        for x in DataLoader(scans(bad=8)[rank() :: 2], batch_size=2):
             optimizer.zero_grad()
             scaler.scale(loss_of(model, x)).backward()
             scaler.step(optimizer)

@@ -19,7 +19,9 @@ def to_an_open_file(state, path):
 @pytest.mark.parametrize("save", [lambda state, path: torch.save(state, path), to_an_open_file])
 def test_ranks_that_write_one_file(three_ranks, tmp_path, save):
     (tmp_path / "link").symlink_to(tmp_path)
-    three_ranks(lambda: rank() and save({}, tmp_path / ("link/last.pt" if rank() == 2 else "last.pt")))
+    three_ranks(
+        lambda: (rank() and save({}, tmp_path / ("link/last.pt" if rank() == 2 else "last.pt")), dist.barrier())
+    )
     finding = only(three_ranks, "save_check")
     assert finding.text.startswith("ranks 1-2 write the same file with torch.save")
     assert "torch.save(state" in code_at(finding)
@@ -37,8 +39,7 @@ def saves_that_are_fine(folder):
         torch.save({}, folder / "first.pt")
     safeddp.save_checkpoint(folder / "last.pt", {"model": model, "optimizer": optimizer})
     for name in ("best.pt", "other.pt")[rank() :]:
-        if name == "other.pt" or rank() == 0:
-            safeddp.save_checkpoint(folder / name, {"model": model})
+        safeddp.save_checkpoint(folder / name, {"model": model})
     loss_of(model, batch(0)).backward()
     safeddp.save_checkpoint(folder / "weights.pt", {"model": model})
 

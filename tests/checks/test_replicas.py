@@ -91,7 +91,7 @@ def a_step_skipped_on_one_rank(wrap):
 
 def a_short_last_group_under_no_sync(wrap):
     model = wrap(Net())
-    train(model, optimizer := sgd(model), 2)
+    train(model, optimizer := sgd(model), 1)
     with model.no_sync():
         train(model, optimizer, 1)
     train(model, optimizer, 2)
@@ -128,7 +128,7 @@ def cast_and_back(wrap):
 
 FAULTS = {
     around_ddp: ("encoder.weight", "no forward through DDP", "not its .module"),
-    plateau_on_own_loss: ("encoder.weight", "rank 1   lr 0.005", "scheduler.step(safeddp.reduce(loss))"),
+    plateau_on_own_loss: ("encoder.weight", "rank 1   lr 0.0005", "scheduler.step(safeddp.reduce(loss))"),
     loss_scales: ("encoder.weight", "loss scale 32.0", "GradScaler"),
     a_losses_own_parameter: ("Uncertainty.log_variance", "No DDP holds them"),
     the_same_with_its_own_optimizer: ("Uncertainty.log_variance", "No DDP holds them"),
@@ -136,7 +136,7 @@ FAULTS = {
     a_frozen_part_loaded_on_rank_zero: ("encoder.weight", "Load them on all ranks"),
     a_step_skipped_on_one_rank: ("encoder.weight", "different numbers of steps"),
     a_short_last_group_under_no_sync: ("encoder.weight", "after a backward under no_sync"),
-    noise_of_a_ranks_own: ("encoder.weight", "The cause was not seen"),
+    noise_of_a_ranks_own: ("head.bias", "The cause was not seen"),
     no_ddp: ("Linear.weight", "No DDP joins their gradients"),
 }
 UNDER_STOCK = {
@@ -198,7 +198,7 @@ def test_a_save_compares_a_model_that_was_never_stepped(two_ranks, tmp_path):
     def load_and_save():
         model = safeddp.prepare(Net())
         if rank() == 1:
-            model.load_state_dict(Net().state_dict())
+            model.module.load_state_dict(Net().state_dict())
         safeddp.save_checkpoint(tmp_path / "last.pt", {"model": model}, collective=True)
 
     two_ranks(load_and_save)

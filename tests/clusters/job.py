@@ -61,6 +61,15 @@ def goes_first_on_each_node(rank):
                 assert not Path("inside.False.1").exists()
 
 
+def drifts(rank):
+    model = safeddp.prepare(torch.nn.Linear(4, 1))
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(3):
+        model(ones(4)).sum().backward()
+        optimizer.param_groups[0]["lr"] += rank * (step == 2)  # so only the last notes show it
+        optimizer.step()
+
+
 def swapped(rank):
     dist.broadcast(ones(3), 0) if rank == dist.get_world_size() - 1 else dist.all_reduce(ones(3))
 

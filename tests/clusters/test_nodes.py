@@ -29,7 +29,7 @@ def one_task_each(nodes, *args):
 def under_torchrun(tmp_path_factory):
     machines.require()
     folder = tmp_path_factory.mktemp("torchrun")
-    scenarios = ["healthy", "goes_first_on_each_node", *HARMLESS, *FAULTS]
+    scenarios = ["healthy", "goes_first_on_each_node", "drifts", *HARMLESS, *FAULTS]
     with machines.two_nodes(folder) as nodes:
         for process in [torchrun(node, index, *scenarios) for index, node in enumerate(nodes)]:
             finish(process, limit=280)
@@ -50,6 +50,13 @@ def test_a_rank_that_ends_early_with_nothing_owed_raises_no_alarm(under_torchrun
 @pytest.mark.internals
 def test_main_first_lets_rank_zero_or_each_nodes_first_rank_go_first(under_torchrun):
     check_success(under_torchrun, "goes_first_on_each_node", 2)
+
+
+@pytest.mark.internals
+def test_weights_are_compared_across_nodes(under_torchrun):
+    first, second = logs(under_torchrun, "drifts")
+    assert (statuses(under_torchrun, "drifts"), "differ" in second) == ([0, 0], False)
+    assert re.search(r"differ after the last optimizer step, 3.*\n +rank 0 +lr 0.1\n +rank 1 +lr 1.1", first), first
 
 
 @pytest.mark.internals

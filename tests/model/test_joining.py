@@ -100,7 +100,7 @@ def assert_as_one_process(pool, change, backward=plainly, wrap=safeddp.prepare, 
     expected = train(alone, change, backward)[0]
     for weights, caught in pool(lambda: train(wrap, change, backward, **options)):
         assert_equal(weights, expected)
-        assert caught == []
+        assert caught == pool.findings == []
 
 
 def is_rank_zero_of_several():
@@ -204,10 +204,10 @@ def test_it_does_on_three_ranks(three_ranks, name):
 
 
 @pytest.mark.parametrize(("change", "key"), [(unfreeze, "encoder.0.weight"), (round_trip, "head.weight")])
-def test_stock_ddp_drifts_in_silence(two_ranks, change, key):
+def test_stock_ddp_drifts_and_only_the_check_says_so(two_ranks, change, key):
     (first, caught), (second, _) = two_ranks(train, stock, change)
     assert (first[key] - second[key]).abs().max() > 1e-3
-    assert caught == []
+    assert (caught, [each.name for each in two_ranks.findings]) == ([], ["replica_check"])
 
 
 def with_no_sync(model, x, between=lambda model: None):

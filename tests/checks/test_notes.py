@@ -1,0 +1,71 @@
+"""The way of notes to rank 0, and what it decides from them, with no processes."""
+
+import mmap
+
+import numpy as np
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from safeddp.checks import drift, probes, tables
+from safeddp.monitor.local import mailbox
+from safeddp.monitor.remote.outbox import Outbox
+from safeddp.utils import timing
+
+
+@given(st.lists(st.lists(st.integers(1, 100_000), max_size=5), max_size=30))
+def test_a_mailbox_gives_each_note_once_and_in_order_as_its_ring_turns(rounds):
+    memory = mmap.mmap(-1, mailbox.SIZE)
+    writer, reader = mailbox.Mailbox(memory, 0), mailbox.Mailbox(memory, 0)
+    for sizes in rounds:
+        notes = [str(index) * size for index, size in enumerate(sizes)]
+        for note in notes:
+            writer.put(note)
+        assert reader.take() == notes
+
+
+def test_a_reader_that_is_far_behind_gets_the_latest_notes_whole():
+    memory = mmap.mmap(-1, mailbox.SIZE)
+    notes = [f"{index:01000}" for index in range(3000)]
+    for note in notes:
+        mailbox.Mailbox(memory, 0).put(note)
+    found = mailbox.Mailbox(memory, 0).take()
+    assert found == notes[-len(found) :]
+    assert len(found) > 500
+
+
+def test_an_outbox_repeats_a_note_until_it_has_arrived():
+    outbox = Outbox()
+    outbox.put("a"), outbox.put("b")
+    assert [outbox.after(each) for each in (0, 0, 1, 2)] == [[(1, "a"), (2, "b")]] * 2 + [[(2, "b")], []]
+
+
+def test_a_table_is_due_when_whole_or_late_and_again_for_a_late_note():
+    found = tables.Tables({0, 1, 2})
+    found.add("check", "key", 1, "b", None, 1.0), found.add("check", "key", 0, "a", None, 2.0)
+    assert found.take_due(3.0) == []
+    assert found.take_due(late := 2 + timing.NOTE_GRACE) == [("check", {0: "a", 1: "b"})]
+    assert found.take_due(late + 100) == []
+    found.add("check", "key", 2, "c", None, late + 100)
+    assert found.take_due(late + 100) == [("check", {0: "a", 1: "b", 2: "c"})]
+    assert not found.are_waiting
+
+
+def test_notes_that_one_rank_alone_posts_do_not_pile_up():
+    found = tables.Tables({0, 1})
+    for index in range(1000):
+        found.add("check", str(index), 0, None, None, 1.0)
+    assert len(found.take_due(1.0)) == 1000 - tables.KEPT
+
+
+def sample_of(weights):
+    signatures = {name: drift.signature(probes.sample(each).double().numpy()) for name, each in weights.items()}
+    return drift.Sample("now", signatures, {}, float(np.finfo(np.float32).eps), 1, None)
+
+
+@given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(0, 1000), st.floats(1e-4, 1))
+def test_a_step_of_any_usual_size_is_seen_and_rounding_is_not(shape, seed, rate):
+    weight, direction = torch.randn(2, *shape, generator=torch.Generator().manual_seed(seed)) / 10
+    ours = sample_of({"w": weight})
+    assert drift.explain({0: ours, 1: sample_of({"w": weight.nextafter(direction)})}) is None
+    assert "differ now: w." in drift.explain({0: ours, 1: sample_of({"w": weight + rate * direction.sign()})})
