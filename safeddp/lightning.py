@@ -33,7 +33,7 @@ from safeddp.launcher.platform import Platform
 from safeddp.launcher.session.session import Session
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.model.plain import with_plain_inputs
-from safeddp.model.prepared import distribute
+from safeddp.model.prepared import Distributed, distribute
 from safeddp.patching import registry
 from safeddp.system.network import LOOPBACK
 from safeddp.utils import timing
@@ -141,6 +141,12 @@ class SafeDDPStrategy(DDPStrategy):
 
     def _setup_model(self, model: nn.Module) -> nn.parallel.DistributedDataParallel:
         return distribute(model, {"device_ids": self.determine_ddp_device_ids(), **compat.ddp_options.of(self)})
+
+    def pre_backward(self, closure_loss: Tensor) -> None:
+        super().pre_backward(closure_loss)
+        module: Any = self.lightning_module
+        if isinstance(self.model, Distributed) and not module.automatic_optimization:
+            self.model._gradients.forward_ran()  # Lightning has prepared the reducer itself
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         # self.log weights a mean by the ranks' mean count of cases, which Lightning rounds down when shares are uneven:

@@ -25,7 +25,8 @@ def _weights(content: object, place: str = "", depth: int = 0) -> Iterator[tuple
         for key, value in content.items():
             yield from _weights(value, f"{place}.{key}" if depth else str(key), depth + 1)
     elif isinstance(content, torch.Tensor) and content.layout is torch.strided and content.ndim:
-        if content.is_floating_point() and content.element_size() > 1 and (depth > 1 or place.endswith(_TRAINED)):
+        is_float = content.is_floating_point() and content.element_size() > 1
+        if is_float and (depth > 1 or place.endswith(_TRAINED)):
             yield place, content
 
 

@@ -40,6 +40,7 @@ class Model:
         self.backwards = 0  # that have come to the result of one
         self.joined = 0  # those of them that were not under no_sync
         self.is_uneven = False  # it has run under Join
+        self.states: dict[str, Any] = {}  # by check; a weak reference would die before its optimizer's last look
 
     @property
     def is_shared(self) -> bool:
@@ -55,11 +56,13 @@ class Model:
         return [] if ddp is None else list(ddp.module.named_parameters())
 
 
-class Forward(NamedTuple):
+@dataclass
+class Forward:
     model: Model
     joins: bool
     is_training: bool
     batch_size: int | None  # of its first input
+    awaits_backward: bool = True
 
 
 @dataclass(eq=False)
@@ -78,7 +81,7 @@ class Optimization:
     period: object = None
     is_due: bool = False  # for a comparison
     line: Line | None = None  # of the last step that was due
-    canary: tuple[Tensor, Tensor] | None = None  # a parameter, and a sample of it after the last step
+    canary: tuple[Tensor, Tensor] | None = None  # a parameter, and a snapshot of it after the last step
     scaler: Any = None
 
     def samples(self) -> list[tuple[Tensor, Tensor]]:

@@ -1,10 +1,11 @@
 """Checking that weights and running statistics stay finite: the few values that each backward and step leaves."""
 
+import math
 import os
 import threading
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -20,11 +21,13 @@ from safeddp.checks.check import Check, Runner
 from safeddp.checks.events import Forward, Model, Optimization, Pass
 from safeddp.checks.names import name_of
 from safeddp.checks.origins import Audience, Origin
+from safeddp.compat import torch_loaders
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import Line, calling_line, some
 from safeddp.utils.tree import children
 
-_READ_TOGETHER = 32  # backwards and steps on a GPU, for which each reading costs a copy and an event
+_READ_TOGETHER = 32  # backwards and steps, since each reading costs a copy and an event
+_KEPT_BYTES = 8192  # a larger gradient, or a view of one, is sampled
 Key = tuple[str, object]  # a kind of value, and which one
 Judge = Callable[[list[Key]], None]  # of the values that are not finite
 
@@ -37,16 +40,36 @@ class _Statistic(NamedTuple):
     audience: Audience
 
 
-def _files_in(batch: object) -> list[str]:
-    """Return the names that MONAI's metadata gives a batch's cases, or else those in a field of texts."""
-    metas = [getattr(each, "meta", None) for each in probes.first_tensors(batch, 4)]
-    fields = [each for _, each in children(batch)[:32]]
-    named = [each.get("filename_or_obj") for each in (*metas, *fields) if isinstance(each, dict)]
-    for names in (*named, *fields):
-        names = [names] if isinstance(names, (str, os.PathLike)) else names
+class _Inputs(NamedTuple):
+    files: list[str]
+    tensors: "list[weakref.ref[Tensor]]"
+    sums: list[Tensor]
+
+
+def _sums(inputs: Iterable[object], device_type: str) -> list[Tensor]:
+    """Only a whole input shows a single bad voxel."""
+    tensors = map(probes.plain, filter(probes.is_readable, inputs))
+    wanted = (each for each in tensors if each.device.type == device_type and each.is_floating_point())
+    return [each.data.sum(dtype=torch.float32) for each in wanted]
+
+
+def _names(values: Iterable[object]) -> list[str]:
+    for each in values:
+        names = [each] if isinstance(each, (str, os.PathLike)) else each
         if isinstance(names, (list, tuple)) and names and isinstance(names[0], (str, os.PathLike)):
             return list(names[:64])
     return []
+
+
+def _files_of(values: Iterable[object]) -> list[str]:
+    """Return the names that MONAI's metadata gives the cases of MetaTensors, or that it is itself."""
+    metas = [getattr(each, "meta", each) for each in values]
+    return _names([each.get("filename_or_obj") for each in metas if isinstance(each, dict)])
+
+
+def _files_in(batch: object) -> list[str]:
+    fields = [each for _, each in children(batch)[:32]]
+    return _files_of([batch, *fields]) or _names(fields)
 
 
 def _audience(model: Model | None) -> Audience:
@@ -64,16 +87,17 @@ class Finite(Check):
     def reset(self) -> None:
         while self._unhooks:
             self._unhooks.pop()()
-        self._statistics: weakref.WeakKeyDictionary[Model, _Statistic] = weakref.WeakKeyDictionary()
         self._entries: list[tuple[Judge, dict[Key, Tensor]]] = []  # that wait to be read
-        self._forwards: dict[Model, tuple[list[str], list[Tensor]]] = {}  # since the last backward: files, input sums
+        self._forwards: dict[Model, _Inputs] = {}  # since the last backward
         self._batch_files: list[str] = []
+        self._inputs_have_files = False
         self._line: Line | None = None  # of a backward
         self._steps = 0
         # Of the backward that is running:
         self._probes: dict[Key, Tensor] = {}
         self._cases: tuple[str, list[str]] = "", []
         self._probed: list[_Statistic] = []
+        self._is_urgent = False  # its loss is known to be bad, and the script may end for that
         self._tracer, self._troubles = origins.Tracer(self._confirm), Counter[str]()
 
     def model_found(self, model: Model) -> None:
@@ -81,50 +105,61 @@ class Finite(Check):
         @runs_eagerly(callees_too=True)
         def note(gradient: Tensor) -> None:
             if not torch.compiler.is_compiling() and self.observer.backwards_running:
-                self.observer.safely(self._probe, ("gradient", model.key), gradient)
+                self.observer.safely(self._note_gradient, model.key, gradient)
 
         # This sees the rank's own gradient, before DDP joins it.
-        trained = (each for _, each in model.named_parameters() if each.requires_grad and probes.is_readable(each))
-        if (first := next(trained, None)) is not None:
+        if (first := probes.canary(each for _, each in model.named_parameters())) is not None:
             unhook = weakref.finalize(model.ddp(), first.register_hook(note).remove)
             unhook.atexit = False
             self._unhooks = [*(each for each in self._unhooks if each.alive), unhook]
         for path, layer in model.ddp().module.named_modules():
             if "running_var" in dict(layer.named_buffers(recurse=False)):
-                self._statistics[model] = _Statistic(path, weakref.ref(layer), _audience(model))
+                model.states[self.name] = _Statistic(path, weakref.ref(layer), _audience(model))
 
-    def _probe(self, key: Key, tensor: Any) -> None:
-        if probes.is_readable(tensor):
-            self._probes[key] = probes.sample(tensor).clone()
+    def _note_gradient(self, key: str, gradient: Tensor | None) -> None:
+        if probes.is_readable(gradient):
+            # autograd does not write to a gradient that someone else holds. It has a graph under create_graph=True.
+            is_kept = gradient.untyped_storage().nbytes() <= _KEPT_BYTES and not gradient.requires_grad
+            self._probes["gradient", key] = gradient if is_kept else probes.snapshot(gradient)
 
     def batch_taken(self, started: Pass, batch: object) -> None:
         is_in_step = threading.current_thread() is threading.main_thread()  # another thread prefetches
-        self._batch_files = _files_in(batch) if is_in_step else []
+        self._batch_files = _files_in(batch) if is_in_step and not self._inputs_have_files else []
 
     def forward_begins(self, forward: Forward, inputs: list[Tensor]) -> None:
-        # Only a whole input shows a single bad voxel.
-        device, readable = forward.model.ddp().device, map(probes.plain, filter(probes.is_readable, inputs))
-        found = (each.detach() for each in readable if each.device == device and each.is_floating_point())
-        self._forwards[forward.model] = _files_in(inputs), [each.sum(dtype=torch.float32).view(1) for each in found]
+        files, is_on_cpu = _files_of(inputs), forward.model.ddp().device_type == "cpu"
+        self._inputs_have_files = bool(files)
+        # On the CPU they are looked at only after a bad loss. A GPU's loss is known too late for that.
+        self._forwards[forward.model] = _Inputs(
+            files, list(map(weakref.ref, inputs)), [] if is_on_cpu else _sums(inputs, "cuda")
+        )
 
     def backward_begins(self, losses: list[Tensor]) -> None:
         forwards, self._forwards, self._probes = self._forwards, {}, {}
-        files = next((names for names, _ in forwards.values() if names), [])
+        files = next((each.files for each in forwards.values() if each.files), [])
         self._cases = (", in the cases ", files) if files else (", and its last batch had ", self._batch_files)
-        self._probe(("loss", 0), losses[0] if losses else None)
-        for index, total in enumerate(each for _, sums in forwards.values() for each in sums):
-            self._probes["input", index] = total
-        self._probed = [self._statistics[model] for model in forwards if model in self._statistics]
+        sums = [total for each in forwards.values() for total in each.sums]
+        with torch_loaders.as_plain_tensors.value():
+            loss = losses[0] if losses and losses[0].numel() == 1 and losses[0].is_floating_point() else None
+            is_on_cpu = loss is not None and loss.is_cpu
+            self._is_urgent = loss is not None and is_on_cpu and not math.isfinite(loss.item())
+            if loss is not None and (self._is_urgent or not is_on_cpu) and probes.is_readable(loss):
+                self._probes["loss", 0] = loss.data.clone()
+        if self._is_urgent:
+            sums += _sums([found() for each in forwards.values() for found in each.tensors], "cpu")
+        self._probes.update({("input", index): total for index, total in enumerate(sums)})
+        self._probed = [found for model in forwards if (found := model.states.get(self.name))]
         for statistic in self._probed:
-            self._probe(("statistic", statistic.audience.key), getattr(statistic.layer(), "running_var", None))
+            if probes.is_readable(variance := getattr(statistic.layer(), "running_var", None)):
+                self._probes["statistic", statistic.audience.key] = probes.snapshot(variance)
 
     def backward_ended(self, reached: list[Forward]) -> None:
         # A step's micro-batches have one clock, and the last of them moves it.
-        clock = min((each.model.joined - each.joins for each in reached), default=0)
+        clock = min([each.model.joined - each.joins for each in reached], default=0)
         if self._probed and self.observer.backwards.bit_count() == 1:
             self._line = calling_line()
         origin = Origin("", self._steps + 1, self._line, clock)
-        self._add(partial(self._judge_backward, origin, self._cases, self._probed), self._probes)
+        self._add(partial(self._judge_backward, origin, self._cases, self._probed), self._probes, self._is_urgent)
 
     def _judge_backward(
         self, origin: Origin, cases: tuple[str, list[str]], statistics: list[_Statistic], bad: list[Key]
@@ -145,7 +180,11 @@ class Finite(Check):
         if record.is_due:
             found.update({("parameter", id(each)): values for each, values in record.samples() if each.requires_grad})
         origin, audience = Origin("", record.steps, record.line), _audience(None if record.is_beside else record.model)
-        self._add(partial(self._judge_step, id(record), record.is_due, origin, audience), found, record.is_due)
+        self._add(
+            partial(self._judge_step, id(record), record.is_due, origin, audience),
+            found,
+            record.is_due or self._is_urgent,
+        )
 
     def _judge_step(self, optimizer: int, saw_all: bool, origin: Origin, audience: Audience, bad: list[Key]) -> None:
         if not bad:
@@ -167,8 +206,7 @@ class Finite(Check):
 
     def _add(self, judge: Judge, found: dict[Key, Tensor], is_urgent: bool = False) -> None:
         self._entries.append((judge, found))
-        is_on_cpu = bool(found) and all(each.is_cpu for each in found.values())
-        if is_urgent or is_on_cpu or len(self._entries) >= _READ_TOGETHER:
+        if is_urgent or len(self._entries) >= _READ_TOGETHER:
             entries, self._entries = self._entries, []
             layout = [(judge, list(found)) for judge, found in entries]
             tensors = [each for _, found in entries for each in found.values()]

@@ -29,7 +29,7 @@ class Modes(Check):
             self._post(gone)
 
     def backward_ended(self, reached: list[Forward]) -> None:
-        for model, joins, is_training, _ in reached:
+        for model, joins, is_training in ((each.model, each.joins, each.is_training) for each in reached):
             if joins and model.is_shared and not model.is_uneven:
                 found = self._found.setdefault(model, _InEvalMode())
                 if not is_training and not found.count:

@@ -18,7 +18,7 @@ from torch.utils.data import DataLoader
 from safeddp import ranks
 from safeddp.checks import probes
 from safeddp.checks.events import Forward, Model, Optimization, Pass, Save, Share, period_of
-from safeddp.compat import torch_core
+from safeddp.compat import torch_core, torch_loaders
 from safeddp.data.samplers import EvalSampler
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.logging import tag
@@ -57,6 +57,7 @@ class Observer:
         self._models: dict[int, Model] = {}  # by their DDPs' ids, the oldest first
         self._made: Counter[tuple[int, ...]] = Counter()  # DDPs, by their ranks
         self._reached: list[Forward] = []
+        self.open_forward: Forward | None = None  # until it returns, or calls backward itself
 
     @property
     def is_watching(self) -> bool:
@@ -103,9 +104,10 @@ class Observer:
         model, inputs = self.model_of(ddp), probes.first_tensors(arguments, 4)
         model.forwards += 1
         model.is_uneven |= bool(torch_core.join_config.of(ddp).enable)
-        shape = probes.plain(inputs[0]).shape if inputs and probes.is_readable(inputs[0]) else ()
+        with torch_loaders.as_plain_tensors.value():
+            shape = inputs[0].shape if inputs and not inputs[0].is_nested else ()
         forward = Forward(model, ddp.require_backward_grad_sync, ddp.module.training, shape[0] if shape else None)
-        self.latest_forward = forward
+        self.latest_forward = self.open_forward = forward
         self.emit("forward_begins", forward, inputs)
         return forward
 
@@ -115,13 +117,16 @@ class Observer:
             if self.backwards_running:  # and not autograd.grad, which joins nothing
                 self._reached.append(forward)
 
-        for tensor in probes.first_tensors(output, _OUTPUTS, within_objects=True):
+        for tensor in probes.first_tensors(output, _OUTPUTS, within_objects=True) if forward.awaits_backward else ():
             if (node := tensor.grad_fn) is not None:
                 node.register_prehook(note)
 
     def begin_backward(self, losses: object) -> None:
         self.backwards += 1
-        self._reached = []
+        # As in Lightning's manual optimization. It counts once, since ranks may differ in how often they do that.
+        self._reached, self.open_forward = list(filter(None, [self.open_forward])), None
+        for forward in self._reached:
+            forward.awaits_backward = False
         self.emit("backward_begins", probes.first_tensors(losses, 1))
 
     def end_backward(self) -> None:
@@ -168,9 +173,10 @@ class Observer:
         record.period, record.is_due = period, period != record.period
         if record.is_due:
             record.line = calling_line()
-        # The first layer is the last in backward, so it gets a NaN from anywhere.
-        first = next((each for each in record.parameters if each.requires_grad and probes.is_readable(each)), None)
-        record.canary = None if first is None else (first, probes.sample(first).clone())
+        first = record.canary[0] if record.canary else None
+        if record.is_due or (first is not None and not first.requires_grad):
+            first = probes.canary(record.parameters)
+        record.canary = None if first is None else (first, probes.snapshot(first))
         self.emit("stepped", record, optimizer)
 
     def begin_scaled_step(self, scaler: Any, optimizer: object) -> tuple[Optimization, int] | None:

@@ -1,7 +1,8 @@
 """Looking at a few values of tensors without making the host wait for the GPU."""
 
+import itertools
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import TypeGuard
 
 import numpy as np
@@ -37,6 +38,21 @@ def sample(tensor: Tensor) -> Tensor:
     return spaced if values.is_contiguous() else spaced.clone()  # which frees the copy that reshape has made
 
 
+def is_small(tensor: Tensor) -> bool:
+    return tensor.numel() <= 4 * SAMPLED
+
+
+def snapshot(tensor: Tensor) -> Tensor:
+    """Return a copy of values of a plain tensor. Right after a step, every operation on one costs many microseconds."""
+    return tensor.data.clone() if is_small(tensor) else sample(tensor).clone()
+
+
+def canary(parameters: Iterable[Tensor]) -> Tensor | None:
+    """Choose a trained one that is cheap to watch. An early layer is late in backward, so gets a NaN from anywhere."""
+    first = list(itertools.islice((each for each in parameters if each.requires_grad and is_readable(each)), 4))
+    return next(filter(is_small, first), first[0] if first else None)
+
+
 def first_tensors(data: object, limit: int, within_objects: bool = False) -> list[Tensor]:
     """Return the outermost tensors of a nest, in a time that does not depend on its size."""
     found, waiting = [], [data]
@@ -54,10 +70,11 @@ def first_tensors(data: object, limit: int, within_objects: bool = False) -> lis
 
 
 class Reading:
-    """The values that some one-dimensional tensors have now. Those on a GPU arrive later."""
+    """The values that some small tensors have now. Those on a GPU arrive later."""
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
-        self._sizes = [len(each) for each in tensors]
+        tensors = [each if each.ndim == 1 and not each.is_complex() else sample(each) for each in tensors]
+        self._sizes = [each.numel() for each in tensors]
         kinds: dict[tuple[torch.device, torch.dtype], list[int]] = defaultdict(list)
         for index, each in enumerate(tensors):
             kinds[each.device, each.dtype].append(index)

@@ -1,6 +1,5 @@
 """Checking that the ranks hold the same weights: when a rank samples its own, and what it notes beside them."""
 
-import weakref
 import zlib
 from collections import Counter
 from dataclasses import dataclass, field
@@ -54,8 +53,8 @@ class _OfOptimizer:
 
 
 def _versions(record: Optimization) -> int:
-    name = torch_loaders.version.name
-    return sum([getattr(each, name) for each in record.parameters])
+    name, parameters = torch_loaders.version.name, record.parameters
+    return sum([getattr(each, name) for each in parameters[:: -(len(parameters) // 3 + 1)]])
 
 
 def _first_address(model: Model) -> int:
@@ -67,13 +66,12 @@ class Replicas(Check):
     follows = sources.passes, sources.forwards, sources.backwards, sources.steps, sources.loads, sources.averagers
 
     def reset(self) -> None:
-        self._models: weakref.WeakKeyDictionary[Model, _OfModel] = weakref.WeakKeyDictionary()
         self._optimizers: dict[int, _OfOptimizer] = {}  # by id, since a record's weak references die before it does
         self._without_ddp: Counter[int] = Counter()  # optimizers, by their parameters' names
         self._saves, self._averages = 0, False
 
     def model_found(self, model: Model) -> None:
-        self._models[model] = _OfModel(_first_address(model))
+        model.states[self.name] = _OfModel(_first_address(model))
 
     def averager_built(self) -> None:
         self._averages = True
@@ -100,7 +98,7 @@ class Replicas(Check):
 
     def _note_how_joined(self, record: Optimization, own: _OfOptimizer, model: Model) -> None:
         is_local = record.idle > 0 and model.backwards > own.backwards and not record.is_beside
-        self._models[model].is_local |= is_local and own.was_local
+        model.states[self.name].is_local |= is_local and own.was_local
         own.steps_local += is_local
         own.steps_around += record.idle > 0 and model.forwards == own.forwards
         own.was_local, own.forwards, own.backwards = is_local, model.forwards, model.backwards
@@ -115,7 +113,8 @@ class Replicas(Check):
     def _named(self, record: Optimization) -> tuple[dict[str, Tensor], dict[str, str]]:
         """Return the parameters that should be equal, and the kind of each that DDP does not join."""
         model, stepped, named, kinds, inside = record.model, set(map(id, record.parameters)), {}, {}, set()
-        for position, other in enumerate(sorted(self.observer.models()[::-1], key=lambda each: each is not model)):
+        newest_first = self.observer.models()[::-1]
+        for position, other in enumerate(sorted(newest_first, key=lambda each: each is not model)):
             ddp, prefix = other.ddp(), f"{type(other.ddp().module).__name__}." * (position > 0)
             is_alike = model is not None and other.peers == model.peers and not other.is_uneven
             joined = set(other.joined_names())
@@ -147,7 +146,7 @@ class Replicas(Check):
                 self._without_ddp[mark] += 1
                 own.number = self._without_ddp[mark]
             return [mark, own.number, when]
-        state, key = self._models[model], repr([model.key, mark, when])
+        state, key = model.states[self.name], repr([model.key, mark, when])
         if state.clock != model.joined or len(state.keys) > 64:
             state.clock, state.keys = model.joined, Counter()
         state.keys[key] += 1
@@ -157,7 +156,7 @@ class Replicas(Check):
         self, record: Optimization, own: _OfOptimizer, moment: str, when: object, is_last: bool = False
     ) -> None:
         model = record.model
-        state = self._models[model] if model else _OfModel()
+        state = model.states[self.name] if model else _OfModel()
         if self._averages or state.is_local or (model is not None and model.is_uneven):
             return
         if model is None or model.ddp() is not None:
@@ -172,7 +171,7 @@ class Replicas(Check):
         key, tensors = self._key(record, own, trained, when), list(map(probes.sample, named.values()))
         is_scaled = record.scaler is not None and record.scaler.is_enabled()
         scale = [record.scaler.scale(torch.ones(1, device=tensors[0].device))] if is_scaled else []
-        canary = [record.canary[1], probes.sample(record.canary[0])] if is_last and record.canary else []
+        canary = [record.canary[1], probes.snapshot(record.canary[0])] if is_last and record.canary else []
         is_double = all(each.dtype is torch.float64 for each in tensors)
         is_stock = model is not None and model.ddp() is not None and not isinstance(model.ddp(), Distributed)
         sample = drift.Sample(
@@ -232,7 +231,7 @@ class Replicas(Check):
                 self._sample_last(record)  # since one rank may now load the best weights, for a final test
         for model in self.observer.models():
             if any(each is first for _, each in model.named_parameters()):
-                state = self._models[model]
+                state = model.states[self.name]
                 state.loads, state.load_line = state.loads + 1, calling_line()
 
     def save_begins(self, save: Save) -> None:

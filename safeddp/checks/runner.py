@@ -112,7 +112,8 @@ class Checks:
         is_scripts = threading.get_ident() == self._script_thread
         if is_scripts and self._readings:
             self.observer.safely(self._finish_readings, False)
-        self._compare()
+        if self._findings or self._notes.received or self._tables.are_waiting:  # the rest is left to the thread
+            self._compare()
         if is_scripts and self._error is not None and not self.observer.saves_under_way:
             error, self._error = self._error, None
             raise error

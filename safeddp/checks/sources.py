@@ -83,7 +83,10 @@ def forwards(patch: Patcher, observer: Observer) -> None:
         if torch.compiler.is_compiling():
             return original(ddp, *args, **kwargs)
         forward = observer.safely(observer.begin_forward, ddp, _arguments(args, kwargs))
-        output = original(ddp, *args, **kwargs)
+        try:
+            output = original(ddp, *args, **kwargs)
+        finally:
+            observer.open_forward = None
         if forward is not None:
             observer.safely(observer.end_forward, forward, output)
         return output

@@ -2,6 +2,7 @@
 
 from safeddp.compat.cpython import REHEARSAL
 from safeddp.compat.private import Private
+from safeddp.compat.torch_core import FOLLOW_FORWARDS
 
 SAMPLE_SEEDS = "train_loader's seeding of each sample, and so exact resuming,"
 SHARED_CACHE = "Sharing one cache between a node's ranks"
@@ -30,4 +31,4 @@ new_shared_storage = Private("torch:TypedStorage._new_shared", "batch_transport"
 no_storage_warning = Private("torch:TypedStorage._internal", "batch_transport")  # a keyword of the constructor
 version = Private("torch:Tensor._version", "batch_transport", "replica_check")
 make_subclass = Private("torch:Tensor._make_subclass", "batch_transport", SHARED_CACHE)
-as_plain_tensors = Private("torch:_C.DisableTorchFunctionSubclass", "batch_transport", SHARED_CACHE)
+as_plain_tensors = Private("torch:_C.DisableTorchFunctionSubclass", "batch_transport", SHARED_CACHE, *FOLLOW_FORWARDS)

@@ -38,12 +38,13 @@ SPOILERS = {
 }
 
 
+@pytest.mark.parametrize(("wrap", "size"), [("prepare", 3), ("stock", 3), ("stock", 1)])
 @pytest.mark.parametrize("words", SPOILERS)
-def test_a_loss_is_told_from_a_gradient_also_in_a_micro_batch(two_ranks, words):
+def test_a_loss_is_told_from_a_gradient_also_in_a_micro_batch(two_ranks, words, wrap, size):
     def run():
-        model = safeddp.prepare(Net())
+        model = WRAPS[wrap](Net())
         optimizer = sgd(model)
-        for group in safeddp.accumulate(list(range(24)), model, steps=3):
+        for group in safeddp.accumulate(list(range(24)), model, steps=size):
             for index in group:
                 loss = loss_of(model, batch(index))
                 (SPOILERS[words](loss) if (index, rank()) == (13, 1) else loss).backward()
@@ -52,7 +53,7 @@ def test_a_loss_is_told_from_a_gradient_also_in_a_micro_batch(two_ranks, words):
 
     two_ranks(run)
     text = only(two_ranks, "finite_check").text
-    assert "at optimizer step 5. It began on rank 1." in text
+    assert f"at optimizer step {13 // size + 1}. It began on rank 1." in text
     assert words in text
 
 

@@ -44,7 +44,8 @@ def test_a_table_is_due_when_whole_or_late_and_again_for_a_late_note():
     found = tables.Tables({0, 1, 2})
     found.add("check", "key", 1, "b", None, 1.0), found.add("check", "key", 0, "a", None, 2.0)
     assert found.take_due(3.0) == []
-    assert found.take_due(late := 2 + timing.NOTE_GRACE) == [("check", {0: "a", 1: "b"})]
+    late = 2 + timing.NOTE_GRACE
+    assert found.take_due(late) == [("check", {0: "a", 1: "b"})]
     assert found.take_due(late + 100) == []
     found.add("check", "key", 2, "c", None, late + 100)
     assert found.take_due(late + 100) == [("check", {0: "a", 1: "b", 2: "c"})]

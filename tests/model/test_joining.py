@@ -319,7 +319,9 @@ def with_hook(kind):
         if step == 0 and kind == "built in":
             model._register_builtin_comm_hook(dist.BuiltinCommHookType.FP16_COMPRESS)
         elif step == 0 and kind == "PowerSGD":
-            state = powerSGD_hook.PowerSGDState(None, start_powerSGD_iter=2, min_compression_rate=0.1)
+            state = powerSGD_hook.PowerSGDState(
+                None, start_powerSGD_iter=2, min_compression_rate=0.1, orthogonalization_epsilon=1e-8
+            )
             model.register_comm_hook(state, powerSGD_hook.powerSGD_hook)
         elif step == 0:
             model.register_comm_hook(None, counting)
