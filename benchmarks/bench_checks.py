@@ -1,7 +1,7 @@
-"""What all checks together cost in a training loop on two ranks, as a share of its steps, and whether their memory grows.
+"""What all checks together cost on two ranks, as a share of a training step, and whether their memory grows.
 
-A whole step is too noisy to resolve half a percent. So the CPU time of the checks' own code is summed, on the thread that
-trains and on rank 0's comparing thread. To that is added what the patches alone cost, from a loop with a tiny model.
+A whole step is too noisy to resolve half a percent. So the CPU time of the checks' own code is summed, on the thread
+that trains and on rank 0's comparing thread. To that is added what the patches alone cost, with a tiny model.
 """
 
 import argparse

@@ -23,11 +23,12 @@ def pipelines(folder):
     """Yield the name, the dataset, the batches in a pass, and the workers."""
     small, large = scans(folder, (48, 48, 48)), scans(folder, (192, 192, 96))
 
-    def cached(cases, *steps):
-        return CacheDataset(cases, [LOAD, *steps], progress=False)
+    def cached(cases, *steps, kind=CacheDataset):
+        return kind(cases, [LOAD, *steps], progress=False)
 
     crop, flip = T.RandSpatialCropd(KEYS, 32), T.RandFlipd(KEYS, 0.5)
     yield "cached small patches", cached(small, crop), 300, 2
+    yield "cached small patches, from SharedCacheDataset", cached(small, crop, kind=safeddp.SharedCacheDataset), 300, 2
     yield "cached small patches, augmented", cached(small, crop, flip, T.RandShiftIntensityd("image", 0.1, 1)), 200, 2
     yield "54 MiB batches", cached(large), 50, 2
     yield "54 MiB batches, augmented", cached(large, flip, T.RandShiftIntensityd("image", 0.1, 1)), 16, 2

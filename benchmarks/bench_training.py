@@ -1,8 +1,8 @@
 """A training step and a whole epoch on two ranks: safeddp against hand-tuned DDP, stock MONAI, Fabric and Accelerate.
 
 All take turns inside the same two processes, with the same threads, weights, files and transforms. Batch norm is not
-synchronized here, since the peers cannot do that on the CPU; bench_batchnorm.py measures it. The huge pages that
-`launch` gives CPU ranks are switched off for the three peers, and on for hand-tuned DDP.
+synchronized here, since the peers cannot do that on the CPU; bench_batchnorm.py measures it. All have the huge pages
+that `launch` gives CPU ranks, whose own effect is measured apart.
 """
 
 import argparse
@@ -60,7 +60,6 @@ class Contender:
     """Stock MONAI with DDP. The others change what their own documentation says to."""
 
     dataset_class = CacheDataset
-    has_huge_pages = False
 
     def __init__(self, workload, network, device):
         self.workload, self.device = workload, device
@@ -118,8 +117,6 @@ class Contender:
 class Tuned(Contender):
     """It is given plain tensors."""
 
-    has_huge_pages = True
-
     def wrap(self, network, optimizer):
         return DistributedDataParallel(network, gradient_as_bucket_view=True, broadcast_buffers=False), optimizer
 
@@ -162,7 +159,6 @@ class Accelerate(Contender):
 
 class Safe(Contender):
     dataset_class = safeddp.SharedCacheDataset
-    has_huge_pages = True
 
     def active(self):
         return safeddp.init()
@@ -178,9 +174,9 @@ class Safe(Contender):
         return safeddp.aggregate(metric)
 
 
-def timed(contender, work, *args):
+def timed(contender, work, *args, has_huge_pages=True):
     if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
-        ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, not contender.has_huge_pages, 0, 0, 0)
+        ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, not has_huge_pages, 0, 0, 0)
     with contender.active():
         dist.barrier()
         start = time.perf_counter()
@@ -216,9 +212,6 @@ def compare(workload, cases, device, scale):
             list(each.model.parameters()), list(contenders["stock"].model.parameters()), msg=name
         )
 
-    # By themselves, since a step that follows one without huge pages must first get them back from the kernel.
-    found["limit"] = interleave({name: steps[name] for name in ("safeddp", "tuned")}, 2 * len(found["step"]["tuned"]))
-
     def epochs(contender):
         with contender.active():
             count = 2 * workload.batch_size * workload.batches
@@ -231,6 +224,13 @@ def compare(workload, cases, device, scale):
     found["epoch"] = interleave(
         {name: epochs(contenders[name]) for name in ("safeddp", *PEERS)}, max(3, round(5 * scale))
     )
+    # Last, and each after a step of its own kind, since huge pages must first come back from the kernel.
+    stock, batch = contenders["stock"], batches["stock"]
+    pages = {
+        has: lambda has=has: [timed(stock, stock.step, batch, has_huge_pages=has) for _ in range(2)][1]
+        for has in (False, True)
+    }
+    found["pages"] = interleave(pages, max(3, len(found["step"]["stock"]) // 4))
     return found
 
 
@@ -290,13 +290,15 @@ def main():
     print(f"| Step | safeddp, ms | safeddp / hand-tuned | {' / safeddp | '.join(PEERS)} / safeddp |")
     for name, found in results.items():
         step = found["step"]
-        cells = [ratio(*found["limit"].values()), *(ratio(step[peer], step["safeddp"]) for peer in PEERS)]
+        cells = [ratio(step["safeddp"], step["tuned"]), *(ratio(step[peer], step["safeddp"]) for peer in PEERS)]
         print(f"| {name} | {1000 * statistics.median(step['safeddp']):.0f} | {' | '.join(cells)} |")
     print(f"| Epoch | safeddp, s | {' / safeddp | '.join(PEERS)} / safeddp |")
     for name, found in results.items():
         epoch = found["epoch"]
         cells = [ratio(epoch[peer], epoch["safeddp"]) for peer in PEERS]
         print(f"| {name} | {statistics.median(epoch['safeddp']):.2f} | {' | '.join(cells)} |")
+    for name, found in results.items():
+        print(f"{name}: a stock step without huge pages / with them: {ratio(*found['pages'].values())}")
     if args.chart:
         draw(results, args.chart)
 

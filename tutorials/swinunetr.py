@@ -12,7 +12,7 @@ from pathlib import Path
 
 import torch
 from monai import transforms as T
-from monai.data import CacheDataset, Dataset, decollate_batch
+from monai.data import Dataset, decollate_batch
 from monai.inferers import sliding_window_inference
 from monai.losses import DiceCELoss
 from monai.metrics import CumulativeAverage, DiceMetric
@@ -37,7 +37,9 @@ def preprocessing():
 
 
 def augmentation():
-    return [T.SpatialPadd(KEYS, PATCH), T.RandSpatialCropd(KEYS, PATCH), T.RandFlipd(KEYS, prob=0.5, spatial_axis=0)]
+    # The crop is the first random transform, so a sample reads only its patch from the cache.
+    crop = T.RandCropByPosNegLabeld(KEYS, "label", PATCH, pos=2, neg=1)
+    return [T.SpatialPadd(KEYS, PATCH), crop, T.RandFlipd(KEYS, prob=0.5, spatial_axis=0)]
 
 
 @torch.no_grad()
@@ -63,7 +65,8 @@ def main_worker(local_rank, args, data):
     context = safeddp.context()
     on_gpu = context.device.type == "cuda"
     set_determinism(0)
-    train_set = CacheDataset(data.training, T.Compose(preprocessing() + augmentation()), progress=False)
+    transform = T.Compose(preprocessing() + augmentation())
+    train_set = safeddp.SharedCacheDataset(data.training, transform, cache_dir=args.out / "cache", progress=False)
     loader = safeddp.train_loader(train_set, batch_size=1, num_workers=args.workers)
 
     model = safeddp.prepare(SwinUNETR(data.channels, data.classes, feature_size=args.feature_size))

@@ -3,38 +3,15 @@
 import contextlib
 import errno
 import os
-import secrets
 import stat
-import zlib
 from pathlib import Path
 
-import psutil
 import torch
 
 from safeddp.errors import CheckpointError
-from safeddp.utils import timing
+from safeddp.system.temporary import beside, remove_leftovers
 
-_SUFFIX = ".safeddp-tmp"
 _ACL = "system.posix_acl_access"
-
-
-def _pid_namespace() -> str:
-    """Return a name that processes share only if they can see each other's ids."""
-    try:
-        identity = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
-    except OSError:
-        return secrets.token_hex(4)
-    return f"{zlib.crc32(identity.encode()):08x}"
-
-
-def _remove_leftovers(folder: Path, namespace: str, now: float) -> None:
-    """Remove what killed saves left. Locks cannot tell which those are: on Lustre and GPFS they may end at the node."""
-    for leftover in folder.glob(f".*{_SUFFIX}"):
-        pid = leftover.name.removeprefix(f".{namespace}-").partition("-")[0]
-        with contextlib.suppress(OSError, OverflowError):
-            is_old = now - leftover.lstat().st_mtime > timing.ABANDONED_FILE_AGE
-            if is_old or (pid.isdecimal() and not psutil.pid_exists(int(pid))):
-                leftover.unlink()
 
 
 def _copy_permissions(path: Path, old: os.stat_result, descriptor: int) -> None:
@@ -58,12 +35,11 @@ def _copy_permissions(path: Path, old: os.stat_result, descriptor: int) -> None:
 
 
 def _replace(path: Path, old: os.stat_result | None, content: object) -> None:
-    namespace = _pid_namespace()
-    temporary = path.with_name(f".{namespace}-{os.getpid()}-{secrets.token_hex(4)}{_SUFFIX}")
+    temporary = beside(path)
     mode = 0o666 if old is None else old.st_mode & 0o600
     try:
         with open(temporary, "xb", opener=lambda name, flags: os.open(name, flags, mode)) as file:
-            _remove_leftovers(path.parent, namespace, os.fstat(file.fileno()).st_mtime)  # the file server's clock
+            remove_leftovers(path.parent, os.fstat(file.fileno()).st_mtime)  # the file server's clock
             if old is not None:
                 _copy_permissions(path, old, file.fileno())
             torch.save(content, file)

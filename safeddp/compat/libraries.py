@@ -6,6 +6,7 @@ from safeddp.compat.torch_loaders import SHARED_CACHE
 _CACHE = "monai.data:CacheDataset."
 fill_cache = Private(f"{_CACHE}_fill_cache", SHARED_CACHE)
 load_cache_item = Private(f"{_CACHE}_load_cache_item", SHARED_CACHE)
+transform_item = Private(f"{_CACHE}_transform", SHARED_CACHE)
 cached_items = Private(f"{_CACHE}_cache", SHARED_CACHE)
 cache_keys = Private(f"{_CACHE}_hash_keys", SHARED_CACHE)
 

@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 
 from safeddp.compat.private import Private
+from safeddp.compat.torch_loaders import SHARED_CACHE
 
 SAVE_WAIT = "Making a rank's load wait for rank 0's save"
 MAIN_FIRST = "main_first"
@@ -18,7 +19,7 @@ _GROUP, _BOTH = "torch.distributed:ProcessGroup.", ("process_group", "desync_mon
 
 check_tensor = Private(f"{_C10D}_check_single_tensor", "collective_gpu")
 make_group = Private(f"{_C10D}_new_process_group_helper", "nccl_timeout", "desync_monitor")
-default_store = Private(f"{_C10D}_get_default_store", "process_group", "job_watch", SAVE_WAIT, MAIN_FIRST)
+default_store = Private(f"{_C10D}_get_default_store", "process_group", "job_watch", SAVE_WAIT, MAIN_FIRST, SHARED_CACHE)
 world = Private(f"{_C10D}_world", SAVE_WAIT)
 _set_timeout = Private(f"{_C10D}_set_pg_timeout", "process_group", when=not hasattr(dist, "set_timeout"))
 set_timeout = getattr(dist, "set_timeout", _set_timeout)

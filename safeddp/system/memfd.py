@@ -60,7 +60,7 @@ class _Mapping:
 
 
 class MemFile:
-    """One memfd. Its descriptor is closed by `close()`, or when this object goes."""
+    """One memfd, or another file to map. Its descriptor is closed by `close()`, or when this object goes."""
 
     def __init__(self, fd: int, name: str = "") -> None:
         self.fd, self.name, self.size = fd, name, 0  # the size counts only what this process has appended
@@ -96,7 +96,9 @@ class MemFile:
     def read(self, start: int, size: int) -> np.ndarray:
         copy, done = np.empty(size, np.uint8), 0
         while done < size:
-            done += os.preadv(self.fd, [copy[done:].data], start + done)
+            if not (count := os.preadv(self.fd, [copy[done:].data], start + done)):
+                raise EOFError("it ends early")
+            done += count
         return copy
 
     def map(self, size: int, *, private: bool = False, populate: bool = True, offset: int = 0) -> np.ndarray:

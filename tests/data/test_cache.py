@@ -19,7 +19,7 @@ from monai import transforms as T
 from monai.data import CacheDataset, DataLoader, MetaTensor
 
 import safeddp
-from safeddp.data.cache.dataset import SAMPLE
+from safeddp.data.cache.memory import SAMPLE
 from safeddp.system import descriptors, limits
 from tests.helpers import caught_warnings, failure
 
@@ -111,11 +111,11 @@ def fill_and_spoil(apart):
             patch.setattr(descriptors, "_receive", lambda *args: {})  # as where a sandbox forbids Unix sockets
         dataset = safeddp.SharedCacheDataset(list(range(7)), [counted, spoil], copy_cache=False)
     files = {inode: size for inode, size in cached_bytes().items() if inode not in before}
-    return counted.calls, files, "7/7" in shown.getvalue(), [list(dataset), list(dataset)]
+    return counted.calls, files, ("14/14" if apart else "7/7") in shown.getvalue(), [list(dataset), list(dataset)]
 
 
 @pytest.mark.parametrize(
-    ("apart", "calls", "bars"), [(False, [3, 2, 2], [True, False, False]), (True, [4, 3, 7], [True, False, True])]
+    ("apart", "calls", "bars"), [(False, [3, 2, 2], [True, False, False]), (True, [4, 3, 7], [True, False, False])]
 )
 def test_a_nodes_ranks_share_the_work_and_one_copy_that_nothing_changes(three_ranks, apart, calls, bars):
     found = list(zip(*three_ranks(fill_and_spoil, apart), strict=True))

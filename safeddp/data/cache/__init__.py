@@ -1,1 +1,1 @@
-"""`SharedCacheDataset`: one cache for all of a node's ranks."""
+"""`SharedCacheDataset`: one cache for all of a node's ranks, or for all runs on disk."""

@@ -43,6 +43,11 @@ def _own_methods(kind: type) -> list[FunctionType]:
     return [method for each in own for method in vars(each).values() if isinstance(method, FunctionType)]
 
 
+def code_of(kind: type) -> list[CodeType]:
+    """Return the code of a class's methods, also if an installed package has it, but for MONAI's and torch's."""
+    return [each.__code__ for each in _own_methods(kind)]
+
+
 def _is_data(value: object) -> bool:
     return isinstance(
         value, (*_ATOMS, list, tuple, dict, np.ndarray, torch.Tensor, argparse.Namespace, SimpleNamespace)

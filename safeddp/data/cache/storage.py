@@ -7,7 +7,7 @@ import pickle
 import struct
 import weakref
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,10 +19,19 @@ from safeddp.system.memfd import MemFile
 
 # From this size up a block is mapped copy-on-write, so that a crop reads only its own pages. Smaller ones are copied.
 LARGE = 1024 * 1024
-_PROGRESS = struct.Struct("qq?")
+_PROGRESS = struct.Struct("qq")
 
 _mapped: set[int] = set()
 _numbers = itertools.count()
+
+
+def block_of(file: MemFile, start: int, size: int) -> np.ndarray:
+    if size >= LARGE and len(_mapped) < MAX_LENT:
+        block, number = file.map(size, private=True, offset=start), next(_numbers)
+        _mapped.add(number)
+        weakref.finalize(block.base, _mapped.discard, number).atexit = False
+        return block
+    return file.read(start, size)
 
 
 class FillProgress(NamedTuple):
@@ -30,7 +39,6 @@ class FillProgress(NamedTuple):
 
     items: int = 0
     size: int = 0
-    failed: bool = False
 
 
 class Segment:
@@ -66,18 +74,10 @@ class Segment:
         description = pickle.dumps((*packed, ranges))
         return self.file.append(description), len(description)
 
-    def _block(self, start: int, size: int) -> np.ndarray:
-        if size >= LARGE and len(_mapped) < MAX_LENT:
-            block, number = self.file.map(size, private=True, offset=start), next(_numbers)
-            _mapped.add(number)
-            weakref.finalize(block.base, _mapped.discard, number).atexit = False
-            return block
-        return self.file.read(start, size)
-
-    def get(self, start: int, length: int, aliases: Sequence[int]) -> object:
+    def get(self, start: int, length: int, aliases: Sequence[int]) -> Any:
         """Return the item as the caller's own: nothing done to it reaches the segment."""
         data, layouts, ranges = pickle.loads(self.file.read(start, length).data)
-        return unpack(Packed(data, layouts), [self._block(*each) for each in ranges], aliases)
+        return unpack(Packed(data, layouts), [block_of(self.file, *each) for each in ranges], aliases)
 
 
 def _reopen(address: memfd.Address) -> Segment:
@@ -93,8 +93,9 @@ def _reopen(address: memfd.Address) -> Segment:
 class Items:
     """The cache as a list."""
 
-    def __init__(self, segments: list[Segment], places: np.ndarray, aliases: list[int]) -> None:
-        """`places` holds each item's segment, start and length."""
+    def __init__(self, segments: list[Segment], places: np.ndarray, aliases: list[int], kinds: object) -> None:
+        """`places` holds each item's segment, start and length. Each is stored with its counts of those `kinds`."""
+        self.kinds = kinds
         self._segments, self._places, self._aliases = segments, places, aliases
 
     def __len__(self) -> int:
@@ -108,5 +109,12 @@ class Items:
         """CacheDataset takes an item that is None for missing, so it computes that again and stores it here."""
 
     def __getitem__(self, index: int) -> object:
+        return self.with_counts(index)[0]
+
+    def with_counts(self, index: int) -> tuple[Any, np.ndarray | None]:
         segment, start, length = self._places[index].tolist()
         return self._segments[segment].get(start, length, self._aliases)
+
+    @staticmethod
+    def fetch(array: object) -> None:
+        """All is in memory already."""

@@ -49,7 +49,7 @@ def _part(index: int) -> Any:
     raise pickle.UnpicklingError("only safeddp.data.transport.serialize.unpack can read this")
 
 
-def _rebuild_tensor(
+def rebuild_tensor(
     plain: torch.Tensor, kind: type, requires_grad: bool, attributes: dict[str, Any] | None
 ) -> torch.Tensor:
     tensor: torch.Tensor = torch_loaders.make_subclass(kind, plain, requires_grad)
@@ -90,10 +90,10 @@ class _Pickler(ForkingPickler):
     def reducer_override(self, obj: Any) -> Any:
         kind = type(obj)
         if kind is torch.Tensor:
-            if not (_is_ordinary(obj) and self._copies(obj.untyped_storage())):
+            if not (is_ordinary(obj) and self._copies(obj.untyped_storage())):
                 return NotImplemented
             if obj.requires_grad:
-                return _rebuild_tensor, (obj.detach(), kind, True, None)
+                return rebuild_tensor, (obj.detach(), kind, True, None)
             return self._out_of_band(obj.resolve_conj().resolve_neg())
         if kind is np.ndarray:
             raw = obj.dtype.isnative and not obj.dtype.hasobject  # numpy's own pickling swaps the others' bytes
@@ -106,7 +106,7 @@ class _Pickler(ForkingPickler):
         if kind.__name__ == "MetaTensor" and is_meta_tensor(obj):
             with torch_loaders.as_plain_tensors():
                 if obj.is_cpu:
-                    return _rebuild_tensor, (obj.detach(), kind, obj.requires_grad, obj.__dict__)
+                    return rebuild_tensor, (obj.detach(), kind, obj.requires_grad, obj.__dict__)
         elif is_from_cell(obj):
             return pickle.loads, (cloudpickle.dumps(obj),)
         return NotImplemented
@@ -131,13 +131,13 @@ class _CachePickler(_Pickler):
                 if not obj.is_cpu:
                     raise ValueError(f"a tensor is on {obj.device}. Move it there after the first random transform")
                 if type(obj) is torch.Tensor and vars(obj):
-                    return _rebuild_tensor, (obj.detach(), torch.Tensor, obj.requires_grad, vars(obj))
+                    return rebuild_tensor, (obj.detach(), torch.Tensor, obj.requires_grad, vars(obj))
                 if isinstance(obj, torch.nn.Parameter):
-                    return _rebuild_tensor, (obj.data, type(obj), obj.requires_grad, vars(obj))
+                    return rebuild_tensor, (obj.data, type(obj), obj.requires_grad, vars(obj))
         return super().reducer_override(obj)
 
 
-def _is_ordinary(tensor: torch.Tensor) -> bool:
+def is_ordinary(tensor: torch.Tensor) -> bool:
     return (
         tensor.is_cpu
         and tensor.layout is torch.strided
@@ -156,10 +156,16 @@ def pack(
     file = io.BytesIO()
     pickler = _Pickler(file) if aliases is None else _CachePickler(file, aliases)
     pickler.dump(obj)
-    layouts: list[Any] = [None] * len(pickler.parts)
+    layouts, blocks = lay_out(pickler.parts, in_place)
+    return Packed(file.getvalue(), layouts), blocks
+
+
+def lay_out(parts: Sequence[Any], in_place: bool = False) -> tuple[list[tuple[Any, ...]], list[Block]]:
+    """Return the layouts of plain tensors and arrays, as `Packed` holds them, and their blocks."""
+    layouts: list[Any] = [None] * len(parts)
     blocks: list[Block] = []
     storages: dict[tuple[int, int], list[tuple[int, torch.Tensor]]] = {}
-    for index, part in enumerate(pickler.parts):
+    for index, part in enumerate(parts):
         if isinstance(part, np.ndarray):
             order = "F" if part.flags.fnc else "C"
             array = np.asarray(part, order=order)  # type: ignore[call-overload]
@@ -175,7 +181,7 @@ def pack(
                 offset = max(tensor.storage_offset() - skipped, 0)
                 layouts[index] = (len(blocks), tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
             blocks.append(block)
-    return Packed(file.getvalue(), layouts), blocks
+    return layouts, blocks
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
@@ -223,13 +229,17 @@ class _Unpickler(pickle.Unpickler):
 
 def unpack(packed: Packed, blocks: Sequence[np.ndarray], aliases: Sequence[int] = ()) -> Any:
     """Put the object together again with no copy. Each block stays alive for as long as anything uses it."""
+    return _Unpickler(packed.pickle, parts_over(packed.layouts, blocks), aliases).load()
+
+
+def parts_over(layouts: Sequence[tuple[Any, ...]], blocks: Sequence[np.ndarray]) -> list[Any]:
     bytes_of = [tensor_over(block) for block in blocks]
     parts: list[Any] = []
-    for block, dtype, shape, *rest in packed.layouts:
+    for block, dtype, shape, *rest in layouts:
         if isinstance(dtype, np.dtype):
             # Through the tensor: a view made by numpy would hold the block's base, and let the block itself go.
             parts.append(np.ndarray(shape, dtype, bytes_of[block].numpy().data, order=rest[0]))
         else:
             storage = bytes_of[block].untyped_storage()
             parts.append(torch.empty(0, dtype=dtype, device="cpu").set_(storage, rest[1], shape, rest[0]))
-    return _Unpickler(packed.pickle, parts, aliases).load()
+    return parts

@@ -1,0 +1,1 @@
+"""Serving MONAI's random crops from a cached volume without reading the rest of it."""

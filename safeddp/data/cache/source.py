@@ -1,0 +1,65 @@
+"""Computing the items that a cache keeps, with errors that name the case."""
+
+import collections
+import contextlib
+import errno
+import itertools
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from monai.data import CacheDataset
+
+from safeddp.compat import libraries
+from safeddp.data.cache.fingerprint import cases_of, summarize_case
+from safeddp.errors import SafeDDPError
+from safeddp.system import limits
+
+T = TypeVar("T")
+
+
+class Source:
+    """A dataset's cached cases, by their positions in its cache."""
+
+    def __init__(self, dataset: CacheDataset, indices: Sequence[int]) -> None:
+        # A copy with no cache, which keeps these cases and transforms whatever the script does with the dataset.
+        self.dataset, self.indices = object.__new__(type(dataset)), indices
+        vars(self.dataset).update(vars(dataset), **{libraries.cached_items.name: []})
+        if type(dataset.data) is list:
+            self.dataset.data = list(dataset.data)
+
+    def __len__(self) -> int:
+        return len(self.indices)
+
+    def case(self, position: int) -> object:
+        return self.dataset.data[self.indices[position]]
+
+    def load(self, position: int) -> Any:
+        with self.naming_case(position, "loaded"):
+            return libraries.load_cache_item.of(self.dataset)(self.indices[position])
+
+    @contextlib.contextmanager
+    def naming_case(self, position: int, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            cause: BaseException = error
+            while cause.__cause__ is not None:  # MONAI's own says only which transform it was applying
+                cause = cause.__cause__
+            cases, index = cases_of(self.dataset.data), self.indices[position]
+            case = "" if cases is None else f" ({summarize_case(cases[index])!r:.500})"
+            hint = " `ulimit -f` holds for shared memory too." * (getattr(cause, "errno", 0) == errno.EFBIG)
+            raise SafeDDPError(f"Case {index}{case} cannot be {verb}: {type(cause).__name__}: {cause}{hint}") from error
+
+    def map(self, function: Callable[[int], T], positions: Sequence[int]) -> Generator[T, None, None]:
+        """Use the dataset's `num_workers` threads. Unlike a pool's map, this holds no more results than that."""
+        threads = self.dataset.num_workers or limits.usable_cpus()
+        if threads == 1:
+            yield from map(function, positions)
+            return
+        with ThreadPoolExecutor(threads) as pool:
+            submitted = (pool.submit(function, each) for each in positions)
+            running = collections.deque(itertools.islice(submitted, threads))
+            while running:
+                running.extend(itertools.islice(submitted, 1))
+                yield running.popleft().result()
