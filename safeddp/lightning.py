@@ -7,6 +7,7 @@ from safeddp.errors import NeedsLinux
 if sys.platform == "win32":  # before the imports that would fail there
     raise NeedsLinux("safeddp.lightning")
 
+import contextlib
 import itertools
 import os
 import warnings
@@ -28,7 +29,7 @@ from safeddp.data.samplers import RankSampler
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import api, placement
 from safeddp.launcher.cluster import endpoints, tasks
-from safeddp.launcher.options import Settings, Timeouts, as_flag
+from safeddp.launcher.options import Options, Timeouts
 from safeddp.launcher.platform import Platform
 from safeddp.launcher.session.session import Session
 from safeddp.model.batchnorm import convert_sync_batchnorm
@@ -51,6 +52,8 @@ class SafeDDPStrategy(DDPStrategy):
         join_timeout: Seconds for all ranks to arrive. By default `timeout`, since each runs the whole script first.
         lost_after: Seconds for which a node may be unreachable.
         strict: End the job at the first finding of a check, such as weights that differ between ranks.
+        profile: Print where each rank's time went when the job ends.
+        label_output: Begin each printed line with its rank.
         kwargs: Those of `DDPStrategy`, and so of `DistributedDataParallel`.
 
     Example:
@@ -70,17 +73,26 @@ class SafeDDPStrategy(DDPStrategy):
         join_timeout: float | timedelta | None = None,
         lost_after: float | timedelta = timing.LOST_AFTER,
         strict: bool = False,
+        profile: bool = False,
+        label_output: bool = False,
         **kwargs: Any,
     ) -> None:
         require(compat.STRATEGY)
-        self._timeouts = Timeouts.of(
+        self._options = Options.of(
+            disable=disable,
+            strict=strict,
+            profile=profile,
+            label_output=label_output,
             timeout=timeout,
             warn_after=warn_after,
             join_timeout=timeout if join_timeout is None else join_timeout,
             lost_after=lost_after,
         )
-        self._sync_batchnorm, self._disable = sync_batchnorm, registry.disabled(disable)
-        self._strict = as_flag("strict", strict)
+        self._sync_batchnorm, self._timeouts, self._disable = (
+            sync_batchnorm,
+            self._options.timeouts,
+            self._options.disabled,
+        )
         self._backend_given = kwargs.get("process_group_backend")
         defaults = Timeouts(join_timeout=self._timeouts.timeout if join_timeout is None else timedelta())
         self._given = [name for name, value in vars(self._timeouts).items() if value != getattr(defaults, name)]
@@ -95,7 +107,7 @@ class SafeDDPStrategy(DDPStrategy):
             place = placement.Placement(self.global_rank, self.world_size, self.local_rank, self.num_processes)
             launcher = api.default_launcher()
             platform = launcher.platform
-            settings = Settings(compat.backend.of(self), self._timeouts, platform, launcher.is_strict)
+            settings = launcher.settings(compat.backend.of(self), self._options)
             plan = tasks.TaskPlan(
                 [place], place.local_size, None if dist.is_initialized() else self._endpoint(platform)
             )
@@ -106,7 +118,7 @@ class SafeDDPStrategy(DDPStrategy):
                 "Trainer has set this rank up already. Pass the same there."
             )
         if isinstance(session := ranks.session(), Session):
-            session.is_strict |= self._strict
+            session.switch_on(self._options)
 
     def _ignored_options(self) -> list[str]:
         running = session.group.timeouts if isinstance(session := ranks.session(), Session) else None
@@ -147,6 +159,11 @@ class SafeDDPStrategy(DDPStrategy):
         module: Any = self.lightning_module
         if isinstance(self.model, Distributed) and not module.automatic_optimization:
             self.model._gradients.forward_ran()  # Lightning has prepared the reducer itself
+
+    def save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
+        session = ranks.session()
+        with session.checks.observer.doing("saving") if isinstance(session, Session) else contextlib.nullcontext():
+            super().save_checkpoint(*args, **kwargs)
 
     def reduce(self, tensor: Any, group: Any = None, reduce_op: Any = "mean") -> Any:
         # self.log weights a mean by the ranks' mean count of cases, which Lightning rounds down when shares are uneven:

@@ -1,6 +1,7 @@
 """Real ranks that stay up between tests, since each new process pays seconds to import torch and MONAI."""
 
 import contextlib
+import math
 import multiprocessing
 import os
 import signal
@@ -11,13 +12,14 @@ import torch
 
 import safeddp
 from safeddp import ranks
-from safeddp.utils import pickling
+from safeddp.utils import pickling, timing
 
 
 def serve(local_rank, connections):
     connection = connections[local_rank]
     connection.send(os.getpid())
     multiprocessing.set_forkserver_preload(["monai", "pytest"])  # for the loader workers of Python 3.14
+    timing.ADVICE_AFTER = math.inf  # a notice would come in the middle of another test's output
     while request := connection.recv_bytes():
         function, args = pickling.loads(request)
         torch.manual_seed(0)
@@ -58,7 +60,7 @@ class Pool:
 
         def run():
             try:
-                safeddp.launch(serve, args=(theirs,), nprocs=self.size, backend="gloo", timeout=100)
+                safeddp.launch(serve, args=(theirs,), nprocs=self.size, backend="gloo", timeout=100, warn_after=10**6)
             except Exception as error:
                 self._error = error
 
@@ -77,10 +79,6 @@ class Pool:
     def __call__(self, function, *args, limit=120):
         results, found = zip(*self._call(_as_a_job, (function, args), limit), strict=True)
         self.findings = [finding for each in found for finding in each]
-        if self.findings and os.environ.get("POOL_LOG"):
-            open(os.environ["POOL_LOG"], "a").write(
-                f"{os.environ.get('PYTEST_CURRENT_TEST')} {[(f.name, f.text[:300]) for f in self.findings]}\n"
-            )  # TEMP
         self._call(_restart_checks, (), limit)
         return list(results)
 

@@ -1,6 +1,6 @@
 """The base of all checks: the events that one may handle, and how it has rank 0 compare what the ranks saw."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, ClassVar, Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch.utils.data import DataLoader
 
 from safeddp.checks.events import Forward, Model, Optimization, Pass, Save
 from safeddp.checks.observer import Observer
+from safeddp.checks.speed.profile import Profile
 from safeddp.findings import Finding
 from safeddp.patching.patcher import Patcher
 from safeddp.utils.messages import Line
@@ -17,8 +18,42 @@ from safeddp.utils.messages import Line
 Source = Callable[[Patcher, Observer], None]
 
 
+class Job(Protocol):
+    """What the timing and the stall notice need of the session."""
+
+    warn_after: float
+    wants_profile: bool
+    has_real_speed: bool
+
+    @property
+    def cpus(self) -> int: ...
+
+    @property
+    def is_in_debugger(self) -> bool: ...
+
+    @property
+    def was_debugged(self) -> bool: ...
+
+    @property
+    def collectives_begun(self) -> int: ...
+
+    @property
+    def awaits_collective(self) -> bool: ...
+
+    @property
+    def has_lost_rank_zero(self) -> bool: ...
+
+    def collective_counts(self) -> dict[str, int]: ...
+
+    def keep_profile(self, profile: Profile) -> None: ...
+
+
 class Runner(Protocol):
     observer: Observer
+    job: Job
+
+    @property
+    def senders(self) -> Collection[int]: ...
 
     def add(self, check: "Check", patch: Patcher) -> None: ...
 
@@ -30,7 +65,11 @@ class Runner(Protocol):
 
 
 class Events:
-    """All but those of passes and `optimizer_released` come on the thread that trains."""
+    """All but `tick`, `optimizer_released` and those of passes come on the thread that trains, or in its backward."""
+
+    def tick(self) -> None: ...
+
+    def activity_changed(self) -> None: ...
 
     def pass_began(self, started: Pass, loader: DataLoader) -> None: ...
 

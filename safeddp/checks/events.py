@@ -10,12 +10,14 @@ from typing import Any, Literal, NamedTuple
 import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import Subset
 
 from safeddp.checks import probes
 from safeddp.model.prepared import Distributed
 from safeddp.utils.messages import Line
 
 PERIOD = 100  # steps between two comparisons, once the first few have passed
+Activity = Literal["compute", "data", "ranks", "saving"]  # of the thread that trains; the middle two are waits
 Share = Literal["training", "evaluation"] | None  # what all ranks divide a dataset for; only eval_loader tells
 
 
@@ -95,6 +97,36 @@ class Optimization:
         return OrderedDict, ()  # for an optimizer that saves all its attributes; weights_only allows this class
 
 
+def innermost(dataset: Any) -> Any:
+    """Return the dataset that loads the cases, beneath subsets and train_loader's seeding."""
+    while isinstance(dataset, Subset) or type(dataset).__module__ == "safeddp.data.seeding.per_sample":
+        dataset = dataset.dataset
+    return dataset
+
+
+@dataclass(eq=False)
+class Feed:
+    """What a pass is to the loop. It holds nothing of the script's, so it may be kept."""
+
+    line: Line | None = None
+    dataset_id: int = 0
+    workers: int = 0
+    batch_size: int = 1
+    starts_workers: bool = False
+    first_backward: int = 0  # the observer's count, when it began
+    requests: int = 0  # for its iterator, and then for batches
+    rounds: int = 0  # backwards that came after such a request
+    is_without_grad: bool = False
+    trains: bool = False
+    is_over: bool = False
+    account: object = None  # the ledger's
+
+    @property
+    def validates(self) -> bool:
+        """Whether that is sure already. A first batch may yet be trained on."""
+        return not self.trains and (self.is_without_grad or self.requests > 2)
+
+
 @dataclass(eq=False)
 class Pass:
     """One pass over a DataLoader."""
@@ -104,8 +136,15 @@ class Pass:
     share: Share
     line: Line | None
     site: str
+    feed: Feed
     batches: int = 0  # taken so far
     indices: "deque[Any]" = field(default_factory=lambda: deque(maxlen=1024))  # of those that come next
+    draws: int = 0
+    drawn: "deque[Any]" = field(default_factory=lambda: deque(maxlen=1024))  # the latest, also those that were taken
+
+    def awaited_indices(self) -> object:
+        ahead = self.draws - self.batches
+        return self.drawn[-ahead] if 0 < ahead <= len(self.drawn) else None
 
 
 class Save(NamedTuple):

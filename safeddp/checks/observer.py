@@ -1,10 +1,11 @@
 """The one observer of a rank's passes, forwards, backwards and optimizer steps, which tells every check of them."""
 
 import os
+import threading
 import traceback
 import weakref
 import zlib
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -14,15 +15,16 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
 
 from safeddp import ranks
 from safeddp.checks import probes
-from safeddp.checks.events import Forward, Model, Optimization, Pass, Save, Share, period_of
+from safeddp.checks.events import Activity, Feed, Forward, Model, Optimization, Pass, Save, Share, innermost, period_of
 from safeddp.compat import torch_core, torch_loaders
 from safeddp.data.samplers import EvalSampler
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.logging import tag
-from safeddp.utils.messages import call_site, calling_line, warn
+from safeddp.utils.messages import Line, call_site, calling_line, warn
 
 _RECORD = "_safeddp_optimization"
 _OUTPUTS = 16  # of a forward, that are watched for a backward
@@ -45,6 +47,11 @@ class Observer:
         self.listeners: dict[str, list[Any]] = defaultdict(list)
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # with parameters
         self.saves_under_way = 0
+        self.follows_waits = False
+        self._served = WeakIdKeyDictionary()  # the loaders that have begun a pass
+        self.describe_wait: Callable[[], str] = lambda: ""  # for a loader; the stall notice supplies it
+        self.requests: dict[int, tuple[Pass, object]] = {}  # by thread, the iterator that it waits for
+        self.events = 0  # of any kind, as a sign of progress
         self.is_on, self._pid = False, os.getpid()
         self.reset()
 
@@ -58,6 +65,11 @@ class Observer:
         self._made: Counter[tuple[int, ...]] = Counter()  # DDPs, by their ranks
         self._reached: list[Forward] = []
         self.open_forward: Forward | None = None  # until it returns, or calls backward itself
+        self.activity: Activity = "compute"
+        self.feed: Feed | None = None  # that was last asked for a batch, until the script moves on from it
+        self._asked: deque[Feed] = deque(maxlen=8)  # since the last backward
+        self.training_thread = threading.get_ident()
+        self._backward_thread: int | None = None  # on a GPU, autograd has one of its own
 
     @property
     def is_watching(self) -> bool:
@@ -83,6 +95,50 @@ class Observer:
         for check in self.listeners[event]:
             getattr(check, event)(*args)
 
+    def begin(self, activity: Activity, feed: Feed | None = None) -> bool:
+        """Return whether it counts, and must be ended: not on another thread, or inside another activity."""
+        if self.activity != "compute" or threading.get_ident() not in (self.training_thread, self._backward_thread):
+            return False
+        if feed is not None:
+            self.feed, feed.requests = feed, feed.requests + 1
+            feed.is_without_grad |= not torch.is_grad_enabled()
+            if feed not in self._asked:
+                self._asked.append(feed)
+        self.activity, self.events = activity, self.events + 1
+        self.emit("activity_changed")
+        return True
+
+    @runs_eagerly(callees_too=True)
+    def end(self) -> None:
+        self.activity, self.events = "compute", self.events + 1
+        self.safely(self.emit, "activity_changed")
+
+    @contextmanager
+    def doing(self, activity: Activity) -> Iterator[None]:
+        has_begun = self.safely(self.begin, activity)
+        try:
+            yield
+        finally:
+            if has_begun:
+                self.end()
+
+    def fetch(self, feed: Feed, take: Callable[[Any], Any], source: object) -> Any:
+        """Return `take(source)`, as a wait for data."""
+        if not self.safely(self.begin, "data", feed):
+            return take(source)
+        try:
+            return take(source)
+        except StopIteration:
+            feed.is_over = True
+            raise
+        finally:
+            self.end()
+
+    def _move_on(self, feed: Feed | None) -> None:
+        self.feed = feed
+        if self.activity == "compute" and threading.get_ident() == self.training_thread:
+            self.emit("activity_changed")
+
     def models(self) -> list[Model]:
         """Return the DDPs that are alive, the oldest first."""
         return [each for each in list(self._models.values()) if each.ddp() is not None]
@@ -99,8 +155,14 @@ class Observer:
         return model
 
     def begin_forward(self, ddp: DistributedDataParallel, arguments: object) -> Forward | None:
+        self.events += 1
+        is_between_passes = self.feed is None or self.feed.is_over
         if not torch.is_grad_enabled():
+            if is_between_passes and not ddp.module.training and (self.feed is None or self.feed.trains):
+                self._move_on(Feed(is_without_grad=True, is_over=True))  # a validation with no DataLoader
             return None
+        if is_between_passes and self.feed is not None:
+            self._move_on(None)
         model, inputs = self.model_of(ddp), probes.first_tensors(arguments, 4)
         model.forwards += 1
         model.is_uneven |= bool(torch_core.join_config.of(ddp).enable)
@@ -116,13 +178,39 @@ class Observer:
         def note(_: object) -> None:
             if self.backwards_running:  # and not autograd.grad, which joins nothing
                 self._reached.append(forward)
+                if self.follows_waits and self._backward_thread is None and forward.joins and forward.model.is_shared:
+                    self._backward_thread = threading.get_ident()
+                    torch_core.queue_callback(self._await_gradients)
 
         for tensor in probes.first_tensors(output, _OUTPUTS, within_objects=True) if forward.awaits_backward else ():
             if (node := tensor.grad_fn) is not None:
                 node.register_prehook(note)
 
+    @runs_eagerly(callees_too=True)
+    def _await_gradients(self) -> None:
+        """It is queued before DDP's own callback, which waits for the other ranks' gradients."""
+        self._backward_thread = threading.get_ident()
+        self.safely(self.begin, "ranks")
+
+    @runs_eagerly(callees_too=True)
+    def leave_backward(self) -> None:
+        self.backwards_running, self._backward_thread = 0, None
+        if self.activity == "ranks":
+            self.end()
+
+    def _note_training(self) -> None:
+        """A pass trains if a backward follows its batch directly or, as with two loaders in one loop, regularly."""
+        self.training_thread = threading.get_ident()
+        while self._asked:
+            if not (feed := self._asked.pop()).is_over:
+                feed.rounds += 1
+                feed.trains |= feed is self.feed or 4 < 4 * feed.rounds > self.backwards - feed.first_backward
+        if self.feed is not None and self.feed.is_over:
+            self._move_on(None)
+
     def begin_backward(self, losses: object) -> None:
-        self.backwards += 1
+        self.backwards, self.events = self.backwards + 1, self.events + 1
+        self._note_training()
         # As in Lightning's manual optimization. It counts once, since ranks may differ in how often they do that.
         self._reached, self.open_forward = list(filter(None, [self.open_forward])), None
         for forward in self._reached:
@@ -195,11 +283,24 @@ class Observer:
         sampler = _distributed_sampler(loader)
         is_of_all_ranks = sampler is not None and sampler.num_replicas == ranks.world()[1] > 1
         share: Share = "evaluation" if isinstance(sampler, EvalSampler) else "training" if is_of_all_ranks else None
-        return Pass(loader.dataset, sampler, share, calling_line(), call_site())
+        started = Pass(
+            loader.dataset, sampler, share, (line := calling_line()), call_site(), self.new_feed(loader, line)
+        )
+        started.feed.is_without_grad = share == "evaluation"
+        return started
+
+    def new_feed(self, source: object, line: Line | None) -> Feed:
+        if not isinstance(source, DataLoader):
+            return Feed(line, first_backward=self.backwards)
+        is_new = not (source.persistent_workers and source in self._served)
+        self._served[source] = True
+        size = source.batch_size or getattr(source.batch_sampler, "batch_size", None) or 1
+        starts = source.num_workers > 0 and is_new
+        return Feed(line, id(innermost(source.dataset)), source.num_workers, size, starts, self.backwards)
 
     def note_batch(self, started: Pass, batch: object) -> None:
         started.batches += 1
-        self.batches += 1
+        self.batches, self.events = self.batches + 1, self.events + 1
         self.latest_share = started.share
         self.emit("batch_taken", started, batch)
 
@@ -208,9 +309,10 @@ class Observer:
         """No finding is told inside the block, since under `strict` that would lose the file."""
         self.saves_under_way += 1
         try:
-            if self.saves_under_way == 1:
-                self.safely(self.emit, "save_begins", save)
-            yield
+            with self.doing("saving"):
+                if self.saves_under_way == 1:
+                    self.safely(self.emit, "save_begins", save)
+                yield
         finally:
             self.saves_under_way -= 1
         self.after_event()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 from torch import Tensor
 
-from safeddp.checks.check import Check, Events, Source
+from safeddp.checks.check import Check, Events, Job, Source
 from safeddp.checks.observer import Observer
 from safeddp.checks.probes import Reading
 from safeddp.checks.tables import Tables
@@ -30,9 +30,9 @@ _FINDING, _FINISHED = "finding", "finished"  # notes that belong to no check
 
 
 class Checks:
-    def __init__(self, tell: Callable[[Finding], None]) -> None:
+    def __init__(self, tell: Callable[[Finding], None], job: Job) -> None:
         """`tell` gets each finding once. What it raises is raised in the script's own thread."""
-        self._tell, self.observer = tell, Observer(self.poll)
+        self._tell, self.job, self.observer = tell, job, Observer(self.poll)
         self._checks: dict[str, Check] = {}
         self._sources: dict[Source, Patcher] = {}
         self._lock, self._pid = threading.RLock(), os.getpid()
@@ -44,6 +44,11 @@ class Checks:
     @property
     def are_on(self) -> bool:
         return bool(self._checks)
+
+    @property
+    def senders(self) -> set[int]:
+        """On rank 0, the ranks whose notes can arrive."""
+        return self._notes.senders if self._notes else set()
 
     def add(self, check: Check, patch: Patcher) -> None:
         patch.callback(self._remove, check)
@@ -73,12 +78,15 @@ class Checks:
         for check in self._checks.values():
             check.reset()
         self.observer.is_on = True
-        if self.are_on and len(notes.senders) > 1 and notes.rank == 0:
+        if self.observer.listeners["tick"] or (self.are_on and len(notes.senders) > 1 and notes.rank == 0):
             stopping = self._stopping
-            start_thread("checks", lambda: self._watch(stopping), "findings wait for rank 0's next step")
+            loss = "findings wait for rank 0's next step, and a stall goes unreported"
+            start_thread("checks", lambda: self._watch(stopping), loss)
 
     def _watch(self, stopping: threading.Event) -> None:
         while not stopping.wait(timing.TICK):
+            if self.observer.is_on:
+                self.observer.guarded(self.observer.emit, "tick")
             self._compare()
 
     def post(self, name: str, key: object, value: object, peers: Sequence[int] | None) -> None:

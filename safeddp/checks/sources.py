@@ -1,13 +1,16 @@
 """The patches through which the observer sees the script. Each is installed once, for all checks that follow it."""
 
+import contextlib
 import os
 import sys
 import threading
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -15,13 +18,16 @@ from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils.data import DataLoader, DistributedSampler
 
-from safeddp.checks.events import Save
+from safeddp import ranks
+from safeddp.checks.events import Feed, Save
 from safeddp.checks.observer import Observer
 from safeddp.compat import torch_core, torch_loaders
 from safeddp.model.prepared import Distributed
+from safeddp.monitor.local.hooks import operation_of
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.patching.import_hooks import after_import
 from safeddp.patching.patcher import Function, Patcher
+from safeddp.utils.messages import calling_line
 
 _PASS = "_safeddp_pass"
 _starting = threading.local()  # the pass whose iterator this thread is making, which may prefetch already
@@ -32,7 +38,7 @@ def passes(patch: Patcher, observer: Observer) -> None:
     def begin(original: Function, loader: DataLoader, /) -> object:
         started = _starting.started = observer.safely(observer.new_pass, loader)
         try:
-            iterator = original(loader)
+            iterator = original(loader) if started is None else observer.fetch(started.feed, original, loader)
         finally:
             _starting.started = None
         if isinstance(iterator, torch_loaders.iterator.value):
@@ -47,7 +53,11 @@ def passes(patch: Patcher, observer: Observer) -> None:
             return original(iterator)
         observer.safely(observer.emit, "batch_wanted", started)
         observer.after_event()
-        batch = original(iterator)
+        observer.requests[thread := threading.get_ident()] = started, iterator
+        try:
+            batch = observer.fetch(started.feed, original, iterator)
+        finally:
+            observer.requests.pop(thread, None)
         observer.safely(observer.note_batch, started, batch)
         return batch
 
@@ -55,11 +65,47 @@ def passes(patch: Patcher, observer: Observer) -> None:
     patch.wrap(torch_loaders.iterator.value, "__next__", take)
 
 
+def buffers(patch: Patcher, observer: Observer) -> None:
+    """With MONAI's ThreadBuffer or ThreadDataLoader, the loop waits for the buffer and not for the loader."""
+
+    @runs_eagerly(callees_too=True)
+    def iterate(original: Function, buffer: Any, /) -> Iterator[object]:
+        started = getattr(buffer.src, _PASS, None)
+        feed = started.feed if started else observer.safely(observer.new_feed, buffer.src, calling_line()) or Feed()
+        with contextlib.closing(original(buffer)) as batches, contextlib.suppress(StopIteration):
+            while True:
+                yield observer.fetch(feed, next, batches)
+
+    inner = patch.enter_context(Patcher())  # beneath the protections, since one returns a pass that must see the loop
+    module = "monai.data.thread_buffer"
+    patch.enter_context(after_import(module, lambda loaded: inner.wrap(loaded.ThreadBuffer, "__iter__", iterate)))
+
+
+def waits(patch: Patcher, observer: Observer) -> None:
+    @runs_eagerly(callees_too=True)
+    def wait(original: Function, /, *args: object, **kwargs: object) -> object:
+        if torch.compiler.is_compiling() or not observer.safely(observer.begin, "ranks"):
+            return original(*args, **kwargs)
+        try:
+            return original(*args, **kwargs)
+        finally:
+            observer.end()
+
+    patch.replace(observer, "follows_waits", True)
+    patch.wrap(dist.Work, "wait", wait)
+    patch.wrap(*torch_core.broadcast_coalesced.locate(), wait)  # DDP's buffers, for which C++ waits
+    if ranks.context().device.type == "cuda":  # NCCL runs a blocking call on the caller's stream, with no `wait`
+        for name in filter(operation_of, list(vars(dist.ProcessGroup))):
+            patch.wrap(dist.ProcessGroup, name, wait)
+
+
 def indices(patch: Patcher, observer: Observer) -> None:
     def next_index(original: Function, iterator: object, /) -> object:
         drawn = original(iterator)
         if (started := getattr(_starting, "started", None) or vars(iterator).get(_PASS)) is not None:
             started.indices.append(drawn)
+            started.drawn.append(drawn)
+            started.draws += 1
         return drawn
 
     patch.wrap(*torch_loaders.next_index.locate(), next_index)
@@ -115,7 +161,7 @@ def backwards(patch: Patcher, observer: Observer) -> None:
             observer.safely(observer.emit, "backward_failed", error)
             raise
         finally:
-            observer.backwards_running = 0
+            observer.leave_backward()
         observer.safely(observer.end_backward)
         observer.after_event()
         return result
@@ -181,7 +227,9 @@ def saves(patch: Patcher, observer: Observer) -> None:
     def save(original: Function, /, obj: object, f: object, *args: object, **kwargs: object) -> object:
         path = f if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
         if not isinstance(path, (str, os.PathLike)):
-            return original(obj, f, *args, **kwargs)
+            # Lightning saves to a buffer first. So does the pickling of a tensor, which is no save.
+            with observer.doing("saving") if isinstance(obj, dict) else contextlib.nullcontext():
+                return original(obj, f, *args, **kwargs)
         with observer.saving(Save(Path(os.fsdecode(path)), obj, "torch.save")):
             return original(obj, f, *args, **kwargs)
 

@@ -12,7 +12,7 @@ from safeddp.utils import timing
 
 _SECONDS = {
     "timeout": f"that a collective may wait ({timing.TIMEOUT})",
-    "warn_after": f"that a rank may keep others waiting before a notice ({timing.WARN_AFTER})",
+    "warn_after": f"that a rank may keep others waiting, or all may stand still, before a notice ({timing.WARN_AFTER})",
     "join_timeout": f"that the job waits for its nodes to arrive ({timing.JOIN_TIMEOUT})",
     "lost_after": f"for which a node may be unreachable ({timing.LOST_AFTER})",
 }
@@ -53,6 +53,8 @@ def _add_script_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--log-dir", "--log_dir", metavar="DIR", help="a folder for one log per rank")
     parser.add_argument("--disable", action="append", metavar="NAMES", help="protections to switch off, with commas")
     parser.add_argument("--strict", action="store_true", default=None, help="end the job at a check's first finding")
+    parser.add_argument("--profile", action="store_true", default=None, help="print where each rank's time went")
+    parser.add_argument("--label-output", action="store_true", default=None, help="begin each line with its rank")
     for name, text in _SECONDS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=_seconds, metavar="S", help=f"seconds {text}")
     parser.add_argument("-m", dest="is_module", action="store_true", help="the script is a module, as with python -m")
@@ -99,7 +101,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     if not words:
         commands[args.command].error("no script is named")
     script = Script(words[0], args.is_module, words[1:])
-    names = ("backend", "log_dir", "strict", *_SECONDS)
+    names = ("backend", "log_dir", "strict", "profile", "label_output", *_SECONDS)
     options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     try:
         script = script.resolved()

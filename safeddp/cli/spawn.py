@@ -19,7 +19,7 @@ from safeddp.patching.patcher import Function, Patcher
 class CommandLauncher(Launcher):
     def __init__(self, platform: Platform, flags: Mapping[str, object]) -> None:
         super().__init__(platform)
-        self._flags, self.is_strict = flags, bool(flags.get("strict"))
+        self.flags = flags
         self.own_rank = ExitStack()  # of a task that was taken for a rank, and may yet start its node's ranks
         Patcher().replace(api, "default_launcher", lambda: self)  # for the life of the process
 
@@ -27,7 +27,7 @@ class CommandLauncher(Launcher):
         self, worker: Worker, args: tuple[object, ...], nprocs: int | None, given: dict[str, object]
     ) -> list[object]:
         self.own_rank.close()
-        return super().launch(worker, args, nprocs, {**given, **self._flags})  # the flags overrule the script
+        return super().launch(worker, args, nprocs, given)
 
 
 class _Running:

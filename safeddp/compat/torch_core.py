@@ -21,6 +21,8 @@ FOLLOW_FORWARDS = (
     "save_check",
     "batch_loss_check",
     "marked_twice_advice",
+    "step_timing",
+    "stall_notice",
 )
 
 # Reached through public names, so that these cannot move.
@@ -51,7 +53,7 @@ device_context = Private("torch.utils._device:DeviceContext", REHEARSAL)
 parse_to = Private("torch:_C._nn._parse_to", REHEARSAL)
 
 run_backward = Private("torch.autograd.graph:_engine_run_backward", "desync_monitor", REHEARSAL)
-queue_callback = Private("torch.autograd:Variable._execution_engine.queue_callback", PREPARE)
+queue_callback = Private("torch.autograd:Variable._execution_engine.queue_callback", PREPARE, "step_timing")
 current_backward = Private("torch:_C._current_graph_task_id", PREPARE)
 backward_reaches = Private("torch:_C._will_engine_execute_node", PREPARE)
 view_base = Private("torch:Tensor._base", PREPARE)
@@ -60,7 +62,7 @@ _DDP = "torch.nn.parallel:DistributedDataParallel."
 pre_forward = Private(f"{_DDP}_pre_forward", PREPARE)
 post_forward = Private(f"{_DDP}_post_forward", PREPARE)
 join_config = Private(f"{_DDP}_join_config", PREPARE, *FOLLOW_FORWARDS)
-broadcast_coalesced = Private(f"{_DDP}_distributed_broadcast_coalesced", PREPARE)
+broadcast_coalesced = Private(f"{_DDP}_distributed_broadcast_coalesced", PREPARE, "step_timing")
 uses_python_reducer = Private(f"{_DDP}_use_python_reducer", PREPARE)
 delayed_parameters = Private(f"{_DDP}_delay_all_reduce_params", PREPARE)
 reducer_parameters = Private(f"{_DDP}_build_params_for_reducer", PREPARE)

@@ -11,14 +11,15 @@ _BASE = "torch.utils.data.dataloader:_BaseDataLoaderIter"
 _WORKERS = "torch.utils.data.dataloader:_MultiProcessingDataLoaderIter"
 
 _FOLLOW_PASSES = "set_epoch_warning", "padding_warning", "epoch_check", "case_list_check", "same_batch_check"
+_FOLLOW_WORKERS = "step_timing", "stall_notice"
 
-iterator = Private(_BASE, "loader_seeds", *_FOLLOW_PASSES, "replica_check", "finite_check")
-next_index = Private(f"{_BASE}._next_index", "same_batch_check")
+iterator = Private(_BASE, "loader_seeds", *_FOLLOW_PASSES, "replica_check", "finite_check", *_FOLLOW_WORKERS)
+next_index = Private(f"{_BASE}._next_index", "same_batch_check", "stall_notice")
 base_seed = Private(f"{_BASE}._base_seed", "loader_seeds")
 dataset = Private(f"{_BASE}._dataset", "batch_transport")
-worker_iterator = Private(_WORKERS, "worker_gpu", "loader_seeds")
+worker_iterator = Private(_WORKERS, "worker_gpu", "loader_seeds", *_FOLLOW_WORKERS)
 is_shut_down = Private(f"{_WORKERS}._shutdown", "loader_shutdown")
-workers = Private(f"{_WORKERS}._workers", "worker_deaths", "worker_signals")
+workers = Private(f"{_WORKERS}._workers", "worker_deaths", "worker_signals", "stall_notice")
 try_get_data = Private(f"{_WORKERS}._try_get_data", "worker_deaths")
 reset = Private(f"{_WORKERS}._reset", "batch_transport")
 next_data = Private(f"{_WORKERS}._next_data", "batch_transport")

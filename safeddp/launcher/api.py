@@ -34,6 +34,8 @@ def launch(
     join_timeout: float | timedelta = timing.JOIN_TIMEOUT,
     lost_after: float | timedelta = timing.LOST_AFTER,
     strict: bool = False,
+    profile: bool = False,
+    label_output: bool = False,
     **spawn_options: object,
 ) -> list[Any]:
     """Run `main_worker(local_rank, *args)` once per rank, with the device bound, the group up and every protection on.
@@ -49,10 +51,12 @@ def launch(
         timeout: Seconds that a collective may wait.
         log_dir: A folder for one log per rank. The output is still shown.
         disable: Names of protections to switch off.
-        warn_after: Seconds that a rank may keep others waiting before a notice says so.
+        warn_after: Seconds that a rank may keep others waiting, or all may stand still, before a notice says so.
         join_timeout: Seconds that the job waits for all of its nodes to arrive, at most `timeout`.
         lost_after: Seconds for which a node may be unreachable before the job ends.
         strict: End the job at the first finding of a check, such as weights that differ between ranks.
+        profile: Print where each rank's time went when the job ends. With `log_dir`, also write profile.json.
+        label_output: Begin each printed line with its rank.
         spawn_options: `mp.spawn`'s `fn`, and its other keywords at their default values.
 
     Returns:
@@ -77,7 +81,8 @@ def launch(
             raise LaunchError(f"launch() supports only {name}={_SPAWN_DEFAULTS[name]!r}, not {value!r}. Leave it out.")
     payload.check_worker(worker, args)
     seconds = {"timeout": timeout, "warn_after": warn_after, "join_timeout": join_timeout, "lost_after": lost_after}
-    given = {"backend": backend, "disable": disable, "log_dir": log_dir, "strict": strict, **seconds}
+    flags = {"strict": strict, "profile": profile, "label_output": label_output}
+    given = {"backend": backend, "disable": disable, "log_dir": log_dir, **flags, **seconds}
     return default_launcher().launch(worker, tuple(args), nprocs, given)
 
 
@@ -90,24 +95,28 @@ def init(
     join_timeout: float | timedelta = timing.JOIN_TIMEOUT,
     lost_after: float | timedelta = timing.LOST_AFTER,
     strict: bool = False,
+    profile: bool = False,
+    label_output: bool = False,
 ) -> Context:
     """Do `launch`'s set-up in this process, for a script with no worker function that torchrun, srun or mpirun starts.
 
-    It is safe to call twice: a later call returns the context, and can only add `strict`. As a context manager, the
-    first call undoes the set-up on exit.
+    It is safe to call twice: a later call returns the context, and can only switch `strict`, `profile` or
+    `label_output` on. As a context manager, the first call undoes the set-up on exit.
 
     Args:
         backend: "nccl" or "gloo". By default NCCL with GPUs.
         timeout: Seconds that a collective may wait.
         disable: Names of protections to switch off.
-        warn_after: Seconds that a rank may keep others waiting before a notice says so.
+        warn_after: Seconds that a rank may keep others waiting, or all may stand still, before a notice says so.
         join_timeout: Seconds that the job waits for all of its ranks to arrive, at most `timeout`.
         lost_after: Seconds for which a node may be unreachable before the job ends.
         strict: End the job at the first finding of a check, such as weights that differ between ranks.
+        profile: Print where each rank's time went when the job ends.
+        label_output: Begin each printed line with its rank.
 
     Example:
         with safeddp.init() as context:
             train(context.device)
     """
     seconds = {"timeout": timeout, "warn_after": warn_after, "join_timeout": join_timeout, "lost_after": lost_after}
-    return default_launcher().init(Options.of(backend, disable, None, strict, **seconds))
+    return default_launcher().init(Options.of(backend, disable, None, strict, profile, label_output, **seconds))

@@ -1,7 +1,8 @@
 """Deciding whether this process is a rank or starts ranks, and doing so."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -29,14 +30,14 @@ class Launcher:
     def __init__(self, platform: Platform) -> None:
         configure_log()
         self.platform = platform
-        self.is_strict = False  # whatever the script says
+        self.flags: Mapping[str, Any] = {}  # of the `safeddp` command, which overrule the script
         self.job_sizes: list[int] = []  # the world size of each job that it has run
 
     def launch(
         self, worker: Worker, args: tuple[object, ...], nprocs: int | None, given: dict[str, Any]
     ) -> list[object]:
         try:
-            return self._launch(worker, args, nprocs, Options.of(**given))
+            return self._launch(worker, args, nprocs, Options.of(**{**given, **self.flags}))
         except SafeDDPError as error:
             self.platform.note_error(error)
             raise
@@ -91,12 +92,12 @@ class Launcher:
 
     def init(self, options: Options) -> ranks.Context:
         if isinstance(running := ranks.session(), Session):
-            running.is_strict |= options.strict
+            running.switch_on(options)
             return ranks.context()
         if dist.is_initialized():
             known = ranks.context()
             place = placement.Placement(known.rank, known.world_size, known.local_rank, known.local_rank + 1)
-            settings = Settings(dist.get_backend(), options.timeouts, self.platform, options.strict or self.is_strict)
+            settings = self.settings(dist.get_backend(), options)
             return Session.in_this_process(tasks.TaskPlan([place], place.local_size), settings, options.disabled)
         settings, task = self._settings(options, 1), self._find_task()
         plan = tasks.join(task, 1, options.timeouts) if task and task.place.world_size > 1 else tasks.alone(1)
@@ -128,14 +129,21 @@ class Launcher:
         return task
 
     def _settings(self, options: Options, local_size: int) -> Settings:
-        backend = self.platform.backend(options.backend, local_size)
-        return Settings(backend, options.timeouts, self.platform, options.strict or self.is_strict)
+        return self.settings(self.platform.backend(options.backend, local_size), options)
+
+    def settings(self, backend: str, options: Options) -> Settings:
+        strict, profile, label_output, log_dir = (
+            self.flags.get(name) or getattr(options, name) for name in ("strict", "profile", "label_output", "log_dir")
+        )
+        folder = None if log_dir is None else Path(log_dir).expanduser().absolute()
+        return Settings(backend, options.timeouts, self.platform, strict, profile, label_output, folder)
 
 
 def _warn_of_log_dir(options: Options, task: Task) -> None:
     if options.log_dir is not None and task.place.rank == 0:
         starter = task.environment.name
-        warn(f"log_dir is ignored: {starter} has started the ranks, so use its own option for their output.")
+        use = "gets only profile.json" if options.profile else "is ignored"
+        warn(f"log_dir {use}: {starter} has started the ranks, so use its own option for their output.")
 
 
 def _warn_of_few_cpus(plan: tasks.TaskPlan, task: Task | None) -> None:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any
 
 from safeddp.errors import LaunchError
@@ -48,6 +49,8 @@ class Options:
     disabled: frozenset[str]
     log_dir: str | os.PathLike[str] | None
     strict: bool
+    profile: bool
+    label_output: bool
 
     @classmethod
     def of(
@@ -56,9 +59,12 @@ class Options:
         disable: Iterable[str] = (),
         log_dir: Any = None,
         strict: object = False,
+        profile: object = False,
+        label_output: object = False,
         **seconds: object,
     ) -> "Options":
-        return cls(backend, Timeouts.of(**seconds), registry.disabled(disable), log_dir, as_flag("strict", strict))
+        flags = as_flag("strict", strict), as_flag("profile", profile), as_flag("label_output", label_output)
+        return cls(backend, Timeouts.of(**seconds), registry.disabled(disable), log_dir, *flags)
 
 
 @dataclass(frozen=True)
@@ -69,3 +75,8 @@ class Settings:
     timeouts: Timeouts
     platform: Platform
     strict: bool
+    profile: bool
+    label_output: bool
+    log_folder: Path | None
+    cpu_sharers: int = 1
+    is_relayed: bool = False  # its output, by the supervisor

@@ -9,6 +9,8 @@ from safeddp.launcher.placement import choose_backend
 class Platform:
     """The real machine. A subclass may stand in for it, and is pickled to the ranks."""
 
+    is_real = True  # so its speed means something
+
     def find_task(self) -> environments.Task | None:
         for name in os.environ.keys() - environments.without_inherited(os.environ).keys():
             del os.environ[name]  # an earlier job's, which would mislead the script too

@@ -28,6 +28,7 @@ class RankState(NamedTuple):
     blocked: Place | None = None  # the collective inside which it waits
     unfinished: Place | None = None  # one that it began long ago, and that has not finished
     left: bool = False
+    paused: bool = False  # in a debugger
 
 
 class Wait(NamedTuple):
@@ -80,6 +81,9 @@ class Detector:
 
     def look(self, groups: Mapping[int, GroupState], ranks: Mapping[int, RankState], now: float) -> list[Wait]:
         """Return the waits that there are now, a deadlock first."""
+        if any(each.paused for each in ranks.values()):
+            self._clocks.clear()
+            return []
         found = [self._deadlock(groups, ranks, now)]
         for key, group in groups.items():
             found.append(self._stall(key, group, ranks, now) or self._lateness(key, group, ranks, now))

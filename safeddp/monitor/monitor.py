@@ -29,6 +29,7 @@ from safeddp.monitor.remote.store import StatusStore
 from safeddp.patching import protections
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.system.descriptors import share_on_node
+from safeddp.system.memfd import MemFile
 from safeddp.utils import timing
 from safeddp.utils.logging import log
 from safeddp.utils.messages import name_ranks, warn
@@ -53,6 +54,9 @@ class Monitor:
         self._client: StatusClient | None = None
         self.notes = Notes()
         self.before_leaving: Callable[[], None] = lambda: None  # while notes can still travel
+        self.is_paused: Callable[[], bool] = lambda: False
+        self.describe_wait: Callable[[], str] = lambda: ""
+        self.share_output: Callable[[memoryview, MemFile], None] = lambda memory, file: None
         self._abandoned: Journal | None = None  # of a group that the script destroyed with an exception in flight
         self._lock = threading.RLock()  # keeps the thread off a group that is being destroyed
         self._ending = threading.Lock()
@@ -99,6 +103,7 @@ class Monitor:
                 "SAFEDDP_LOG=debug shows why."
             )
         journals = {peer: Journal(file) for peer, file in files.items()}
+        self.share_output(journals[min(files)].open_lines, files[min(files)])
         if 0 in journals and not any(hidden):
             self.notes.use_mailboxes({peer: each.mailbox for peer, each in journals.items()})
         return journals
@@ -113,6 +118,7 @@ class Monitor:
             return
         log.debug("the monitor reads the journals of %s", name_ranks(journals))
         self._recorder = Recorder(rank, journals, self._end_job)
+        self._recorder.describe_wait = self.describe_wait
         self._first_journal = journals[min(journals)]
         self._pid, self._stopping = os.getpid(), threading.Event()
         if self._hook_class is None:  # job_watch and the checks need no record of the collectives
@@ -124,14 +130,27 @@ class Monitor:
     def start_client(self, host: str | None, lost_after: float) -> StatusStore | None:
         """Collective, after `start`. Also watch the ranks that no common supervisor does, on this node or others."""
         if self._recorder is not None:
-            client = StatusClient(self._recorder, self._histories, self._end_job, self.notes)
+            client = StatusClient(self._recorder, self.histories, self._end_job, self.notes)
             if client.start(host, lost_after, self._warn_after, self._timeout):
                 self._client = client
                 return client.status_store
         return None
 
-    def _histories(self) -> list[History]:
+    def histories(self) -> list[History]:
         return [hook.history for hook in list(self._hooks.values())]
+
+    @property
+    def awaits_collective(self) -> bool:
+        """Whether this rank has waited for one for so long that it is about to be reported."""
+        return (recorder := self._recorder) is not None and recorder.journal.state().unfinished is not None
+
+    @property
+    def has_lost_rank_zero(self) -> bool:
+        """Whether this is another rank, and its notes no longer reach that one."""
+        recorder, client = self._recorder, self._client
+        if recorder is not None and 0 in recorder.journals:
+            return recorder.rank != 0 and recorder.journals[0].finished
+        return self.notes.rank != 0 and (client is None or client.is_closing)
 
     def counts(self) -> dict[str, int]:
         """Return how many collectives this rank has begun in each watched group, by the group's name."""
@@ -193,13 +212,14 @@ class Monitor:
                     count, ticks = still.get(key, (0, 0))
                     hook.catch_up(look_closer=ticks == timing.UNRECORDED_TICKS and count == hook.history.count)
                     still[key] = hook.history.count, ticks + 1 if count == hook.history.count else 0
+                watcher.note_pause(self.is_paused())
                 watcher.look({key: hook.history for key, hook in self._hooks.items()})
 
     def await_collectives(self) -> None:
         """Wait for the NCCL calls that this rank has queued, and raise if one failed. The thread watches meanwhile."""
         if self._recorder is None or self._pid != os.getpid():
             return
-        histories = [each for each in self._histories() if nccl_backend(each.group) is not None]
+        histories = [each for each in self.histories() if nccl_backend(each.group) is not None]
         if histories:
             torch.cuda.synchronize(ranks.context().device)
         for history in histories:

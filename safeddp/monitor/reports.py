@@ -1,13 +1,14 @@
 """The wording of what the monitor finds."""
 
+import re
 import sys
 import traceback
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple, cast
 
 from safeddp.compat.torch_core import MODULE_CALL
-from safeddp.utils.messages import by_rank, name_ranks
+from safeddp.utils.messages import by_rank, name_ranks, users_index
 from safeddp.utils.stacks import Frame
 
 
@@ -29,6 +30,8 @@ HANDLING = "while handling"
 SAME_ORDER = "Every rank must make the same collective calls in the same order."
 _METRIC_CALLS = {"aggregate", "compute", "get_buffer", "get_current", "__len__", "wrapped_func", "gather"}
 _MODEL_CALLS = {MODULE_CALL, "__call__", "call_method"}
+_PLUMBING = re.compile(r"safeddp/(launcher|patching|checks|data/(workers|transport))/")
+_FRAMES_SHOWN = 10
 
 UNEVEN = "Every rank needs the same number of batches, which safeddp.train_loader gives."
 BREAK = 'No rank may leave the loop early alone. Decide together: `if safeddp.reduce(stop, "any"): break`.'
@@ -104,10 +107,10 @@ def lateness(
     calls: Mapping[int, Call], stacks: Mapping[int, str], seconds: float, index: int, members: Collection[int] | None
 ) -> str:
     lines = [f"{name_ranks(calls)} waited {seconds:.0f} s for {name_ranks(stacks)} at {_where(index, members)}."]
-    return "\n".join([*lines, _table(calls), *_stacks(stacks)])
+    return "\n".join([*lines, _table(calls), *stacks_by_rank(stacks)])
 
 
-def _stacks(stacks: Mapping[int, str]) -> Iterator[str]:
+def stacks_by_rank(stacks: Mapping[int, str]) -> Iterator[str]:
     places: dict[str, list[int]] = {}
     for rank, stack in stacks.items():
         places.setdefault(stack, []).append(rank)
@@ -129,7 +132,7 @@ def stall(
             "A link between the ranks may be down, or a GPU may be stuck in earlier work. Run with NCCL_DEBUG=INFO to "
             "see the links that NCCL chose, and look for errors in nvidia-smi and dmesg."
         )
-    return "\n".join([fault, _table(calls), *_stacks(stacks), advice])
+    return "\n".join([fault, _table(calls), *stacks_by_rank(stacks), advice])
 
 
 def given_up(rank: int, error: str, stack: str, members: Collection[int] | None) -> str:
@@ -138,7 +141,7 @@ def given_up(rank: int, error: str, stack: str, members: Collection[int] | None)
     return "\n".join(
         [
             f"an NCCL call of rank {rank} in {group} {cause}, so what it computed is wrong.",
-            *_stacks({rank: stack}),
+            *stacks_by_rank({rank: stack}),
             "Check that every member makes that call. If one is only slow, raise the timeout; else run with "
             "NCCL_DEBUG=INFO.",
         ]
@@ -153,9 +156,14 @@ def print_notice(report: str) -> None:
     print(f"safeddp: {report}\nThe job goes on waiting.", file=sys.stderr, flush=True)
 
 
+def format_stack(stack: Sequence[traceback.FrameSummary]) -> str:
+    """Show the innermost frames, and the user's own line however deep the libraries go beneath it."""
+    entries = [each for each in stack if each.filename != "<string>" and not _PLUMBING.search(each.filename)]
+    outer, inner = entries[:-_FRAMES_SHOWN], entries[-_FRAMES_SHOWN:]
+    own = users_index([each.filename for each in outer])
+    above = [] if own is None else [*traceback.format_list([outer[own]]), *["  ...\n"] * (own < len(outer) - 1)]
+    return "".join(above + traceback.format_list(inner))
+
+
 def stack_of(frame: Frame | None) -> str:
-    if frame is None:
-        return ""
-    stack = traceback.extract_stack(cast(FrameType, frame))
-    entries = [each for each in stack if "safeddp/launcher/" not in each.filename]
-    return "".join(traceback.format_list([each for each in entries if each.filename != "<string>"][-12:]))
+    return "" if frame is None else format_stack(traceback.extract_stack(cast(FrameType, frame)))

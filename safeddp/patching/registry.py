@@ -49,6 +49,18 @@ TABLE = {
         "launcher.session.session:watch_job",
         Scope.SESSION,
     ),
+    "whole_lines": Entry(
+        "`sys.stdout`, `sys.stderr`",
+        "Two ranks' lines never join, and with `label_output` each shows its rank.",
+        "launcher.session.session:keep_lines_whole",
+        Scope.SESSION,
+    ),
+    "debugger": Entry(
+        "pdb's prompt, and so `breakpoint()`",
+        "One rank at a time gets the terminal, and the others wait with no alarm.",
+        "launcher.session.session:attend_debugger",
+        Scope.SESSION,
+    ),
     "model_check": Entry(
         "the constructor of DDP",
         "Models that differ between ranks are reported by parameter.",
@@ -203,6 +215,18 @@ TABLE = {
         "checks.advice:MarkedTwice.install",
         Scope.CHECK,
     ),
+    "step_timing": Entry(
+        "passes, forwards, backwards, waits for collectives, `torch.save`; under `profile`, datasets and transforms",
+        "It gives the profile, and one notice if a long job loses a quarter of its time to one cause.",
+        "checks.speed.step_timing:StepTiming.install",
+        Scope.CHECK,
+    ),
+    "stall_notice": Entry(
+        "passes, forwards, backwards, `torch.save`, SIGURG in a DataLoader's workers",
+        "When no rank makes progress, a notice shows where each stands.",
+        "checks.stalls.notice:StallNotice.install",
+        Scope.CHECK,
+    ),
     "metric_states": Entry(
         "torchmetrics' `Metric.sync`",
         "`compute()` is right with unequal and empty list states.",
@@ -266,6 +290,12 @@ TABLE = {
         "SIGTERM, SIGUSR1 and SIGUSR2 in a rank, from its first `should_stop()`",
         "They make `should_stop()` true, and no longer end the process.",
         "launcher.session.stopping:catch_stop_signals",
+        Scope.ON_DEMAND,
+    ),
+    "caller_logging": Entry(
+        "`logging`, in the ranks that `launch` starts",
+        "Their records reach the handlers that the caller has configured.",
+        "launcher.output.records:carry_over",
         Scope.ON_DEMAND,
     ),
     "mp_spawn": Entry(

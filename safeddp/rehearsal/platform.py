@@ -35,6 +35,8 @@ def hidden_gpus(count: int) -> str:
 
 
 class VirtualPlatform(Platform):
+    is_real = False
+
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
 

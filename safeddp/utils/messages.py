@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any, NamedTuple
 
 from safeddp.errors import SafeDDPWarning
-from safeddp.utils.stacks import Frame
+from safeddp.utils.stacks import Frame, outwards
 
 _FRAMEWORKS = {"safeddp", "torch", "monai", "ignite", "torchmetrics", "lightning", "pytorch_lightning", "tqdm"}
 _FRAMEWORKS |= {"lightning_fabric", "lightning_utilities"}
@@ -97,8 +97,20 @@ def describe_line(filename: str, line: int, function: str) -> str:
 
 def describe_stack(stack: Sequence[Line]) -> str:
     """Describe the line that `user_line` would choose from a traceback's, which are outermost first."""
-    index = _index_to_show([("", line.filename) for line in reversed(stack)])
-    return "" if index is None else describe_line(*stack[-1 - index])
+    index = users_index([line.filename for line in stack])
+    return "" if index is None else describe_line(*stack[index])
+
+
+def line_of(frame: Frame | None) -> str:
+    """The same for a stack, from its innermost frame."""
+    lines = [Line(each.f_code.co_filename, each.f_lineno, each.f_code.co_name) for each in outwards(frame)]
+    return describe_stack(lines[::-1])
+
+
+def users_index(filenames: Sequence[str]) -> int | None:
+    """Return which of a traceback's frames that is."""
+    index = _index_to_show([("", each) for each in reversed(filenames)])
+    return None if index is None else len(filenames) - 1 - index
 
 
 def _calling_frame() -> tuple[FrameType, bool]:

@@ -30,6 +30,12 @@ class FrameCopy(NamedTuple):
 Frame = FrameType | FrameCopy
 
 
+def outwards(frame: Frame | None) -> Iterator[Frame]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
 def _lazily(function: Callable[[], T]) -> Iterator[T]:
     return starmap(function, [()])
 

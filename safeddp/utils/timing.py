@@ -48,6 +48,17 @@ NOTE_GRACE = 5  # for the other ranks' notes on the same thing, before those tha
 LAST_NOTES_WAIT = 60  # by which another rank may end later than rank 0, and still have its last notes compared
 LAST_CALL = 1  # the same, when no note waits for its like
 
+# Slow and stuck jobs.
+FIGURES_INTERVAL = 10  # between two reports of a rank's times
+ADVICE_AFTER = 300  # by which a slow start no longer decides the shares
+STALL_PATIENCE = 10  # times warn_after, for what may rightly stand at one line for long, such as a save
+WORKER_ANSWER_WAIT = 1  # for a loader worker's stack
+DEBUGGER_STEP = 1  # for which a rank that steps keeps the terminal
+
+# Output.
+LINE_WAIT = 0.5  # for the end of a line, before its start is shown
+OUTPUT_LOCK_WAIT = 1  # a rank that holds the lock for longer is frozen, or its output is blocked
+
 # DataLoader workers.
 WORKER_SHUTDOWN_WAIT = 0.2  # idle workers are gone by then; busy ones are left to finish in the background
 WORKER_CHECK_INTERVAL = 0.5  # torch looks for dead workers only every 5 s

@@ -22,8 +22,9 @@ from safeddp.launcher import placement
 from safeddp.launcher.cluster.endpoints import Endpoint
 from safeddp.launcher.cluster.environments import origin_of_rank
 from safeddp.launcher.cluster.tasks import TaskPlan
-from safeddp.launcher.options import Settings
+from safeddp.launcher.options import Options, Settings
 from safeddp.launcher.session import devices
+from safeddp.launcher.session.diagnostics import Diagnostics
 from safeddp.launcher.session.group import DefaultGroup
 from safeddp.monitor.job_errors import Failure, failure_of, is_clean
 from safeddp.monitor.monitor import Monitor
@@ -58,7 +59,9 @@ class Session:
         self.group = DefaultGroup(place, settings, rendezvous)
         end_job = supervisor.end_job if supervisor else None
         self.monitor = Monitor(settings.timeouts.warn_after.total_seconds(), self.group.monitor_timeout, end_job)
-        self.checks, self.is_strict = Checks(self._tell_finding), settings.strict
+        self.diagnostics, self._settings = Diagnostics(settings, self.monitor, self.tell_supervisor), settings
+        self.checks, self.is_strict = Checks(self._tell_finding, self.diagnostics), settings.strict
+        self.monitor.describe_wait = lambda: self.checks.observer.describe_wait()
         self.monitor.before_leaving = self._stop_checks
         self._findings: list[findings.Finding] = []  # for the summary
         self._strict_error: SafeDDPError | None = None
@@ -71,6 +74,7 @@ class Session:
     ) -> ranks.Context:
         """Open a session that lasts until the end of a `with` block on the result, or else of the process."""
         (place,) = plan.places
+        settings = dataclasses.replace(settings, cpu_sharers=plan.cpu_sharers)
         session = cls(place, settings, plan.endpoint or (None if dist.is_initialized() else dist.HashStore()))
         given = placement.rank_environment(place)
         if plan.endpoint is not None:
@@ -105,6 +109,8 @@ class Session:
             undo.callback(ranks.set_session, None)
             undo.callback(log.debug, "shutdown is complete")
             undo.callback(self._repeat_findings)
+            if self.supervisor is None:
+                undo.callback(self.diagnostics.publish_profile)
             if not self._is_adopted:
                 undo.callback(setattr, sys, "excepthook", sys.excepthook)  # init_process_group wraps it
                 undo.callback(lambda: self.group.close(self._has_failed))
@@ -113,6 +119,7 @@ class Session:
             protections.apply_all(registry.Scope.SESSION, self)
             protections.apply_all(registry.Scope.RANK)
             protections.apply_all(registry.Scope.CHECK, self.checks)
+            self.switch_on(self._settings)
             setup_sharing()
             undo.callback(self.monitor.stop, finished=False)
             if self._is_adopted:
@@ -124,6 +131,14 @@ class Session:
             self._has_failed = True  # unless the last step succeeds too
             undo.enter_context(answering_waiting_loads(self))
             self._undo, self._has_failed = undo.pop_all(), False
+
+    def switch_on(self, options: Options | Settings) -> None:
+        """Take those options that a running session can."""
+        self.is_strict |= options.strict
+        if options.profile:
+            self.diagnostics.want_profile()
+        if options.label_output:
+            self.diagnostics.label_output()
 
     def close(self, error: BaseException | None) -> None:
         """`error` is the exception with which the rank's work has ended, if any."""
@@ -155,6 +170,7 @@ class Session:
         """Have this rank's exception end the job. Under a supervisor, this does not return."""
         self._has_failed = True
         if os.getpid() == self._pid:  # a child that the script forked does not speak for the rank
+            self.diagnostics.release_lines()
             self.monitor.look_for_cause(error)
             self._stop_checks()  # whose findings may explain it
             if self.supervisor is not None:
@@ -219,6 +235,7 @@ class Session:
         self.context, tag.rank = dataclasses.replace(self.context, rank=rank, world_size=world_size), rank
         os.environ.update(placement.rank_environment(self.group.place))
         self.tell_supervisor("renumbered", rank)
+        self.diagnostics.expect_profile()
 
     @property
     def timeout(self) -> timedelta:
@@ -235,6 +252,14 @@ class Session:
 
 def monitor_collectives(patch: Patcher, session: Session) -> None:
     session.monitor.install_hooks(patch)
+
+
+def keep_lines_whole(patch: Patcher, session: Session) -> None:
+    session.diagnostics.keep_lines_whole(patch, session.context.world_size)
+
+
+def attend_debugger(patch: Patcher, session: Session) -> None:
+    session.diagnostics.debugger.install(patch)
 
 
 def watch_job(patch: Patcher, session: Session) -> None:

@@ -14,6 +14,7 @@ from typing import Any, NoReturn
 from safeddp.errors import LaunchError
 from safeddp.launcher.cluster.endpoints import Endpoint
 from safeddp.launcher.options import Settings
+from safeddp.launcher.output import records
 from safeddp.launcher.placement import Placement
 from safeddp.monitor.job_errors import Failure, failure_of
 from safeddp.utils import pickling, timing
@@ -32,6 +33,8 @@ class RankSpec:
     folder: str  # private to the job, and removed after it
     preparation: dict[str, Any]  # for multiprocessing.spawn.prepare
     start_method: str | None
+    logging: records.Setup
+    terminal_fd: int | None
     report_fd: int
     tracker_fd: int
     descriptors: list[int]  # those that the arguments refer to

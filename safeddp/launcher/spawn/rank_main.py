@@ -18,6 +18,7 @@ from safeddp.launcher.session.session import Session
 from safeddp.launcher.spawn.channel import RankSpec, Refusal, SupervisorPipe, crash_file
 from safeddp.launcher.spawn.payload import MISSING_GUARD
 from safeddp.monitor.job_errors import Failure, is_clean
+from safeddp.patching import protections
 from safeddp.system.folders import has_locks
 from safeddp.system.network import LOOPBACK
 from safeddp.utils import pickling
@@ -64,12 +65,14 @@ def _private_rendezvous(folder: str) -> dist.Store | Endpoint:
 
 def _become_child(spec: RankSpec) -> None:
     """Take on what a child of multiprocessing has, and put all that must be cleaned up in the janitor's care."""
-    os.set_inheritable(spec.report_fd, False)
-    os.set_inheritable(spec.tracker_fd, False)
+    for fd in (spec.report_fd, spec.tracker_fd, spec.logging.fd):
+        os.set_inheritable(fd, False)
     setattr(*cpython.tracker_fd.locate(), spec.tracker_fd)
     cpython.process_config.of(multiprocessing.current_process())["tempdir"] = spec.folder
-    with open(os.devnull) as nothing:
-        os.dup2(nothing.fileno(), 0)
+    sys.stdin = open(os.devnull)  # noqa: SIM115  # as there, descriptor 0 stays the terminal, for debuggers
+    os.dup2(sys.stdin.fileno() if spec.terminal_fd is None else spec.terminal_fd, 0)
+    if spec.terminal_fd is not None:
+        os.close(spec.terminal_fd)
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]  # a killed rank flushes nothing
     crashes.write_stacks_to(os.open(crash_file(spec.folder, spec.place.local_rank), os.O_WRONLY | os.O_CREAT, 0o600))
 
@@ -91,6 +94,7 @@ def _run_worker(spec: RankSpec, payload: bytearray, device: torch.device, superv
     for fd in set(spec.descriptors):
         os.close(fd)
     supervisor.is_importing = False
+    protections.apply("caller_logging", spec.logging)
     gc.freeze()  # what the imports made stays for good, so later collections and forked workers can leave it alone
     gc.enable()
     log.debug("calling the worker")

@@ -2,22 +2,26 @@
 
 import subprocess
 
+from safeddp.checks.speed.profile import Profile
 from safeddp.findings import Finding
 from safeddp.launcher import placement
+from safeddp.launcher.output.relay import Log, Relay
 from safeddp.launcher.spawn.channel import Inbox
 from safeddp.launcher.spawn.failures import Outcome
-from safeddp.launcher.spawn.output import Log
 from safeddp.monitor.remote.store import StatusStore
 from safeddp.utils import pickling
 from safeddp.utils.messages import warn
 
 
 class RankProcess:
-    def __init__(self, place: placement.Placement, process: "subprocess.Popen[bytes]", log: Log) -> None:
-        self.local_rank, self.process, self.log = place.local_rank, process, log
+    def __init__(
+        self, place: placement.Placement, process: "subprocess.Popen[bytes]", log: Log, relays: list[Relay]
+    ) -> None:
+        self.local_rank, self.process, self.log, self.relays = place.local_rank, process, log, relays
         self.outcome = Outcome(place.rank)
         self.status_store: StatusStore | None = None  # where the other nodes hear of a failure
-        self.over = self.calls_should_stop = False
+        self.over = self.calls_should_stop = self.is_at_prompt = self.has_prompted = False
+        self.profile: Profile | None = None
         self.findings: list[Finding] = []
         self._inbox = Inbox()
         self._result = b""
@@ -42,6 +46,13 @@ class RankProcess:
                 self.calls_should_stop = True
             elif kind == "finding":
                 self.findings.append(content)
+            elif kind == "profile":
+                self.profile = content
+            elif kind == "prompt":
+                self.is_at_prompt, self.has_prompted = content, True
+            elif kind == "labels":
+                for relay in self.relays:
+                    relay.lines.has_labels = True
             elif kind == "status_store":
                 self.status_store = content
 

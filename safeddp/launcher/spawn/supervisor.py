@@ -1,6 +1,7 @@
 """Starting a node's ranks, watching them, and ending them all when one fails."""
 
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import pickle
@@ -27,11 +28,13 @@ from safeddp.launcher.cluster import rendezvous
 from safeddp.launcher.cluster.environments import origin_of_rank
 from safeddp.launcher.cluster.tasks import TaskPlan
 from safeddp.launcher.options import Options, Settings
+from safeddp.launcher.output import records
+from safeddp.launcher.output.lines import OpenLines
+from safeddp.launcher.output.relay import Log, Relay, make_log_folder, streams_are_inheritable
 from safeddp.launcher.session import stopping
-from safeddp.launcher.spawn import janitor, payload
+from safeddp.launcher.spawn import janitor, payload, terminal
 from safeddp.launcher.spawn.channel import RankSpec, crash_file
 from safeddp.launcher.spawn.failures import describe_death, verdict
-from safeddp.launcher.spawn.output import Log, Relay, make_log_folder, streams_are_inheritable
 from safeddp.launcher.spawn.rank_process import RankProcess
 from safeddp.monitor.job_errors import Failure
 from safeddp.patching import registry
@@ -56,7 +59,9 @@ class Supervisor:
     """Owns the processes and files of one `launch`, and removes them all before `run` returns or raises."""
 
     def __init__(self, plan: TaskPlan, settings: Settings, options: Options) -> None:
-        self._plan, self._settings, self._options = plan, settings, options
+        is_relayed = settings.log_folder is not None or not streams_are_inheritable()
+        self._settings = dataclasses.replace(settings, cpu_sharers=plan.cpu_sharers, is_relayed=is_relayed)
+        self._plan, self._options, self._open_lines = plan, options, OpenLines()
         self._ranks: list[RankProcess] = []
         self._signal: int | None = None
         self._oom_kills = limits.oom_kills()
@@ -71,7 +76,8 @@ class Supervisor:
                 require(cpython.LAUNCH)
                 payload.check_main_guard()
                 packed = payload.pack(worker, args)
-                self._log_folder = make_log_folder(self._options.log_dir)
+                if self._settings.log_folder is not None:
+                    make_log_folder(self._settings.log_folder)
                 on_start(self._plan.places[0].world_size)
                 self._set_up(cleanup)
                 self._start_ranks(packed)
@@ -89,16 +95,31 @@ class Supervisor:
 
     def _set_up(self, cleanup: contextlib.ExitStack) -> None:
         cleanup.callback(self._die_as_the_ranks_did)
-        cleanup.callback(self._repeat_findings)
+        cleanup.callback(self._sum_up)
+        self._terminal_fd = terminal.lend(cleanup, lambda: any(rank.has_prompted for rank in self._ranks))
         cleanup.callback(log.debug, "all of the job's processes on this node are gone")
         self._folder = tempfile.mkdtemp(prefix="safeddp-", dir=folder_for_sockets())
         cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
         self._selector = cleanup.enter_context(selectors.DefaultSelector())
         cleanup.callback(self._close_pipes)
         self._start_janitor(cleanup)
+        receiver = records.Receiver()
+        self._logging = receiver.setup(self._pipe(receiver, cleanup), self._settings.label_output)
         cleanup.callback(self._kill_ranks)
 
-    def _repeat_findings(self) -> None:
+    def _pipe(self, receiver: Callable[[bytes], None], write_ends: contextlib.ExitStack) -> int:
+        read_end, write_end = os.pipe()
+        self._selector.register(read_end, selectors.EVENT_READ, receiver)
+        write_ends.callback(os.close, write_end)
+        return write_end
+
+    def _sum_up(self) -> None:
+        for rank in self._ranks:
+            for relay in rank.relays:
+                relay.lines.close()
+            if rank.profile is not None:
+                rank.log.write(f"{rank.profile.text}\n".encode(errors="replace"))
+                rank.profile.publish(self._settings.log_folder)
         if found := [each for rank in self._ranks for each in rank.findings]:
             summary = findings.summary(found)
             self._ranks[0].log.write(f"{summary}\n".encode(errors="replace"))
@@ -183,6 +204,8 @@ class Supervisor:
                 self._folder,
                 _preparation(place.local_rank),
                 multiprocessing.get_start_method(allow_none=True),
+                self._logging,
+                self._terminal_fd,
                 report_fd,
                 self._tracker_fd,
                 packed.descriptors,
@@ -195,27 +218,25 @@ class Supervisor:
     def _start_rank(
         self, place: placement.Placement, env: dict[str, str], descriptors: list[int]
     ) -> tuple["subprocess.Popen[bytes]", int]:
-        rank_log = Log(self._log_folder, place.rank)
+        rank_log, keeps_lines = Log(self._settings.log_folder, place.rank), "whole_lines" not in self._options.disabled
+        streams = ("stdout", "stderr") if self._settings.is_relayed else ()
+        relays = [Relay(each, rank_log, self._open_lines, keeps_lines) for each in streams]
+        for relay in relays:
+            relay.lines.has_labels = self._settings.label_output
+        lent = [] if self._terminal_fd is None else [self._terminal_fd]
         with contextlib.ExitStack() as write_ends:
-
-            def pipe(receiver: Callable[[bytes], None]) -> int:
-                read_end, write_end = os.pipe()
-                self._selector.register(read_end, selectors.EVENT_READ, receiver)
-                write_ends.callback(os.close, write_end)
-                return write_end
-
-            report_fd = pipe(lambda chunk: self._ranks[place.local_rank].receive(chunk))
-            relayed = self._log_folder is not None or not streams_are_inheritable()
+            report_fd = self._pipe(lambda chunk: self._ranks[place.local_rank].receive(chunk), write_ends)
+            stdout, stderr = (self._pipe(each, write_ends) for each in relays) if relays else (None, None)
             process = subprocess.Popen(
                 [spawn.get_executable(), *cpython.interpreter_flags(), "-c", BOOTSTRAP],
                 env={**env, **placement.rank_environment(place)},
-                pass_fds=(report_fd, self._tracker_fd, *descriptors),
+                pass_fds=(report_fd, self._tracker_fd, self._logging.fd, *lent, *descriptors),
                 stdin=subprocess.PIPE,
-                stdout=pipe(Relay("stdout", rank_log)) if relayed else None,
-                stderr=pipe(Relay("stderr", rank_log)) if relayed else None,
+                stdout=stdout,
+                stderr=stderr,
                 start_new_session=True,  # one signal then reaches the rank and its loader workers
             )
-            self._ranks.append(RankProcess(place, process, rank_log))
+            self._ranks.append(RankProcess(place, process, rank_log, relays))
             log.debug("started rank %d as process %d", place.rank, process.pid)
             self._tell_janitor(process.pid)
         return process, report_fd
@@ -226,7 +247,12 @@ class Supervisor:
 
     def _wait(self) -> None:
         while not all(rank.over and not rank.outcome.failure for rank in self._ranks):
-            self._read(timing.POLL)
+            try:
+                self._read(timing.POLL)
+            except KeyboardInterrupt:  # at a debugger's prompt, Ctrl-C only drops the line
+                if not (debugged := [rank for rank in self._ranks if rank.is_at_prompt and not rank.over]):
+                    raise
+                debugged[0].process.send_signal(signal.SIGINT)
             for rank in self._ranks:
                 if not rank.over and rank.process.poll() is not None:
                     self._note_exit(rank)

@@ -25,7 +25,7 @@ SITES = 4096  # distinct lines that call collectives
 MAX_DIMS = 5
 
 _SITE_BYTES = 384
-_STACK_BYTES = 8192
+_STACK_BYTES = 16384
 _COUNT = struct.Struct("qq")  # the group's key, and how many collectives it has had
 _BLOCKED = struct.Struct("qqd")  # the group's key, the collective, and when it was last seen waiting there
 SIGNATURE = struct.Struct("qqqqq")  # key and index, then what must be equal on all ranks: kind, size and root
@@ -33,12 +33,13 @@ _DETAILS = struct.Struct(f"qq{MAX_DIMS}q")  # site, and the shape to show
 IDENTITY = struct.Struct("qq")  # the signature's start, which says which collective it is
 RECORD = SIGNATURE.size + _DETAILS.size
 
-FINISHED, _REPORTED, _BLOCKED_AT, _UNFINISHED_AT, _COUNTS = 0, 8, 16, 40, 64
+FINISHED, _REPORTED, _PAUSED, _BLOCKED_AT, _UNFINISHED_AT, _COUNTS = 0, 8, 9, 16, 40, 64
 _STACK = _COUNTS + SLOTS * _COUNT.size
 _TEXTS = _STACK + _STACK_BYTES
 _RINGS = _TEXTS + SITES * _SITE_BYTES
 _MAILBOX = _RINGS + SLOTS * DEPTH * RECORD
-_SIZE = _MAILBOX + mailbox.SIZE
+_OPEN_LINES = _MAILBOX + mailbox.SIZE
+_SIZE = _OPEN_LINES + 4096
 
 
 class Site(NamedTuple):
@@ -62,6 +63,7 @@ def _search_order(key: int) -> Iterator[int]:
 class Journal:
     def __init__(self, file: MemFile) -> None:
         self._memory = mmap.mmap(file.fd, _SIZE)
+        self.open_lines = memoryview(self._memory)[_OPEN_LINES:]  # for the node's output, in its first journal
         self.mailbox = mailbox.Mailbox(self._memory, _MAILBOX)
         self._sites = 0
         self._live: dict[int, int] = {}  # by key, the slots of the writer's groups
@@ -182,6 +184,9 @@ class Journal:
         """The rank's monitor calls this at each tick, so it is its heartbeat too. The key 0 means not blocked."""
         self._memory[_BLOCKED_AT : _BLOCKED_AT + _BLOCKED.size] = _BLOCKED.pack(key, index, time.monotonic())
 
+    def set_paused(self, is_paused: bool) -> None:
+        self._memory[_PAUSED] = is_paused
+
     def set_unfinished(self, key: int, index: int) -> None:
         self._memory[_UNFINISHED_AT : _UNFINISHED_AT + IDENTITY.size] = IDENTITY.pack(key, index)
 
@@ -194,7 +199,8 @@ class Journal:
         key, index, when = _BLOCKED.unpack_from(self._memory, _BLOCKED_AT)
         blocked = (key, index) if key and time.monotonic() - when < 2 * timing.TICK else None
         key, index = IDENTITY.unpack_from(self._memory, _UNFINISHED_AT)
-        return RankState(int(when / timing.TICK), blocked, (key, index) if key and not self.is_silent else None)
+        unfinished = (key, index) if key and not self.is_silent else None
+        return RankState(int(when / timing.TICK), blocked, unfinished, paused=bool(self._memory[_PAUSED]))
 
     def set_stack(self, text: str) -> None:
         self._write_text(_STACK, _STACK_BYTES, text[-_STACK_BYTES // 2 :])

@@ -66,10 +66,14 @@ class Recorder:
         self.main_thread = threading.get_ident()
         self.latest: History | None = None  # where the last collective began, if the main thread began it
         self.stopped_at: FrameType | None = None  # where the error that is ending this rank was raised
+        self.describe_wait: Callable[[], str] = lambda: ""  # what the rank's loader does, if the rank waits for it
         self._sites: dict[tuple[str, ...], Site] = {}
         self._records: dict[object, bytes] = {}
         self._codes: list[object] = []
         self._libraries: dict[str, bool] = {}
+
+    def whereabouts(self, frame: Frame | None) -> str:
+        return reports.stack_of(frame) + self.describe_wait()
 
     def describe(self, what: Collective, frame: Frame | None, own_thread: bool = True, is_new: bool = True) -> bytes:
         """Return the record of a collective that `frame` leads to. A loop repeats the same few, so they are kept."""

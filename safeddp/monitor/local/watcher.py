@@ -17,6 +17,8 @@ from safeddp.utils.stacks import FrameCopy, innermost_frame, thread_ids
 
 # Where a thread stands while it waits for a collective that it began.
 _WAITING_IN = ("torch.distributed.distributed_c10d", collectives.__name__)
+# These stand between a collective's function and its C++.
+_WRAPPERS = hooks.__name__, patcher.__name__, "safeddp.checks.sources"
 # Threads that run these modules serve a loader, a progress bar or a logger, and start no collective.
 _SERVICES = (
     "safeddp.",
@@ -40,6 +42,9 @@ class NodeWatcher:
         self._stack_shown = False
         self._last_look = time.monotonic()
 
+    def note_pause(self, is_paused: bool) -> None:
+        self._recorder.journal.set_paused(is_paused)
+
     def look(self, histories: Mapping[int, History]) -> None:
         recorder, now = self._recorder, time.monotonic()
         gap, self._last_look = now - self._last_look, now
@@ -48,8 +53,8 @@ class NodeWatcher:
             for own in self._unfinished.values():
                 own.since += gap
         frame = innermost_frame(recorder.main_thread)
-        while frame is not None and frame.f_globals.get("__name__") in (hooks.__name__, patcher.__name__):
-            frame = frame.f_back  # before torch 2.14, these stand between a collective's function and its C++
+        while frame is not None and frame.f_globals.get("__name__") in _WRAPPERS:
+            frame = frame.f_back
         for history in histories.values():
             history.check_leavers()
         self._publish(histories, frame, now)
@@ -73,7 +78,7 @@ class NodeWatcher:
         is_wanted = any(map(self._wants_own_stack, waits))
         if is_wanted or self._stack_shown:
             self._stack_shown = is_wanted
-            recorder.journal.set_stack(reports.stack_of(frame) if is_wanted else "")
+            recorder.journal.set_stack(recorder.whereabouts(frame) if is_wanted else "")
 
     def _publish(self, histories: Mapping[int, History], frame: FrameCopy | None, now: float) -> None:
         recorder, latest = self._recorder, self._recorder.latest

@@ -21,7 +21,7 @@ from safeddp.monitor.remote.coordinator import Coordinator
 from safeddp.monitor.remote.heartbeat import Heartbeats, Peer
 from safeddp.monitor.remote.status import Answer, Reply, Status, progress_of
 from safeddp.monitor.remote.store import NOTHING, VERDICT, StatusStore
-from safeddp.monitor.reports import print_notice, stack_of
+from safeddp.monitor.reports import print_notice
 from safeddp.patching import protections
 from safeddp.system import network
 from safeddp.utils import timing
@@ -168,16 +168,18 @@ class StatusClient:
         flags, journal = self._status, self._recorder.journal  # read first, so that a leaver's counts are final
         answer = self._answer(*self._reply.question) if self._reply.question else None
         groups = progress_of(self._histories(), dict(self._reply.agreed))
-        _, blocked, unfinished, _ = journal.state()
+        _, blocked, unfinished, _, paused = journal.state()
         notes = self._notes.outbox.after(self._reply.received) if self._notes.outbox else ()
         return flags._replace(
-            beat=beat, groups=groups, blocked=blocked, answer=answer, unfinished=unfinished, notes=notes
+            beat=beat, groups=groups, blocked=blocked, answer=answer, unfinished=unfinished, notes=notes, paused=paused
         )
 
     def _answer(self, key: int, index: int) -> Answer:
         call, before = (self._recorder.journal.read(key, each) for each in (index, index - 1))
         frame = innermost_frame(self._recorder.main_thread)
-        return Answer(key, index, call, bool(call and before and call.line == before.line), stack_of(frame))
+        return Answer(
+            key, index, call, bool(call and before and call.line == before.line), self._recorder.whereabouts(frame)
+        )
 
     def _exchange(self, beat: int) -> SafeDDPError | None:
         rank, status = self._recorder.rank, self._own_status(beat)
@@ -254,6 +256,11 @@ class StatusClient:
         self._status = self._status._replace(lost_a_peer=True)
         self._expect_loss()
         self._done.wait(timing.CAUSE_WAIT + 3 * timing.QUIET_TICKS * self.status_store.tick)
+
+    @property
+    def is_closing(self) -> bool:
+        """Whether rank 0 has left, or is about to."""
+        return self._reply.closing is not None
 
     def finish(self) -> None:
         """Say that this rank makes no more collectives, although it stays for now."""

@@ -88,7 +88,8 @@ class Coordinator:
                 agreed[key], whole[key] = self._compared(key, members, now), GroupState(begun, first.size, named)
         self._agreed = agreed
         states = {
-            rank: RankState(each.beat, each.blocked, each.unfinished, each.left) for rank, each in statuses.items()
+            rank: RankState(each.beat, each.blocked, each.unfinished, each.left, each.paused)
+            for rank, each in statuses.items()
         }
         for wait in self._detector.look(whole, states, now):
             if wait.is_due and not _is_reported_on_a_node(wait, statuses) and self._detector.claim(wait):

@@ -4,8 +4,10 @@
 #include <unistd.h>
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <deque>
+#include <memory>
 #include <mutex>
 #include <thread>
 
@@ -14,6 +16,8 @@
 // An event is reached once that much of the queue has finished.
 struct CUevent_st {
   long position = 0;
+  // Only of an event that is made for timing. The queue sets it, perhaps after the event is gone.
+  std::shared_ptr<std::chrono::steady_clock::time_point> reached_at;
 };
 struct CUstream_st {};
 
@@ -100,9 +104,14 @@ cudaError_t cudaEventCreate(cudaEvent_t* event) {
   return sim::use_device();
 }
 
-cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned) { return cudaEventCreate(event); }
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t* event, unsigned flags) {
+  RETURN_IF_FAILED(cudaEventCreate(event));
+  if (!(flags & cudaEventDisableTiming)) (*event)->reached_at = std::make_shared<std::chrono::steady_clock::time_point>();
+  return cudaSuccess;
+}
 
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t) {
+  if (auto time = event->reached_at) sim::run_in_order([time] { *time = std::chrono::steady_clock::now(); });
   event->position = sim::queued;
   return sim::use_device();
 }
@@ -112,6 +121,14 @@ cudaError_t cudaEventRecordWithFlags(cudaEvent_t event, cudaStream_t stream, uns
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) { return sim::is_reached(event->position); }
+
+cudaError_t cudaEventElapsedTime(float* milliseconds, cudaEvent_t start, cudaEvent_t end) {
+  if (!start->reached_at || !end->reached_at) return cudaErrorInvalidResourceHandle;
+  RETURN_IF_FAILED(cudaEventQuery(start));
+  RETURN_IF_FAILED(cudaEventQuery(end));
+  *milliseconds = std::chrono::duration<float, std::milli>(*end->reached_at - *start->reached_at).count();
+  return cudaSuccess;
+}
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
   sim::host_waits++;

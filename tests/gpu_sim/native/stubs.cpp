@@ -53,7 +53,6 @@ int cudaStreamGetPriority(void*, int* priority) { return *priority = 0; }
 int cudaStreamIsCapturing(void*, int* status) { return *status = 0; }
 int cudaStreamGetCaptureInfo(void*, int* status) { return *status = 0; }
 int cudaStreamGetCaptureInfo_v2(void*, int* status) { return *status = 0; }
-int cudaEventElapsedTime(float* milliseconds) { return *milliseconds = 0; }
 
 int cuCtxGetCurrent(void** context) {
   static int any;

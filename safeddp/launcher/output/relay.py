@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 from safeddp.errors import LaunchError
+from safeddp.launcher.output.lines import LineWriter, OpenLines, identity_of
 from safeddp.utils.messages import warn
 
 
@@ -32,28 +33,29 @@ class Log:
             self.folder = None
 
 
-def make_log_folder(log_dir: str | os.PathLike[str] | None) -> Path | None:
-    if log_dir is None:
-        return None
-    folder = Path(log_dir).expanduser().absolute()
+def make_log_folder(folder: Path) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
         raise LaunchError(f"log_dir {str(folder)!r} cannot be made: {error.strerror}. Choose another folder.") from None
     if not os.access(folder, os.W_OK):
         raise LaunchError(f"log_dir {str(folder)!r} is not writable. Choose another folder.")
-    return folder
 
 
 class Relay:
     """Copies one of a rank's streams to the caller's stream of the same name, and to the rank's log."""
 
-    def __init__(self, stream: str, log: Log) -> None:
+    def __init__(self, stream: str, log: Log, open_lines: OpenLines, keeps_lines: bool) -> None:
         self._stream, self._log = stream, log
+        self.lines = LineWriter(self._show, identity_of(getattr(sys, stream)), open_lines, lambda: log.rank)
+        self._write = self.lines.write if keeps_lines else self._show
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def __call__(self, chunk: bytes) -> None:
         self._log.write(chunk)
+        self._write(chunk)
+
+    def _show(self, chunk: bytes) -> None:
         stream = getattr(sys, self._stream)
         with contextlib.suppress(OSError, ValueError):  # the terminal may have gone, while the log is still wanted
             stream.write(self._decoder.decode(chunk))

@@ -1,0 +1,1 @@
+"""Where the ranks' time goes, and what would make the job faster."""

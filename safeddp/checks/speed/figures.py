@@ -1,0 +1,53 @@
+"""What a rank has measured, as plain data. `profile.json` holds the same fields."""
+
+from dataclasses import dataclass
+from typing import Any
+
+
+@dataclass(frozen=True)
+class Loading:
+    """What the cases of a dataset cost."""
+
+    seconds_per_case: float
+    cpu_share: float  # the rest is waiting, as for a disk
+    cacheable_share: float  # in transforms before the first random one
+    transform_shares: dict[str, float]  # of the slowest
+    slowest_cases: dict[str, float]  # in seconds
+
+
+@dataclass(frozen=True)
+class Loader:
+    """The one that the rank trains on."""
+
+    line: str
+    workers: int
+    batch_size: int
+    restarts: int  # of its workers
+    restart_seconds: float  # a part of the wait for data
+    loading: Loading | None
+
+
+@dataclass(frozen=True)
+class Figures:
+    node: str
+    cpus: int  # that are this rank's
+    setup_seconds: float
+    steps: int  # backwards
+    saves: int
+    seconds: dict[str, float]
+    loader: Loader | None
+    memory: list[list[int]]  # at some steps: the step, and the bytes on the host and on the GPU
+    was_debugged: bool
+
+    @classmethod
+    def of(cls, fields: dict[str, Any]) -> "Figures":
+        loader = fields["loader"]
+        loader = loader and Loader(**{**loader, "loading": loader["loading"] and Loading(**loader["loading"])})
+        return cls(**{**fields, "loader": loader})
+
+    @property
+    def total(self) -> float:
+        return sum(self.seconds.values())
+
+    def share(self, column: str) -> float:
+        return self.seconds[column] / self.total if self.total else 0

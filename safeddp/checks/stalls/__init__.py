@@ -1,0 +1,1 @@
+"""Telling where the ranks stand when none of them makes progress."""

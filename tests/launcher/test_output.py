@@ -1,0 +1,153 @@
+"""The ranks' lines and log records."""
+
+import itertools
+import logging
+import logging.handlers
+import re
+import sys
+
+import pytest
+import torch
+import torch.distributed as dist
+from hypothesis import given
+from hypothesis import strategies as st
+from tqdm import tqdm
+
+import safeddp
+from safeddp.launcher.output.lines import LineWriter, OpenLines
+from tests.helpers import run_python, wait_until
+
+pytestmark = pytest.mark.internals
+UNBUFFERED = {"PYTHONUNBUFFERED": "1"}  # as under torchrun, and in many containers
+
+
+def prints(rank):
+    letter = "ab"[rank]
+    dist.barrier()
+    for _ in range(300):
+        print(letter, letter * 3)
+        print(letter * 20_000, file=sys.stderr)
+    for _ in range(3):
+        print(letter, end="", flush=True)
+        dist.barrier()
+        print(letter)
+    for _ in tqdm(range(3), mininterval=0, disable=rank == 1):
+        dist.barrier()
+        if rank == 1:
+            print("beside a bar")
+        dist.barrier()
+    dist.barrier()
+    if rank == 0:
+        print("unfinished", end="", flush=True)
+
+
+def lines_of(*options, **settings):
+    status, output = run_python("-m", __name__, "prints", *options, **settings)
+    assert status == 0, output[-2000:]
+    return output.splitlines()  # also at the bar's carriage returns
+
+
+def test_without_the_protection_lines_join():
+    assert any("a" in line and "b" in line for line in lines_of("disable=whole_lines", env=UNBUFFERED)[:1206])
+
+
+@pytest.mark.parametrize("way", ["direct", "unbuffered", "relayed"])
+def test_lines_stay_whole_and_a_bar_still_draws(tmp_path, way):
+    options = ["label_output=1", *[f"log_dir={tmp_path}"] * (way == "relayed")]
+    lines = lines_of(*options, env=UNBUFFERED if way == "unbuffered" else {})
+    for rank, letter in enumerate("ab"):
+        for text, count in ((f"{letter} {letter * 3}", 300), (letter * 20_000, 300), (letter * 2, 3)):
+            assert lines.count(f"[rank {rank}] {text}") == count, [line[:60] for line in lines[-30:]]
+    assert (lines.count("[rank 1] beside a bar"), lines[-1]) == (3, "[rank 0] unfinished")
+    assert {found[1] for line in lines if (found := re.match(r" *\d+%.* (\d)/3", line))} == set("0123")
+    if way == "relayed":
+        assert "[rank" not in (tmp_path / "rank1.log").read_text()
+
+
+def writers(count):
+    shown, open_lines = bytearray(), OpenLines()
+    return shown, [LineWriter(shown.extend, 1, open_lines, lambda rank=rank: rank) for rank in range(count)]
+
+
+@given(st.lists(st.tuples(st.integers(0, 2), st.text("x\n\r", max_size=5), st.booleans()), max_size=30))
+def test_whatever_is_written_no_line_holds_two_ranks_and_nothing_is_lost(writes):
+    shown, ranks = writers(3)
+    for rank, text, has_waited in writes:
+        ranks[rank]._is_timed = True  # so that no thread starts
+        ranks[rank].write(text.replace("x", str(rank)).encode())
+        if has_waited:
+            ranks[rank].release()
+    for each in ranks:
+        each.close()
+    assert all(len(set(line)) <= 1 for line in shown.splitlines())
+    for rank in range(3):
+        assert shown.count(b"%d" % rank) == sum(text.count("x") for each, text, _ in writes if each == rank)
+
+
+def test_an_unfinished_line_is_shown_after_a_moment_and_two_bars_draw_over_each_other():
+    shown, (first, second) = writers(2)
+    first.write(b"loading")
+    wait_until(lambda: shown == b"loading")
+    for writer, text in [(second, b"\r1"), (first, b"\r2"), (second, b"\r3"), (second, b"\n"), (first, b"\n")]:
+        writer.write(text)
+    assert shown == b"loading\n\r1\r2\r3\n"
+
+
+class Logs:
+    def __len__(self):
+        return 1
+
+    def __getitem__(self, index):
+        logging.getLogger("data").info("from a worker %s", "w" * 10_000)
+        return 0
+
+
+def logs(rank):
+    logging.info("plain %d", rank)
+    logging.debug("hidden")
+    logging.getLogger("train").debug("detail %d", rank)
+    logging.getLogger("quiet").info("hidden")
+    try:
+        raise ValueError("bad case")
+    except ValueError:
+        logging.getLogger("train").exception("caught %d", rank)
+    list(torch.utils.data.DataLoader(Logs(), num_workers=1, multiprocessing_context="fork"))
+    logging.basicConfig(format="own format %(message)s")  # which stock obeys, since a rank has no handler yet
+    logging.warning("configured %d", rank)
+
+
+def configure_logging():
+    logging.basicConfig(level=logging.INFO, format="%(levelname)s %(name)s: %(message)s")
+    logging.root.addHandler(logging.handlers.RotatingFileHandler("train.log", "w"))
+    logging.getLogger("train").setLevel(logging.DEBUG)
+    logging.getLogger("quiet").setLevel(logging.ERROR)
+    logging.info("from main")
+
+
+@pytest.mark.preloaded
+def test_stock_loses_the_ranks_records(tmp_path):
+    status, output = run_python("-m", __name__, "logs", "stock", cwd=tmp_path)
+    assert (status, "plain" in output, (tmp_path / "train.log").read_text()) == (0, False, "from main\n"), output
+
+
+@pytest.mark.preloaded
+def test_each_record_reaches_each_of_the_callers_handlers_once(tmp_path):
+    status, output = run_python("-m", __name__, "logs", cwd=tmp_path)
+    console, file = output.splitlines(), (tmp_path / "train.log").read_text().splitlines()
+    assert (status, file[0], "hidden" in output + str(file)) == (0, "from main", False), output
+    kinds = {"plain": "INFO root: ", "detail": "DEBUG train: ", "caught": "ERROR train: ", "configured": "own format "}
+    for (word, start), rank in itertools.product(kinds.items(), range(2)):
+        assert [line for line in console if line.endswith(f"{word} {rank}")] == [f"{start}{word} {rank}"]
+        assert file.count(f"{word} {rank}") == 1
+    assert file.count("ValueError: bad case") == file.count(f"from a worker {'w' * 10_000}") == 2
+
+
+if __name__ == "__main__":
+    worker, words = globals()[sys.argv[1]], sys.argv[2:]
+    if worker is logs:
+        configure_logging()
+    if words == ["stock"]:
+        torch.multiprocessing.spawn(worker, nprocs=2)
+    else:
+        given_options = dict(each.split("=") for each in words)
+        safeddp.launch(worker, nprocs=2, label_output=bool(given_options.pop("label_output", "")), **given_options)
