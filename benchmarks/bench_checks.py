@@ -1,4 +1,4 @@
-"""What all checks together cost on two ranks, as a share of a training step, and whether their memory grows.
+"""What the checks cost on two ranks, and what the timing does, as a share of a step, and whether their memory grows.
 
 A whole step is too noisy to resolve half a percent. So the CPU time of the checks' own code is summed, on the thread
 that trains and on rank 0's comparing thread. To that is added what the patches alone cost, with a tiny model.
@@ -20,6 +20,7 @@ from timing import interleave
 import safeddp
 from safeddp import ranks
 from safeddp.checks.observer import Observer
+from safeddp.patching import registry
 
 # The network, the shape of a case, and the steps. The smaller cases are those of bench_training.py.
 LOOPS = [
@@ -29,6 +30,9 @@ LOOPS = [
     ("MIL", (4, 3, 32, 32), 400),
     ("MIL", (8, 3, 96, 96), 100),
 ]
+
+TIMING = ["step_timing", "stall_notice"]
+CHECKS = [name for name, entry in registry.TABLE.items() if entry.scope is registry.Scope.CHECK and name not in TIMING]
 
 
 class Stopwatch(threading.local):
@@ -79,6 +83,7 @@ def tiny():
 def own_time(rank, loops):
     watch, checks, found = Stopwatch(), ranks.session().checks, {}
     Observer.safely, checks._compare = watch.around(Observer.safely), watch.around(checks._compare)
+    Observer.guarded = watch.around(Observer.guarded)  # which the thread calls
     checks.observer.after_event = watch.around(checks.observer.after_event)
     for name, shape, length in loops:
         workload = WORKLOADS[name]
@@ -118,17 +123,24 @@ def patches_and_memory(rank):
     return statistics.median(ours - bare for ours, bare in zip(*times.values(), strict=True)), sizes
 
 
+def measure(loops, disable):
+    patches, sizes = safeddp.launch(patches_and_memory, nprocs=2, disable=disable)[0]
+    print(f"The patches alone take {1e6 * patches:.0f} µs of a step.")
+    print(f"safeddp holds {sizes[0] / 1024:.0f} KiB after 1,000 steps, and {sizes[1] / 1024:.0f} KiB after 5,000.")
+    print("| Network | Case | Steps | Step, ms | Cost / step, first half | Second half |")
+    for name, parts in safeddp.launch(own_time, (loops,), nprocs=2, disable=disable)[0].items():
+        shares = [f"{(spent + patches) / step:.2%} ({1e6 * spent:.0f} µs)" for step, spent in parts]
+        print(f"| {name} | {1000 * parts[1][0]:.0f} | {' | '.join(shares)} |")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the start of a network's name")
     loops = [each for each in LOOPS if each[0].startswith(parser.parse_args().only)]
-    patches, sizes = safeddp.launch(patches_and_memory, nprocs=2)[0]
-    print(f"The patches alone take {1e6 * patches:.0f} µs of a step.")
-    print(f"safeddp holds {sizes[0] / 1024:.0f} KiB after 1,000 steps, and {sizes[1] / 1024:.0f} KiB after 5,000.")
-    print("| Network | Case | Steps | Step, ms | Checks / step, first half | Second half |")
-    for name, parts in safeddp.launch(own_time, (loops,), nprocs=2)[0].items():
-        shares = [f"{(spent + patches) / step:.2%} ({1e6 * spent:.0f} µs)" for step, spent in parts]
-        print(f"| {name} | {1000 * parts[1][0]:.0f} | {' | '.join(shares)} |")
+    print("The checks:")
+    measure(loops, disable=TIMING)
+    print("The timing and the stall notice:")
+    measure([(name, shape, steps // 2) for name, shape, steps in loops], disable=CHECKS)
 
 
 if __name__ == "__main__":

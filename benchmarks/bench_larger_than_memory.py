@@ -1,4 +1,4 @@
-"""A cache on disk of ten times the job's memory limit: filling it, and an epoch. CacheDataset runs under the same limit.
+"""A cache on disk of ten times the job's memory limit: filling it, and an epoch. CacheDataset gets that limit too.
 
 The limit is the kernel's RLIMIT_DATA, which needs no root. It counts all private memory that the process can write,
 mapped entries too. The page cache is outside it, as the kernel gives that up on demand.
@@ -51,12 +51,9 @@ def main():
         for number, batch in enumerate(safeddp.train_loader(dataset, shuffle=False)):
             assert (batch["image"] == number + 1).all()
             resident.append(process.memory_info().rss / 2**20)
-    print(
-        f"Limit {limit / 2**30:.2f} GiB. {len(cases)} cases take {size / 2**30:.1f} GiB, or {size / limit:.1f} times that."
-    )
-    print(
-        f"Filled in {filled - start:.0f} s. Resident: {max(resident[:20]):.0f} MiB at first, {max(resident):.0f} at most."
-    )
+    print(f"{len(cases)} cases take {size / 2**30:.1f} GiB, {size / limit:.1f} times the limit.")
+    print(f"Filled in {filled - start:.0f} s.")
+    print(f"Resident: {max(resident[:20]):.0f} MiB at first, {max(resident):.0f} at most.")
     try:
         CacheDataset(cases, steps, progress=False)
         print("CacheDataset fits too.")

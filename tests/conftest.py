@@ -4,6 +4,7 @@ import functools
 import multiprocessing
 import os
 import tempfile
+import time
 from collections import Counter
 
 import pytest
@@ -66,12 +67,25 @@ def _forks_if_marked(request, forking):
 
 
 @pytest.fixture(scope="session")
-def on_ranks():
-    """`on_ranks(3)(function, *args)` runs the function on three ranks."""
-    pools = {}
-    yield lambda size: pools.setdefault(size, Pool(size))
-    for pool in pools.values():
+def pools():
+    found = {}
+    yield found
+    for pool in found.values():
         pool.close()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _closes_idle_pools(pools):
+    """Each rank holds over half a GiB, and the last files use none."""
+    for pool in pools.values():
+        if time.monotonic() - pool.used_at > 180:
+            pool.close()
+
+
+@pytest.fixture(scope="session")
+def on_ranks(pools):
+    """`on_ranks(3)(function, *args)` runs the function on three ranks."""
+    return lambda size: pools.setdefault(size, Pool(size))
 
 
 @pytest.fixture

@@ -51,7 +51,7 @@ class Pool:
     """
 
     def __init__(self, size):
-        self.size, self.findings = size, []
+        self.size, self.findings, self.used_at = size, [], time.monotonic()
         self._thread = None
 
     def _start(self):
@@ -80,6 +80,7 @@ class Pool:
         results, found = zip(*self._call(_as_a_job, (function, args), limit), strict=True)
         self.findings = [finding for each in found for finding in each]
         self._call(_restart_checks, (), limit)
+        self.used_at = time.monotonic()
         return list(results)
 
     def _call(self, function, args, limit):

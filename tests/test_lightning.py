@@ -15,6 +15,7 @@ from torch.utils.data import BatchSampler, WeightedRandomSampler
 
 import safeddp
 from safeddp.lightning import SafeDDPStrategy
+from tests.checks.timed import SlowToSave, pause, profiled
 from tests.evaluation.test_other_libraries import ListAUROC
 from tests.helpers import caught_warnings, failure, run_python, write_script
 
@@ -111,6 +112,28 @@ def test_by_name_under_lightnings_launcher_with_a_desync_at_the_end(tmp_path, al
     assert re.search(r"DesyncError.*\n +rank 0 +ListAUROC.compute\(\) +train.py:10 .*\n +rank 1 +barrier", output), (
         output
     )
+
+
+class SlowValidation(Classifier):
+    def validation_step(self, batch):
+        pause((0.25, 0))
+        super().validation_step(batch)
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["slow"] = SlowToSave(0.2)
+
+
+def fit_slowly(folder):
+    options = {**QUIET, "enable_checkpointing": True, "default_root_dir": folder, "max_epochs": 2}
+    trainer = lightning.Trainer(strategy=SafeDDPStrategy(), accelerator="cpu", devices=2, **options)
+    trainer.fit(SlowValidation(), DataLoader(cases(8)), DataLoader(cases(12), batch_size=2))
+
+
+def test_the_profile_tells_lightnings_loops_apart(two_ranks, tmp_path):
+    text, data = two_ranks(profiled, fit_slowly, tmp_path)[0]
+    first = data["ranks"][0]
+    assert (data["verdicts"][0]["cause"], first["steps"], first["saves"]) == ("uneven validation", 7, 2), text
+    assert (first["seconds"]["validation"] >= 1.5, first["seconds"]["saving"] >= 0.4) == (True, True), text
 
 
 class Weighted(Classifier):

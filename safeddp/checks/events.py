@@ -123,8 +123,8 @@ class Feed:
 
     @property
     def validates(self) -> bool:
-        """Whether that is sure already. A first batch may yet be trained on."""
-        return not self.trains and (self.is_without_grad or self.requests > 2)
+        """Whether it is under way, and surely does. A first batch may yet be trained on."""
+        return not (self.trains or self.is_over) and (self.is_without_grad or self.requests > 2)
 
 
 @dataclass(eq=False)

@@ -31,6 +31,7 @@ SAME_ORDER = "Every rank must make the same collective calls in the same order."
 _METRIC_CALLS = {"aggregate", "compute", "get_buffer", "get_current", "__len__", "wrapped_func", "gather"}
 _MODEL_CALLS = {MODULE_CALL, "__call__", "call_method"}
 _PLUMBING = re.compile(r"safeddp/(launcher|patching|checks|data/(workers|transport))/")
+_LOADER_WAIT = re.compile(r"(/data/dataloader|/multiprocessing/\w+|/selectors|/queue|/threading)\.py$")
 _FRAMES_SHOWN = 10
 
 UNEVEN = "Every rank needs the same number of batches, which safeddp.train_loader gives."
@@ -159,6 +160,9 @@ def print_notice(report: str) -> None:
 def format_stack(stack: Sequence[traceback.FrameSummary]) -> str:
     """Show the innermost frames, and the user's own line however deep the libraries go beneath it."""
     entries = [each for each in stack if each.filename != "<string>" and not _PLUMBING.search(each.filename)]
+    users = [index for index, each in enumerate(entries) if not _LOADER_WAIT.search(each.filename)]
+    if users and "dataloader.py" in "".join(each.filename for each in entries[users[-1] + 1 :]):
+        del entries[users[-1] + 2 :]  # every wait for a worker looks the same
     outer, inner = entries[:-_FRAMES_SHOWN], entries[-_FRAMES_SHOWN:]
     own = users_index([each.filename for each in outer])
     above = [] if own is None else [*traceback.format_list([outer[own]]), *["  ...\n"] * (own < len(outer) - 1)]

@@ -24,12 +24,15 @@ class Finding(NamedTuple):
     kind: str  # a fault would end the real job; a warning would spoil it; a note is about the rehearsal
     place: str
     text: str
+    is_error: bool = True  # a line has one at most, while it may have the findings of several checks
 
 
-def record(folder: str, kind: str, place: str, text: str) -> None:
+def record(folder: str, kind: str, place: str, text: str, is_error: bool = True) -> None:
     fd = os.open(os.path.join(folder, "findings"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
     try:
-        os.write(fd, f"{json.dumps([kind, place, text])}\n".encode())  # in one call, so that ranks do not mix lines
+        os.write(
+            fd, f"{json.dumps([kind, place, text, is_error])}\n".encode()
+        )  # in one call, so that ranks do not mix lines
     finally:
         os.close(fd)
 
@@ -81,8 +84,7 @@ def read(folder: str) -> list[Finding]:
     found: dict[tuple[str, ...], Finding] = {}
     for line in path.read_text().splitlines() if path.exists() else ():
         each = Finding(*json.loads(line))
-        is_error = each.kind == "fault" and each.place and "disable=[" not in each.text  # checks may share a line
-        topic = "" if is_error else re.sub(r"\d+", "", each.text)
+        topic = "" if each.kind == "fault" and each.place and each.is_error else re.sub(r"\d+", "", each.text)
         found.setdefault((each.kind, each.place, topic), each)
     return list(found.values())
 

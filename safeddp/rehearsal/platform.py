@@ -63,7 +63,7 @@ class VirtualPlatform(Platform):
         findings.record_error(self.plan.folder, error)
 
     def takes_strict_finding(self, line: str, text: str) -> bool:
-        findings.record(self.plan.folder, "fault", line, text)
+        findings.record(self.plan.folder, "fault", line, text, is_error=False)
         return True  # so that one rehearsal lists them all
 
     def note_wrong_gpu(self, line: str, text: str) -> None:

@@ -95,7 +95,7 @@ def only_infers():
 
 
 def validates_without_a_loader():
-    model = safeddp.prepare(nn.Linear(4, 1))
+    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
     for _ in range(3):
         model.train()(torch.rand(4)).sum().backward()
         with torch.no_grad():

@@ -70,6 +70,17 @@ def drifts(rank):
         optimizer.step()
 
 
+def straggles(rank):
+    model = safeddp.prepare(torch.nn.Linear(4, 1))
+    for _ in range(10):
+        time.sleep(0.15 * rank)
+        model(ones(4)).sum().backward()
+
+
+def stands_still(rank):
+    time.sleep(5)
+
+
 def swapped(rank):
     dist.broadcast(ones(3), 0) if rank == dist.get_world_size() - 1 else dist.all_reduce(ones(3))
 
@@ -156,7 +167,8 @@ def main_worker(local_rank, scenario, args):
 
 def run(scenario, args):
     timeouts = {"warn_after": 1, "timeout": 4} if scenario in ("late", "stalls") else {}
-    results = safeddp.launch(main_worker, (scenario, args), args.nprocs, lost_after=3, **timeouts)
+    options = {"straggles": {"profile": True}, "stands_still": {"warn_after": 1}}.get(scenario, timeouts)
+    results = safeddp.launch(main_worker, (scenario, args), args.nprocs, lost_after=3, **options)
     print("results", json.dumps([os.getpid(), results]))
 
 

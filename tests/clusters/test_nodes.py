@@ -29,7 +29,7 @@ def one_task_each(nodes, *args):
 def under_torchrun(tmp_path_factory):
     machines.require()
     folder = tmp_path_factory.mktemp("torchrun")
-    scenarios = ["healthy", "goes_first_on_each_node", "drifts", *HARMLESS, *FAULTS]
+    scenarios = ["healthy", "goes_first_on_each_node", "drifts", "straggles", "stands_still", *HARMLESS, *FAULTS]
     with machines.two_nodes(folder) as nodes:
         for process in [torchrun(node, index, *scenarios) for index, node in enumerate(nodes)]:
             finish(process, limit=280)
@@ -57,6 +57,16 @@ def test_weights_are_compared_across_nodes(under_torchrun):
     first, second = logs(under_torchrun, "drifts")
     assert (statuses(under_torchrun, "drifts"), "differ" in second) == ([0, 0], False)
     assert re.search(r"differ after the last optimizer step, 3.*\n +rank 0 +lr 0.1\n +rank 1 +lr 1.1", first), first
+
+
+@pytest.mark.internals
+@pytest.mark.parametrize(
+    ("scenario", "words"),
+    [("straggles", "for rank 1 on node1, whose compute is slow"), ("stands_still", "ranks 0-1 made no progress")],
+)
+def test_a_slow_or_stuck_job_is_told_once_across_nodes(under_torchrun, scenario, words):
+    found = logs(under_torchrun, scenario)
+    assert (statuses(under_torchrun, scenario), [each.count(words) for each in found]) == ([0, 0], [1, 0]), found
 
 
 @pytest.mark.internals

@@ -1,6 +1,7 @@
 """On NCCL ranks the checks find what they do on the CPU, with no collective and no wait of the host."""
 
 import re
+import time
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ import safeddp
 from safeddp import ranks
 from safeddp.patching import registry
 from tests.checks.programs import Net, batch, sgd, train
-from tests.gpu.probes import host_waits
+from tests.gpu.probes import host_waits, keep_gpu_busy
 
 pytestmark = [pytest.mark.gpu, pytest.mark.internals]
 CHECKS = [name for name, entry in registry.TABLE.items() if entry.scope is registry.Scope.CHECK]
@@ -40,6 +41,31 @@ def test_they_add_no_wait_and_no_collective(gpus):
     for (waits, counts, seen), (stock_waits, stock_counts, unseen) in zip(checked, unchecked, strict=True):
         assert (waits, counts, seen, unseen) == (stock_waits, stock_counts, 110, 0)
         assert sum(waits[12:99]) == 0  # DDP times its first steps, and every 100th
+
+
+class Slow:
+    def __len__(self):
+        return 16
+
+    def __getitem__(self, index):
+        time.sleep(0.1)
+        return torch.ones(4)
+
+
+def has_a_slow_gpu(rank):
+    """The host queues the slow kernel and goes on, so its wait for the next batch costs rank 1 nothing."""
+    model = safeddp.prepare(Net())
+    for image in safeddp.train_loader(Slow()):
+        model(image).sum().backward()
+        keep_gpu_busy(0.4 * rank)
+
+
+def test_the_profile_shows_the_gpus_time_and_not_the_hosts(gpus):
+    tasks = gpus.start_ranks(has_a_slow_gpu, profile=True)
+    assert [each.status() for each in tasks] == [0, 0]
+    data, compute = re.search(r"rank 1 +[d#.]+ +(\d+)% +(\d+)%", tasks[0].log).groups()
+    assert (int(data) < 10, int(compute) > 70) == (True, True), tasks[0].log
+    assert re.search("for rank 1 on .*, whose compute is slow", tasks[0].log), tasks[0].log
 
 
 def faults(rank):

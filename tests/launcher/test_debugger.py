@@ -41,7 +41,7 @@ class Terminal:
     def expect(self, pattern, limit=90):
         deadline = time.monotonic() + limit
         while not (found := re.compile(pattern).search(self.shown, self._read)):
-            assert select.select([self.fd], [], [], max(deadline - time.monotonic(), 0))[0], (pattern, self.shown)
+            assert select.select([self.fd], [], [], max(deadline - time.monotonic(), 0))[0], f"{pattern}\n{self.shown}"
             self.shown += os.read(self.fd, 4096).decode()
         self._read = found.end()
         return found
@@ -81,6 +81,7 @@ def test_the_ranks_get_the_prompt_in_turn_and_the_others_wait_with_no_alarm(tmp_
             assert terminal.prompt() == 1
         terminal.type("p value * 2\n")
         terminal.expect(r"tensor\(42\)")
+        terminal.prompt()
         terminal.type("c\n")
         first = terminal.prompt()
         # Step on into the collective, which lasts until the other rank has had its turn.

@@ -71,9 +71,9 @@ class StallNotice(Check):
         self._since = self._looked_at = time.monotonic()
         self._lines: tuple[object, object] = None, None  # the user's: where it has stayed, and where it was last seen
         self._work: _Work | None = None
-        self._has_posted = False
+        self._has_posted = self._has_left = False
         self._request: tuple[object, str] = None, ""
-        self._states: dict[int, Any] = {}  # on rank 0: what each rank that stands still has posted, or None if it left
+        self._states: dict[int, Any] = {}  # on rank 0: what each rank has last posted
         self._told: set[object] = set()
 
     def describe_wait(self) -> str:
@@ -98,6 +98,8 @@ class StallNotice(Check):
         self.post([rank, time.monotonic()], state, [rank])
 
     def tick(self) -> None:
+        if self._has_left:
+            return
         now, job = time.monotonic(), self.runner.job
         mark, gap, self._looked_at = (self.observer.events, job.collectives_begun), now - self._looked_at, now
         if mark != self._mark or job.is_in_debugger or gap > timing.SUSPENDED:
@@ -138,6 +140,7 @@ class StallNotice(Check):
                     self._post(state)
 
     def job_ends(self) -> None:
+        self._has_left = True
         self._post("has left")
 
     def compare(self, values: dict[int, Any]) -> None:

@@ -1,11 +1,13 @@
 """`SharedCacheDataset`: the ranks fill one cache between them, in memory or on disk."""
 
 import os
-from collections.abc import Sequence
+import sys
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 from monai.data import CacheDataset
+from monai.data.utils import pickle_hashing
 
 from safeddp import collectives, ranks
 from safeddp.compat import libraries, require, usable
@@ -34,7 +36,8 @@ class SharedCacheDataset(CacheDataset):
         transform: The same transforms on every rank. What comes before the first random one is cached.
         cache_dir: A folder for the cache, which may then exceed memory, and lasts between runs.
         cache_version: Any plain value. Change it when something that the cache's key cannot see has changed.
-        options: The others of `CacheDataset`, such as `cache_rate` and `num_workers`, but not `runtime_cache`.
+
+    The others are `CacheDataset`'s, such as `cache_rate` and `num_workers`. `runtime_cache` is refused.
 
     Example:
         dataset = safeddp.SharedCacheDataset(cases, transform, cache_dir="cache")
@@ -48,16 +51,27 @@ class SharedCacheDataset(CacheDataset):
         self,
         data: Sequence[Any],
         transform: Any = None,
-        *args: Any,
+        cache_num: int = sys.maxsize,
+        cache_rate: float = 1.0,
+        num_workers: int | None = 1,
+        progress: bool = True,
+        copy_cache: bool = True,
+        as_contiguous: bool = True,
+        hash_as_key: bool = False,
+        hash_func: Callable[..., bytes] = pickle_hashing,
+        runtime_cache: Any = False,
+        *,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_version: object = None,
-        **options: Any,
     ) -> None:
         if cache_dir is not None:
             if not isinstance(cache_dir, (str, os.PathLike)) or cache_dir == "":
                 raise SafeDDPError(f"{NAME} needs a folder's path as cache_dir, or None, but got {cache_dir!r}.")
             self.cache_dir, self.cache_version = Path(cache_dir).expanduser().absolute(), cache_version
-        super().__init__(data, transform, *args, **options)
+        copying, hashing = (copy_cache, as_contiguous), (hash_as_key, hash_func)
+        super().__init__(
+            data, transform, cache_num, cache_rate, num_workers, progress, *copying, *hashing, runtime_cache
+        )
 
     def set_data(self, data: Sequence[object]) -> None:
         """Collective. Replace the cases, and fill the cache again."""
