@@ -112,8 +112,7 @@ class Patcher(ExitStack):
 def _rebind(owner: object, name: str, old: object, new: object) -> None:
     setattr(owner, name, new)
     if isinstance(owner, ModuleType):  # `from torch.distributed import init_process_group` made copies of the name
-        for module in list(sys.modules.values()):
-            if issubclass(type(module), ModuleType):
-                namespace = object.__getattribute__(module, "__dict__")  # any other way would load a lazy module
-                if namespace.get(name) is old:
-                    namespace[name] = new
+        modules = [each for each in list(sys.modules.values()) if issubclass(type(each), ModuleType)]
+        for namespace in map(vars(ModuleType)["__dict__"].__get__, modules):  # any other way would load a lazy module
+            if name in namespace and namespace[name] is old:
+                namespace[name] = new

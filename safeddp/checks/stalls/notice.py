@@ -20,7 +20,7 @@ from safeddp.utils.stacks import FrameCopy, innermost_frame, outwards
 
 _BUSY_CPUS = 0.15  # safeddp's own threads, and others that only poll, take a few percent of one
 _BUSY_BYTES = 100_000  # a second
-_DEBUGGERS = ("bdb", "pydevd", "_pydevd_bundle.")
+_DEBUGGERS = ("bdb", "pydevd")
 _FILLS = ("monai.data.dataset", "safeddp.data.cache.")
 _TOPICS = 20  # notices in one job, at most
 

@@ -110,6 +110,23 @@ def _kernel(operator, function, real_kernel):
     return kernel
 
 
+def _summing_in_float32(convolution):
+    """As cuDNN does. The CPU's own float16 kernels are also far slower."""
+
+    def cast(values, old, new):
+        return tree_map(lambda each: each.to(new) if getattr(each, "dtype", None) == old else each, values)
+
+    def convolve(*args):
+        is_half = {each.dtype for each in args if isinstance(each, torch.Tensor)} == {torch.half}
+        return (
+            cast(convolution(*cast(args, torch.half, torch.float)), torch.float, torch.half)
+            if is_half
+            else convolution(*args)
+        )
+
+    return convolve
+
+
 def _copy(keys, target, source, non_blocking=False):
     with _as_a_kernel():
         if target.device == source.device:
@@ -132,5 +149,6 @@ def register(formulas):
                 operator = getattr(getattr(aten, base), overload or "default")
                 is_checked = name in formulas and name.startswith("batch_norm") and hasattr(torch.library, "get_kernel")
                 real_kernel = torch.library.get_kernel(full_name, "CUDA") if is_checked else None
-                _library.m.impl(name, "CUDA", _kernel(operator, formulas.get(name, operator), real_kernel), True)
+                function = _summing_in_float32(operator) if full_name in _CHOOSE_A_KERNEL else operator
+                _library.m.impl(name, "CUDA", _kernel(operator, formulas.get(name, function), real_kernel), True)
         _library.m.impl("copy_", "CUDA", _copy, True)
