@@ -21,7 +21,7 @@ from safeddp.utils.messages import by_rank, name_ranks
 from tests.helpers import caught_warnings
 
 pytestmark = pytest.mark.internals
-UNDER_INIT = [name for name in registry.TABLE if name != "mp_spawn"]  # the command's tests have that one
+UNDER_INIT = [name for name in registry.TABLE if name not in ("mp_spawn", "caller_logging")]  # those need launch
 
 
 def originals():

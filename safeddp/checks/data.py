@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.utils.data import DataLoader, IterableDataset
 from torch.utils.weak import WeakIdKeyDictionary
 
 from safeddp import ranks
 from safeddp.checks import probes, sources
 from safeddp.checks.check import Check
-from safeddp.checks.events import Forward, Pass
+from safeddp.checks.events import Feed, Forward, Pass
 from safeddp.data import case_lists
 from safeddp.data.case_lists import CaseList, case_at, few_values, names_in
 from safeddp.data.samplers import DrawnSampler, EvalSampler, RankSampler, TrainSampler
@@ -108,13 +109,17 @@ def _hash(value: object) -> int:
 class SameBatches(Check):
     """Batches are the same if their cases have the same names, since each rank augments its own, or the same values."""
 
-    name, follows = "same_batch_check", (sources.passes, sources.indices, sources.forwards, sources.backwards)
+    name, follows = (
+        "same_batch_check",
+        (sources.passes, sources.indices, sources.buffers, sources.forwards, sources.backwards),
+    )
 
     def reset(self) -> None:
         self._of_loaders = WeakIdKeyDictionary()
         self._of_passes = WeakIdKeyDictionary()
         self._loaders: Counter[str] = Counter()
-        self._latest: _Start | None = None  # whose batch the next backward trains on
+        self._fresh: dict[_Start, Feed] = {}  # that have given a batch since the last backward
+        self._largest: int | None = None  # batch that a forward has had since then
 
     def pass_began(self, started: Pass, loader: DataLoader) -> None:
         if isinstance(started.sampler, RankSampler) or ranks.world()[1] == 1:
@@ -130,23 +135,28 @@ class SameBatches(Check):
         start = self._of_passes.get(started)
         if start is not None and len(start.names) == _BATCHES_SEEN:
             start.is_over = True
-        self._latest = None if start is None or start.is_over else start
-        if self._latest is not None:
+        if start is not None and not start.is_over:
             with torch.inference_mode(False):
-                self._latest.add(started, batch)
+                start.add(started, batch)
+            self._fresh[start] = started.feed
+
+    def forward_begins(self, forward: Forward, inputs: list[Tensor]) -> None:
+        if self._fresh and forward.batch_size is not None:
+            self._largest = max(self._largest or 0, forward.batch_size)
 
     def backward_ended(self, reached: list[Forward]) -> None:
-        start, shared = self._latest, [each for each in reached if each.model.is_shared]
-        if start is None or not shared:
+        if not self._fresh or not (shared := [each for each in reached if each.model.is_shared]):
             return
-        self._latest, forward = None, shared[0]
-        # A script may divide the data itself: by slicing each batch, or by skipping the other ranks' batches.
-        start.is_over = forward.batch_size is not None and forward.batch_size * 1.5 <= start.size
-        start.trained += 1
-        if not start.is_over and start.bits >= _EVIDENCE and start.trained > max(0.6 * len(start.names), 1):
-            start.is_over = True
-            marks = [start.names, start.contents]
-            self.post(start.key, [marks, start.example, start.is_iterable, start.line], forward.model.peers)
+        starts = [start for start, feed in self._fresh.copy().items() if feed.trains and not start.is_over]
+        largest, self._fresh, self._largest = self._largest, {}, None
+        for start in starts:
+            # A script may divide the data itself: by slicing each batch, or by skipping the other ranks' batches.
+            start.is_over = largest is not None and largest * 1.5 <= max(each.size for each in starts)
+            start.trained += 1
+            if not start.is_over and start.bits >= _EVIDENCE and start.trained > max(0.6 * len(start.names), 1):
+                start.is_over = True
+                marks = [start.names, start.contents]
+                self.post(start.key, [marks, start.example, start.is_iterable, start.line], shared[0].model.peers)
 
     def compare(self, values: dict[int, Any]) -> None:
         # A thread that prefetches may be further ahead on one rank.

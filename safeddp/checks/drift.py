@@ -34,7 +34,7 @@ class Sample(NamedTuple):
     loads: int = 0
     load_line: Sequence[Any] | None = None
     steps_around: int = 0  # with no forward through DDP
-    steps_local: int = 0  # after a backward under no_sync alone
+    steps_local: int = 0  # right after a backward under no_sync
     is_moved: bool = False  # since stock DDP was made
 
 
@@ -118,9 +118,10 @@ def _cause(samples: Mapping[int, Sample], names: Sequence[str]) -> tuple[Callabl
     kinds = [next(filter(None, (each.kinds.get(name) for each in every)), None) for name in names]
     if all(kind in _UNHELD for kind in kinds):
         return None, _UNHELD[str(kinds[0])]
-    for value, show, remedy in _UNEVEN:
-        if len(set(map(value, every))) > 1:
-            return show, remedy
+    if uneven := [each for each in _UNEVEN if len(set(map(each[0], every))) > 1]:
+        # A load may have been harmless, as when rank 0 swaps an EMA in and out again.
+        shown = uneven[: 2 if uneven[0] is _UNEVEN[0] else 1]
+        return lambda each: "; ".join(show(each) for _, show, _ in shown), " Or: ".join(each[2] for each in shown)
     if any(each.steps_around for each in every):
         return lambda each: f"{each.steps_around} step(s) with no forward through DDP", (
             "The forward went around DDP, so the gradients were not joined. Call the wrapped model itself, not its "
@@ -137,7 +138,10 @@ def _cause(samples: Mapping[int, Sample], names: Sequence[str]) -> tuple[Callabl
             "that before it is wrapped, or to a copy, or use safeddp.prepare in place of DDP."
         )
     if first.loads:
-        return _loads, "Perhaps the ranks loaded different weights. Load one file on all, with safeddp.load_checkpoint."
+        return _loads, (
+            "Perhaps the ranks loaded different weights or optimizer states: load one file on all, with "
+            "safeddp.load_checkpoint. Else look for weights that a rank changes alone or at random."
+        )
     return None, (
         "The cause was not seen. Look for weights, gradients or optimizer state that a rank changes alone or at "
         "random, and for a part of the loss that is computed after a first backward()."

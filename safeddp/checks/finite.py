@@ -93,6 +93,7 @@ class Finite(Check):
         self._inputs_have_files = False
         self._line: Line | None = None  # of a backward
         self._steps = 0
+        self._newest_files: list[str] = []
         # Of the backward that is running:
         self._probes: dict[Key, Tensor] = {}
         self._cases: tuple[str, list[str]] = "", []
@@ -124,7 +125,9 @@ class Finite(Check):
 
     def batch_taken(self, started: Pass, batch: object) -> None:
         is_in_step = threading.current_thread() is threading.main_thread()  # another thread prefetches
-        self._batch_files = _files_in(batch) if is_in_step and not self._inputs_have_files else []
+        files = _files_in(batch) if is_in_step and not self._inputs_have_files else []
+        is_ahead = started.batches > started.feed.rounds + 1  # so the step may be on the batch before
+        self._batch_files, self._newest_files = [*self._newest_files * is_ahead, *files], files
 
     def forward_begins(self, forward: Forward, inputs: list[Tensor]) -> None:
         files, is_on_cpu = _files_of(inputs), forward.model.ddp().device_type == "cpu"

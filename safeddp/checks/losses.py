@@ -1,6 +1,9 @@
 """Checking for a loss that couples a batch's cases, and that each rank computes on its own batch alone."""
 
+import itertools
+
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from safeddp.checks import probes, sources
 from safeddp.checks.check import Check
@@ -10,6 +13,7 @@ from safeddp.training.synced_loss import batch_is_joined
 from safeddp.utils.messages import Line, calling_line
 
 _CONTRASTIVE = ("ContrastiveLoss", "BarlowTwinsLoss")
+_NODES_SEEN = 16
 
 
 def _coupling(loss: nn.Module) -> str | None:
@@ -20,6 +24,16 @@ def _coupling(loss: nn.Module) -> str | None:
     if forward.__qualname__.partition(".")[0] in _CONTRASTIVE:
         return type(loss).__name__
     return f"{type(loss).__name__}(batch=True)" if vars(loss).get("batch") is True else None
+
+
+def _comes_from_a_gather(tensor: Tensor) -> bool:
+    """torch's differentiable all_gather, and the many copies of it, are functions with that word in their names."""
+    nodes = [tensor.grad_fn]
+    for node in filter(None, itertools.islice(nodes, _NODES_SEEN)):
+        if isinstance(node, BackwardCFunction) and "gather" in node.name().lower():
+            return True
+        nodes += [each for each, _ in node.next_functions]
+    return False
 
 
 class BatchLosses(Check):
@@ -36,7 +50,8 @@ class BatchLosses(Check):
         inputs = probes.first_tensors(arguments, 1)
         if batch_is_joined.get() or not isinstance(value, Tensor) or value.grad_fn is None or not inputs:
             return
-        if forward.batch_size and len(inputs[0]) >= forward.batch_size * len(forward.model.peers):
+        is_whole = forward.batch_size and len(inputs[0]) >= forward.batch_size * len(forward.model.peers)
+        if is_whole or _comes_from_a_gather(inputs[0]):
             return  # the script has gathered the ranks' batches itself
         found = kind, calling_line()
 

@@ -133,6 +133,21 @@ class Observer:
             raise
         finally:
             self.end()
+            if feed.is_over:
+                self.safely(self._move_on, None)
+
+    def note_eval(self, module: nn.Module) -> None:
+        """A validation may use no DataLoader."""
+        is_trained = any(module is each.ddp() or module is each.ddp().module for each in self.models())
+        if is_trained and self.backwards and all(each.is_over for each in self._asked):
+            self._move_on(Feed(is_over=True))
+
+    def note_dropped(self, feed: Feed) -> None:
+        """The iterator is gone, as after `break`. One that gave a single batch may yet be trained on."""
+        if feed.validates:
+            feed.is_over = True
+            if feed is self.feed:
+                self._move_on(None)
 
     def _move_on(self, feed: Feed | None) -> None:
         self.feed = feed
@@ -156,12 +171,9 @@ class Observer:
 
     def begin_forward(self, ddp: DistributedDataParallel, arguments: object) -> Forward | None:
         self.events += 1
-        is_between_passes = self.feed is None or self.feed.is_over
         if not torch.is_grad_enabled():
-            if is_between_passes and not ddp.module.training and (self.feed is None or self.feed.trains):
-                self._move_on(Feed(is_without_grad=True, is_over=True))  # a validation with no DataLoader
             return None
-        if is_between_passes and self.feed is not None:
+        if self.feed is not None and self.feed.is_over:
             self._move_on(None)
         model, inputs = self.model_of(ddp), probes.first_tensors(arguments, 4)
         model.forwards += 1

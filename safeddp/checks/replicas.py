@@ -45,7 +45,8 @@ class _OfOptimizer:
     was_local: bool = False
     is_owed: bool = False  # a sample, at the next step
     batches: int = -1  # the observer's count at the last step
-    fresh_steps: int = 0  # those on a new batch
+    is_fresh: bool = False  # the last step was on a new batch
+    fresh_steps: int = 0
     is_compared: bool = False  # at the last step
     # The parameters of the last sample and their kinds, for when the DDP goes before the optimizer.
     named: tuple[dict[str, int], dict[str, str]] = ({}, {})
@@ -83,10 +84,10 @@ class Replicas(Check):
         rates = (group.get("lr") for group in optimizer.param_groups)
         own.rates = [float(each) for each in rates if each is not None and getattr(each, "is_cpu", True)]
         own.rate_total += sum(own.rates)
-        if model is None:
-            own.fresh_steps += self.observer.latest_share == "training" and own.batches != self.observer.batches
-        else:
-            own.fresh_steps += record.idle == 0
+        is_on_new_share = self.observer.latest_share == "training" and own.batches != self.observer.batches
+        own.is_fresh = is_on_new_share if model is None else record.idle == 0 or (record.is_beside and is_on_new_share)
+        own.fresh_steps += own.is_fresh
+        if model is not None:
             self._note_how_joined(record, own, model)
         own.batches, own.versions, own.is_compared = self.observer.batches, None, self._is_compared(record, own)
         if own.is_compared:
@@ -99,14 +100,15 @@ class Replicas(Check):
     def _note_how_joined(self, record: Optimization, own: _OfOptimizer, model: Model) -> None:
         is_local = record.idle > 0 and model.backwards > own.backwards and not record.is_beside
         model.states[self.name].is_local |= is_local and own.was_local
-        own.steps_local += is_local
+        last = self.observer.latest_forward
+        own.steps_local += is_local or (last is not None and last.model is model and not last.joins)
         own.steps_around += record.idle > 0 and model.forwards == own.forwards
         own.was_local, own.forwards, own.backwards = is_local, model.forwards, model.backwards
 
     def _is_compared(self, record: Optimization, own: _OfOptimizer) -> bool:
         # An optimizer outside DDP that lasts for one batch fits that batch, as in an attack or a registration.
         if record.model is None or record.is_beside:
-            is_in_step = self.observer.latest_share == "training" if record.model is None else record.idle == 0
+            is_in_step = self.observer.latest_share == "training" if record.model is None else own.is_fresh
             return is_in_step and own.fresh_steps > 1
         return not (record.idle and self.observer.latest_share == "evaluation")  # as in test-time adaptation
 

@@ -69,6 +69,7 @@ class Padding(Check):
         if threading.current_thread() is not threading.main_thread() and getattr(sampler, "shuffle", False):
             return
         pads = getattr(sampler, "pads", True) and getattr(sampler, "make_even", True)
+        pads = pads and not hasattr(sampler, "valid_length")  # by which MONAI's research scripts leave the padding out
         if pads and sampler.total_size > (cases := len(sampler.dataset)):
             self.report(
                 f"this loop seems to evaluate through a sampler that pads {cases} cases to {sampler.total_size} for "
@@ -87,6 +88,7 @@ class _Counted:
     origin: object  # the sampler's, which is a new object after each set_epoch or restore
     backwards: int  # before it
     line: Line | None
+    site: str
 
 
 class LostEpoch(Check):
@@ -106,9 +108,12 @@ class LostEpoch(Check):
     def pass_began(self, started: Pass, loader: DataLoader) -> None:
         sampler = started.sampler
         if isinstance(sampler, TrainSampler) and not sampler.is_whole and ranks.context().is_main:
-            if idle := self._idle_pass(sampler):
+            # A short loader that is cycled may give a step several passes.
+            if (idle := self._idle_pass(sampler)) and idle.site != started.site:
                 self._idle.setdefault(sampler, idle)
-            self._latest[sampler] = _Counted(sampler.epoch, sampler.origin, self.observer.backwards, started.line)
+            self._latest[sampler] = _Counted(
+                sampler.epoch, sampler.origin, self.observer.backwards, started.line, started.site
+            )
 
     def backward_begins(self, losses: list[Tensor]) -> None:
         for sampler, idle in list(self._idle.items()) if len(self._idle) else ():

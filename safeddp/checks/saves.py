@@ -66,7 +66,7 @@ class Saves(Check):
         ] = {}  # of save_checkpoint since the last backward, by site
         self._clock, self._at_clock = 0, Counter[str]()  # the notes on those, by site
         self._unstepped: Counter[Model] = Counter()  # backwards since any optimizer's last step
-        self._steps = 0
+        self._steps = self._surplus = 0  # the second: steps after several backwards, less those after one
 
     def backward_begins(self, losses: list[Tensor]) -> None:
         if self._paths:
@@ -93,6 +93,8 @@ class Saves(Check):
 
     def step_skipped(self, record: Optimization) -> None:
         self._steps = record.steps
+        if self._unstepped:
+            self._surplus += 1 if max(self._unstepped.values()) > 1 else -1
         self._unstepped.clear()
 
     def save_begins(self, save: Save) -> None:
@@ -115,7 +117,8 @@ class Saves(Check):
             self.post([file, position], [save.kind, [str(save.file)], calling_line()])
 
     def _check_gradients(self, save: Save) -> None:
-        if not self._unstepped or not _is_for_resuming(save.state):
+        accumulates = self._surplus >= 0  # if not, a step was skipped on purpose
+        if not (self._unstepped and accumulates) or not _is_for_resuming(save.state):
             return
         for model, count in self._unstepped.items():
             gradients = list(filter(probes.is_readable, (each.grad for _, each in model.named_parameters())))

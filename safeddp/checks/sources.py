@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 import threading
+import weakref
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -45,6 +46,8 @@ def passes(patch: Patcher, observer: Observer) -> None:
             setattr(iterator, _PASS, started)
             if started is not None:
                 observer.safely(observer.emit, "pass_began", started, loader)
+                if not loader.persistent_workers:
+                    weakref.finalize(iterator, observer.safely, observer.note_dropped, started.feed).atexit = False
         return iterator
 
     @runs_eagerly(callees_too=True)
@@ -79,6 +82,15 @@ def buffers(patch: Patcher, observer: Observer) -> None:
     inner = patch.enter_context(Patcher())  # beneath the protections, since one returns a pass that must see the loop
     module = "monai.data.thread_buffer"
     patch.enter_context(after_import(module, lambda loaded: inner.wrap(loaded.ThreadBuffer, "__iter__", iterate)))
+
+
+def evaluations(patch: Patcher, observer: Observer) -> None:
+    def evaluate(original: Function, module: nn.Module, /) -> object:
+        if not torch.compiler.is_compiling():
+            observer.safely(observer.note_eval, module)
+        return original(module)
+
+    patch.wrap(nn.Module, "eval", evaluate)
 
 
 def waits(patch: Patcher, observer: Observer) -> None:
@@ -227,8 +239,9 @@ def saves(patch: Patcher, observer: Observer) -> None:
     def save(original: Function, /, obj: object, f: object, *args: object, **kwargs: object) -> object:
         path = f if isinstance(f, (str, os.PathLike)) else getattr(f, "name", None)
         if not isinstance(path, (str, os.PathLike)):
-            # Lightning saves to a buffer first. So does the pickling of a tensor, which is no save.
-            with observer.doing("saving") if isinstance(obj, dict) else contextlib.nullcontext():
+            # Lightning saves to a buffer first. So does pickling, of a tensor or for a collective, which is no save.
+            is_checkpoint = isinstance(obj, dict) and "pickle_module" not in kwargs
+            with observer.doing("saving") if is_checkpoint else contextlib.nullcontext():
                 return original(obj, f, *args, **kwargs)
         with observer.saving(Save(Path(os.fsdecode(path)), obj, "torch.save")):
             return original(obj, f, *args, **kwargs)

@@ -6,6 +6,7 @@ import os
 import sys
 import zlib
 from collections.abc import Iterator, Mapping, Sequence, Sized
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,7 +41,10 @@ def case_at(data: Any, index: int) -> object:
         return case_at(data.data, index) if is_whole else Index(index)
     # A script's own dataset usually keeps a list of its files. Its other lists may hold anything, such as a cache.
     lists = [each for each in getattr(data, "__dict__", {}).values() if isinstance(each, (list, tuple, np.ndarray))]
-    entries = (each[index] for each in lists if getattr(each, "ndim", 1) and len(each) == length)
+    entries = [each[index] for each in lists if getattr(each, "ndim", 1) and len(each) == length]
+    table = getattr(sys.modules.get("pandas"), "DataFrame", ())
+    tables = [each for each in getattr(data, "__dict__", {}).values() if isinstance(each, table)]
+    entries += [each.iloc[index].tolist() for each in tables if len(each) == length]
     return next(filter(None, map(names_in, entries)), None) or Index(index)
 
 
@@ -83,6 +87,10 @@ def _values_in(case: object) -> list[str]:
 def _without_folders(paths: Sequence[str]) -> list[str]:
     """Keep only as many of their last parts as tell them apart, since each node may have its own folder."""
     parts, distinct = [each.split("/") for each in paths], len(set(paths))
+    shared = len(
+        list(takewhile(lambda folders: len(set(folders)) == 1, zip(*(each[:-1] for each in parts), strict=False)))
+    )
+    parts = [each[shared:] for each in parts]
     kept = next(count for count in range(1, 4096) if len({tuple(each[-count:]) for each in parts}) == distinct)
     return ["/".join(each[-kept:]) for each in parts]
 

@@ -216,7 +216,7 @@ TABLE = {
         Scope.CHECK,
     ),
     "step_timing": Entry(
-        "passes, forwards, backwards, waits for collectives, `torch.save`; under `profile`, datasets and transforms",
+        "passes, forwards, backwards, collectives, `Module.eval`, `torch.save`; under `profile`, datasets' items",
         "It gives the profile, and one notice if a long job loses a quarter of its time to one cause.",
         "checks.speed.step_timing:StepTiming.install",
         Scope.CHECK,

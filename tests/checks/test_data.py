@@ -1,7 +1,9 @@
 """Ranks that divide different lists, that train on the same batches, or that lose an epoch."""
 
 import random
+import re
 
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given
@@ -35,6 +37,21 @@ class Scans(torch.utils.data.Dataset):
 
     def __getitem__(self, index):
         return torch.tensor([index / 40, random.random(), 0, 0])
+
+
+class Table:
+    def __init__(self, names):
+        self.rows = pd.DataFrame({"image": names})
+
+    def __len__(self):
+        return len(self.rows)
+
+    def __getitem__(self, index):
+        return index
+
+
+def test_a_dataset_that_keeps_a_table_is_known_by_its_rows():
+    assert CaseList.of(Table(["a", "b"])) == CaseList.of(["a", "b"]) != CaseList.of(Table(["a", "c"]))
 
 
 LISTS = {
@@ -79,7 +96,7 @@ def test_samplers_with_different_seeds_are_found(two_ranks):
     assert "seed 1, epoch 0" in only(two_ranks, "case_list_check").text
 
 
-NAMES = st.lists(st.text("ab/", min_size=1, max_size=5), min_size=2, max_size=8, unique=True)
+NAMES = st.lists(st.from_regex(r"[ab]{1,2}(/[ab]{1,2}){0,2}", fullmatch=True), min_size=2, max_size=8, unique=True)
 
 
 @given(NAMES, st.data())
@@ -105,6 +122,12 @@ SAME = {
         lambda: DataLoader(Scans(files()), 2, num_workers=2, multiprocessing_context="fork"),
         "beginning with /data/case0/image.nii.gz",
     ),
+    "the first of two loaders": (
+        lambda: map(
+            torch.cat, zip(DataLoader(Scans(files()), 2), safeddp.train_loader(Scans(files()), 4), strict=False)
+        ),
+        "Use safeddp.train_loader",
+    ),
     "a seeded weighted sampler": (weighted, "sampler= such as a weighted one"),
     "an iterable dataset": (lambda: DataLoader(Stream(), 2), "seems to ignore the rank"),
     "one rank number for all": (
@@ -125,7 +148,7 @@ def test_the_same_batches_are_found(two_ranks, name, wrap):
     finding = only(two_ranks, "same_batch_check")
     assert finding.text.startswith("ranks 0-1 train on the same batches")
     assert SAME[name][1] in finding.text
-    assert code_at(finding).startswith("for x in")
+    assert re.match("for x in|.*zip", code_at(finding))
 
 
 def counting_first(uses_epochs, trains=True):

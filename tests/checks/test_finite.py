@@ -1,5 +1,7 @@
 """Weights that turn NaN or infinite are traced to their rank, step and cases, and spoil no good checkpoint."""
 
+import itertools
+
 import pytest
 import torch
 from monai.data import DataLoader, MetaTensor
@@ -30,6 +32,19 @@ def test_a_bad_case_is_named_with_its_rank_and_step(three_ranks, wrap):
     assert "encoder.weight turned NaN or infinite at optimizer step 7. It began on rank 1." in finding.text
     assert "its input was not finite, in the cases case37.nii, case40.nii" in finding.text
     assert code_at(finding) == "optimizer.step()"
+
+
+def test_a_loop_that_takes_a_batch_ahead_still_gets_its_bad_case_named(two_ranks):
+    def run():
+        model, cases = (
+            safeddp.prepare(Net()),
+            [{"name": each.meta["filename_or_obj"], "x": each.as_tensor()} for each in scans(21)],
+        )
+        pairs = itertools.pairwise(safeddp.train_loader(cases, 2, shuffle=False))
+        train(model, sgd(model), (now["x"] for now, _ in pairs))
+
+    two_ranks(run)
+    assert "case21.nii" in only(two_ranks, "finite_check").text
 
 
 SPOILERS = {

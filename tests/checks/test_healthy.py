@@ -2,6 +2,8 @@
 
 import copy
 import gc
+import itertools
+import tempfile
 import weakref
 
 import pytest
@@ -14,6 +16,7 @@ from torch.distributed.algorithms.join import Join
 from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
+from torch.distributed.nn.functional import all_gather
 from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim.swa_utils import AveragedModel
@@ -279,6 +282,40 @@ def batch_losses_that_are_joined_or_only_logged(wrap):
         contrast = ContrastiveLoss()(joined, joined.flip(0)) + safeddp.sync_loss(ContrastiveLoss())(output[:, 0], x)
         (synced(output, label) + DiceLoss(sigmoid=True)(output, label) + contrast).backward()
         optimizer.step()
+
+
+def two_views_gathered_by_hand(wrap):
+    model = wrap(nn.Linear(4, 4))
+    views = (torch.cat(all_gather(each.contiguous())) for each in model(torch.cat([batch(0), batch(1)])).chunk(2))
+    ContrastiveLoss()(*views).backward()
+
+
+def a_save_after_a_step_that_all_skipped(wrap):
+    model = wrap(Net())
+    train(model, optimizer := sgd(model))
+    loss_of(model, batch(9)).backward()
+    with tempfile.TemporaryDirectory() as folder:
+        torch.save(optimizer.state_dict(), f"{folder}/last.pt")
+
+
+def a_short_loader_that_is_cycled(wrap):
+    model, loader = wrap(Net()), safeddp.train_loader(cases(4), 2)
+    endless = (each for _ in range(99) for each in loader)
+    train(model, sgd(model), (torch.cat(list(itertools.islice(endless, 2))) for _ in range(4)))
+
+
+def a_peek_at_a_shared_loader_in_each_step(wrap):
+    model, shown = wrap(Net()), DataLoader(cases(), 2, shuffle=True)
+    optimizer, batches = sgd(model), iter(safeddp.train_loader(cases(), 2))
+    for _ in range(12):
+        next(iter(shown))
+        train(model, optimizer, [next(batches)])
+
+
+def a_sampler_whose_padding_the_script_leaves_out(wrap):
+    sampler = DistributedSampler(cases(5), shuffle=False)
+    sampler.valid_length = 3 - rank()
+    list(DataLoader(cases(5), sampler=sampler))
 
 
 def folds_one_after_another(wrap):

@@ -112,6 +112,29 @@ def no_ddp(wrap):
     return weights(model)
 
 
+def no_ddp_in_a_second_stage(wrap):
+    first = wrap(nn.Linear(4, 4))
+    train(first, sgd(first))
+    return no_ddp(wrap)
+
+
+def no_sync_on_the_wrong_batch(wrap):
+    model = wrap(Net())
+    loss_of(model, batch(0)).backward()
+    with model.no_sync():
+        loss_of(model, batch(1)).backward()
+    sgd(model).step()
+    return weights(model)
+
+
+def a_harmless_load_before_rates_part(wrap):
+    model = wrap(Net())
+    if rank() == 0:
+        model.load_state_dict(model.state_dict())
+    train(model, torch.optim.SGD(model.parameters(), 0.1 + rank() / 10))
+    return weights(model)
+
+
 def unfrozen(wrap):
     network = Net()
     network.encoder.requires_grad_(False)
@@ -138,6 +161,9 @@ FAULTS = {
     a_short_last_group_under_no_sync: ("encoder.weight", "after a backward under no_sync"),
     noise_of_a_ranks_own: ("head.bias", "The cause was not seen"),
     no_ddp: ("Linear.weight", "No DDP joins their gradients"),
+    no_ddp_in_a_second_stage: ("Linear.weight", "No DDP holds them"),
+    no_sync_on_the_wrong_batch: ("encoder.weight", "after a backward under no_sync"),
+    a_harmless_load_before_rates_part: ("encoder.weight", "lr 0.2", "The learning rates differ"),
 }
 UNDER_STOCK = {
     unfrozen: ("encoder.weight", "frozen when DDP was made"),

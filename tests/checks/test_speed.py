@@ -95,12 +95,28 @@ def only_infers():
 
 
 def validates_without_a_loader():
-    model = nn.parallel.DistributedDataParallel(nn.Linear(4, 1))
+    model = safeddp.prepare(nn.Linear(4, 1))
     for _ in range(3):
         model.train()(torch.rand(4)).sum().backward()
         with torch.no_grad():
             model.eval()(torch.rand(4))
             time.sleep(0.2)
+
+
+def works_after_leaving_a_validation():
+    model = safeddp.prepare(nn.Linear(4, 1))
+    for _ in range(3):
+        model(torch.rand(4)).sum().backward()
+        for index, _ in enumerate(DataLoader(range(9))):
+            if index == 2:
+                break
+        time.sleep(0.2)
+
+
+def takes_a_new_iterator_at_each_step():
+    model = safeddp.prepare(nn.Linear(4, 1))
+    for _ in range(6):
+        model(next(iter(DataLoader(Slow())))).sum().backward()
 
 
 def validates_between_steps():
@@ -117,6 +133,8 @@ def validates_between_steps():
         (two_loaders, "data"),
         (batches_in_advance, "data"),
         (only_infers, "data"),
+        (takes_a_new_iterator_at_each_step, "data"),
+        (works_after_leaving_a_validation, "compute"),
         (validates_without_a_loader, "validation"),
         (validates_between_steps, "validation"),
     ],

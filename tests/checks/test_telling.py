@@ -92,7 +92,7 @@ def test_strict_fails_a_job_whose_finding_comes_at_its_end(tmp_path, how):
 
 def test_each_check_can_be_switched_off(tmp_path):
     statuses, output = run(tmp_path, "launch", "{'strict': True, 'disable': ['replica_check', 'save_check']}")
-    assert (statuses, output.split()) == ([0], ["trained"] * 2)
+    assert (statuses, [line for line in output.splitlines() if "[Gloo]" not in line]) == ([0], ["trained"] * 2)
 
 
 @pytest.mark.parametrize(("flags", "counts"), [((), "0 fault(s) and 2 warning(s)"), (("--strict",), "2 fault(s)")])
@@ -124,4 +124,4 @@ def test_a_check_that_fails_says_so_and_training_goes_on(monkeypatch):
 
 def test_the_docs_page_lists_every_check():
     checks = {name for name, entry in registry.TABLE.items() if entry.scope is registry.Scope.CHECK}
-    assert set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/checks.md").read_text(), re.M)) == checks
+    assert set(re.findall(r"(?:^\| |`, )`(\w+)", (ROOT / "docs/checks.md").read_text(), re.M)) == checks

@@ -12,7 +12,9 @@ import re
 import resource
 import shutil
 import signal
+import sys
 import time
+import types
 import zlib
 from pathlib import Path
 from types import SimpleNamespace
@@ -141,6 +143,44 @@ def test_what_rebuilds_an_entry_and_what_does_not(tmp_path, monkeypatch):
     assert rebuilt(Changed(log)) == (3, [5, 5, 5])
     monkeypatch.setattr(monai, "__version__", "9.9")
     assert rebuilt()[0] == 3
+
+
+STEP = "class Step(T.Transform):\n def __call__(self, x): return x * self.factor(){}\nstep = Step()"
+READER = "class Own(NumpyReader):\n{}\n def get_data(self, array): return array * {}, {{}}\nstep = T.LoadImage(Own({}))"
+# Scripts whose cached transform multiplies by N, which is written in a different place in each.
+EDITS = {
+    "a static method": STEP.format("\n @staticmethod\n def factor(): return N"),
+    "a class method": STEP.format("\n own = N\n @classmethod\n def factor(cls): return cls.own"),
+    "a property": STEP.format("\n @property\n def factor(self): return lambda: N"),
+    "a decorated method": STEP.format("\n @torch.no_grad()\n def factor(self): return N"),
+    "a set": "KEPT = {N}\nstep = T.Lambda(lambda x: x * sum(KEPT))",
+    "a global transform": "scale = T.ScaleIntensity(None, None, N - 1)\nstep = T.Lambda(lambda x: scale(x))",
+    "a partial": "times = functools.partial(torch.mul, other=N)\nstep = T.Lambda(lambda x: times(x))",
+    "a cached helper": "@functools.cache\ndef factor(): return N\nstep = T.Lambda(lambda x: x * factor())",
+    "an object made in the call": "class A:\n def f(self): return N\n def __call__(self, x): return x * self.f()\n"
+    "step = T.Lambda(lambda x: A()(x))",
+    "a class's own method": "class A:\n @classmethod\n def f(cls, x): return x * N\nstep = T.Lambda(A.f)",
+    "a setting behind a property": "class A:\n @property\n def f(self): return self.g\nown = A()\nown.g = N\n"
+    "step = T.Lambda(lambda x: x * own.f)",
+    "a bundle's parser": "own = ConfigParser({'f': N})\nstep = T.Lambda(lambda x: x * own['f'])",
+    "a reader's code": READER.format("", "N", ""),
+    "a reader's option": READER.format(" def __init__(self, f): super().__init__(); self._f = f", "self._f", "N"),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_an_edit_anywhere_in_the_scripts_code_rebuilds_and_no_edit_does_not(tmp_path, monkeypatch, edit):
+    imports = "import functools, torch\nfrom monai import transforms as T\nfrom monai.data import NumpyReader\n"
+    np.save(tmp_path / "case.npy", np.ones((1, 2)))
+    case = tmp_path / "case.npy" if "reader" in edit else torch.ones(1, 2)
+    for factor in 2, 3, 2:
+        script = types.ModuleType("script")
+        script.__file__ = str(tmp_path / "script.py")
+        monkeypatch.setitem(sys.modules, "script", script)
+        source = f"{imports}from monai.bundle import ConfigParser\n{EDITS[edit]}"
+        exec(compile(re.sub(r"\bN\b", str(factor), source), script.__file__, "exec"), vars(script))
+        assert cached([case], [script.step], tmp_path / "cache")[0].max() == factor
+    assert len(list((tmp_path / "cache").iterdir())) == 2
 
 
 @pytest.mark.parametrize(("named", "changed"), [("series", "series/2.dcm"), ("scan.mhd", "scan.raw")])
@@ -373,7 +413,10 @@ def format_1_item():
 
 
 def test_an_entry_of_format_1_opens():
-    assert_same(entries.read(FORMAT_1, aliases=[77]), format_1_item())
+    item, expected = entries.read(FORMAT_1, aliases=[77]), format_1_item()
+    for name in vars(item["image"]).keys() - vars(expected["image"]).keys():
+        delattr(item["image"], name)  # the file is from MONAI 1.6, whose MetaTensor has more than 1.5's
+    assert_same(item, expected)
 
 
 def test_bad_folders_are_named(two_ranks, tmp_path):

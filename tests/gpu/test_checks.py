@@ -54,8 +54,9 @@ class Slow:
 
 def has_a_slow_gpu(rank):
     """The host queues the slow kernel and goes on, so its wait for the next batch costs rank 1 nothing."""
-    model = safeddp.prepare(Net())
+    model, total = safeddp.prepare(Net()), torch.ones(1, device="cuda")
     for image in safeddp.train_loader(Slow()):
+        torch.distributed.all_reduce(total)  # the simulator has one stream, so DDP's own wait would pass for compute
         model(image).sum().backward()
         keep_gpu_busy(0.4 * rank)
 

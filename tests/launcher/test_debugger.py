@@ -28,10 +28,15 @@ SCRIPT = """
         print("sum", value.item())
 
     if __name__ == "__main__":
-        safeddp.launch(worker, nprocs=2, warn_after=1, timeout=3, log_dir=(sys.argv[1:] or [None])[0])
+        safeddp.launch(worker, nprocs=2, warn_after=1, timeout=5, log_dir=(sys.argv[1:] or [None])[0])
     """
-# The terminal must be the session's own for Ctrl-C to work.
-ATTACH = "import fcntl, os, sys, termios; fcntl.ioctl(0, termios.TIOCSCTTY); os.execv(sys.executable, sys.argv[1:])"
+# For Ctrl-C the terminal must be the session's own, and a shell makes its background jobs ignore SIGINT.
+ATTACH = """
+import fcntl, os, signal, sys, termios
+fcntl.ioctl(0, termios.TIOCSCTTY)
+signal.signal(signal.SIGINT, signal.SIG_DFL)
+os.execv(sys.executable, sys.argv[1:])
+"""
 
 
 class Terminal:
@@ -76,7 +81,7 @@ def test_the_ranks_get_the_prompt_in_turn_and_the_others_wait_with_no_alarm(tmp_
     with on_terminal(*words) as (terminal, process):
         assert terminal.prompt() == 1
         if starter != "torchrun":
-            time.sleep(4 * (starter == "launch") + 0.3)  # past warn_after and timeout
+            time.sleep(6 * (starter == "launch") + 0.3)  # past warn_after and timeout
             terminal.type("\3")
             assert terminal.prompt() == 1
         terminal.type("p value * 2\n")

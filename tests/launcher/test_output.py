@@ -5,6 +5,7 @@ import logging
 import logging.handlers
 import re
 import sys
+import time
 
 import pytest
 import torch
@@ -21,6 +22,18 @@ pytestmark = pytest.mark.internals
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}  # as under torchrun, and in many containers
 
 
+class Prints:
+    def __init__(self, letter):
+        self.letter = letter
+
+    def __len__(self):
+        return 200
+
+    def __getitem__(self, index):
+        print(*self.letter * 4)
+        return index
+
+
 def prints(rank):
     letter = "ab"[rank]
     dist.barrier()
@@ -31,6 +44,7 @@ def prints(rank):
         print(letter, end="", flush=True)
         dist.barrier()
         print(letter)
+    list(torch.utils.data.DataLoader(Prints(letter), num_workers=1, multiprocessing_context="fork"))
     for _ in tqdm(range(3), mininterval=0, disable=rank == 1):
         dist.barrier()
         if rank == 1:
@@ -56,7 +70,12 @@ def test_lines_stay_whole_and_a_bar_still_draws(tmp_path, way):
     options = ["label_output=1", *[f"log_dir={tmp_path}"] * (way == "relayed")]
     lines = lines_of(*options, env=UNBUFFERED if way == "unbuffered" else {})
     for rank, letter in enumerate("ab"):
-        for text, count in ((f"{letter} {letter * 3}", 300), (letter * 20_000, 300), (letter * 2, 3)):
+        for text, count in (
+            (f"{letter} {letter * 3}", 300),
+            (letter * 20_000, 300),
+            (letter * 2, 3),
+            (" ".join(letter * 4), 200),
+        ):
             assert lines.count(f"[rank {rank}] {text}") == count, [line[:60] for line in lines[-30:]]
     assert (lines.count("[rank 1] beside a bar"), lines[-1]) == (3, "[rank 0] unfinished")
     assert {found[1] for line in lines if (found := re.match(r" *\d+%.* (\d)/3", line))} == set("0123")
@@ -142,10 +161,39 @@ def test_each_record_reaches_each_of_the_callers_handlers_once(tmp_path):
     assert file.count("ValueError: bad case") == file.count(f"from a worker {'w' * 10_000}") == 2
 
 
+def configure_custom_logging():
+    def with_run(*args, **kwargs):
+        record = logging.LogRecord(*args, **kwargs)
+        record.run = "run7"
+        return record
+
+    logging.basicConfig(level=logging.INFO, format="%(asctime)s %(run)s %(message)s", datefmt="%Y")
+    logging.root.handlers[0].formatter.converter = lambda seconds: time.gmtime(0)
+    logging.root.addHandler(logging.FileHandler("train.log", "w"))
+    logging.root.addFilter(lambda record: "secret" not in record.getMessage())
+    logging.setLogRecordFactory(with_run)
+
+
+def logs_to_the_same_file(rank):
+    if rank == 0:
+        logging.basicConfig(filename="train.log", format="%(message)s")
+    for turn in range(2):
+        if rank == turn:
+            logging.info("secret")
+            logging.info("from rank %d", rank)
+        dist.barrier()
+
+
+@pytest.mark.preloaded
+def test_the_callers_own_formats_and_filters_hold_and_a_ranks_own_records_are_not_overwritten(tmp_path):
+    status, output = run_python("-m", __name__, "logs_to_the_same_file", cwd=tmp_path)
+    assert (status, output.splitlines()) == (0, ["1970 run7 from rank 0", "1970 run7 from rank 1"])
+    assert (tmp_path / "train.log").read_text().splitlines() == ["secret", "from rank 0", "from rank 1"]
+
+
 if __name__ == "__main__":
     worker, words = globals()[sys.argv[1]], sys.argv[2:]
-    if worker is logs:
-        configure_logging()
+    {logs: configure_logging, logs_to_the_same_file: configure_custom_logging}.get(worker, lambda: None)()
     if words == ["stock"]:
         torch.multiprocessing.spawn(worker, nprocs=2)
     else:

@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from dataclasses import asdict
-from typing import Any
+from typing import Any, ClassVar
 
 import psutil
 import torch
@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader
 
 from safeddp import ranks
 from safeddp.checks import probes, sources
-from safeddp.checks.check import Check, Runner
+from safeddp.checks.check import Check, Runner, Source
 from safeddp.checks.events import Feed, Forward, Pass
 from safeddp.checks.speed import verdicts
 from safeddp.checks.speed.figures import Figures, Loader
@@ -32,12 +32,20 @@ _MEMORY_POINTS = 32
 
 class StepTiming(Check):
     name = "step_timing"
-    follows = sources.passes, sources.buffers, sources.forwards, sources.backwards, sources.saves, sources.waits
+    follows: ClassVar[tuple[Source, ...]] = (
+        sources.passes,
+        sources.buffers,
+        sources.forwards,
+        sources.backwards,
+        sources.saves,
+    )
+    follows += sources.evaluations, sources.waits
 
     def __init__(self, runner: Runner, patch: Patcher) -> None:
         super().__init__(runner)
         self._ledger, self._samples, self._job = Ledger(), Samples(patch), runner.job
         self._trained: Feed | None = None  # the latest pass that trained
+        self._latest: Feed | None = None
         self._restarts, self._has_advised = 0, False
         self._memory: list[list[int]] = []
         self._stride = 1  # steps between two looks at the memory
@@ -72,6 +80,7 @@ class StepTiming(Check):
 
     def batch_taken(self, started: Pass, batch: object) -> None:
         if self.observer.training_thread == threading.get_ident():
+            self._latest = started.feed
             self._samples.collect()
             self._post_if_due()
 
@@ -115,7 +124,7 @@ class StepTiming(Check):
         ledger.stopwatch.read(waits)
         self._samples.collect()
         (seconds, restarting), loader = ledger.totals(), None
-        if (feed := self._trained or self.observer.feed) is not None:  # the second in a job that only infers
+        if (feed := self._trained or self._latest) is not None:  # the second in a job that only infers
             line, loading = describe_line(*feed.line) if feed.line else "", self._samples.of(feed.dataset_id)
             loader = Loader(line, feed.workers, feed.batch_size, self._restarts, restarting, loading)
         node: str = socket.gethostname()

@@ -2,13 +2,15 @@
 
 import argparse
 import enum
+import functools
 import hashlib
 import inspect
 import logging
 import os
 import random
+import re
 import sys
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -22,6 +24,7 @@ _ATOMS = (type(None), bool, int, float, complex, str, bytes, range, os.PathLike,
 # These differ between ranks by design, and do not decide what a deterministic transform returns.
 _IGNORED = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator, torch.device, logging.Logger)
 _MAX_DEPTH = 40
+_CALLED_UNNAMED, _CONSTRUCTORS = ("__call__", "__getitem__", "__getattr__"), ("__init__", "__post_init__")
 
 
 def digest(value: object) -> str:
@@ -37,10 +40,18 @@ def _names_in(code: CodeType) -> Iterator[str]:
             yield constant
 
 
+def _functions_in(member: object) -> list[FunctionType]:
+    """Return the functions behind a class's member, which may be decorated, static or a property."""
+    if isinstance(member, (property, functools.cached_property, functools.partialmethod)):
+        member = member.fget if isinstance(member, property) else member.func
+    layers = [member, inspect.unwrap(member)] if "__wrapped__" in dir(member) else [member]  # type: ignore[arg-type]
+    return [each for each in layers if isinstance(each, FunctionType)]
+
+
 def _own_methods(kind: type) -> list[FunctionType]:
     """Return the methods that the script gave a class. Unlike a library's, they may read its globals."""
     own = (each for each in kind.__mro__ if each.__module__.partition(".")[0] not in ("monai", "torch", "builtins"))
-    return [method for each in own for method in vars(each).values() if isinstance(method, FunctionType)]
+    return [method for each in own for member in vars(each).values() for method in _functions_in(member)]
 
 
 def code_of(kind: type) -> list[CodeType]:
@@ -49,9 +60,8 @@ def code_of(kind: type) -> list[CodeType]:
 
 
 def _is_data(value: object) -> bool:
-    return isinstance(
-        value, (*_ATOMS, list, tuple, dict, np.ndarray, torch.Tensor, argparse.Namespace, SimpleNamespace)
-    )
+    kinds = *_ATOMS, Sequence, Set, Mapping, np.ndarray, torch.Tensor, argparse.Namespace, SimpleNamespace, re.Pattern
+    return isinstance(value, kinds) or type(value).__module__.partition(".")[0] in ("monai", "pandas")
 
 
 def _is_the_scripts(value: type | ModuleType) -> bool:
@@ -67,17 +77,18 @@ def _is_the_scripts_code(function: FunctionType) -> bool:
 
 
 def _settings_of(value: object) -> SimpleNamespace:
-    """Return the data that can be read as attributes of one of the script's modules, classes or objects."""
+    """Return the data and code that can be reached through one of the script's modules, classes or objects."""
     classes = (value if isinstance(value, type) else type(value)).__mro__
     owners = [*filter(_is_the_scripts, reversed(classes)), value]
     found = {name: each for owner in owners for name, each in getattr(owner, "__dict__", {}).items()}
-    return SimpleNamespace(
-        **{name: each for name, each in found.items() if not name.startswith("__") and _is_setting(each)}
-    )
+    found = {name: (_functions_in(each) or [each])[-1] for name, each in found.items()}
+    special = (*_CALLED_UNNAMED, *_CONSTRUCTORS) if isinstance(value, type) else _CALLED_UNNAMED
+    reached = {name: each for name, each in found.items() if name in special or not name.startswith("__")}
+    return SimpleNamespace(**{name: each for name, each in reached.items() if _is_setting(each)})
 
 
 def _is_setting(value: object) -> bool:
-    return _is_data(value) or isinstance(value, FunctionType) or _is_the_scripts(type(value))
+    return _is_data(value) or callable(value) or _is_the_scripts(type(value))
 
 
 def _globals_of(function: FunctionType) -> dict[str, Any]:
@@ -87,11 +98,18 @@ def _globals_of(function: FunctionType) -> dict[str, Any]:
     found = {}
     for name in function.__globals__.keys() & _names_in(function.__code__):
         value = function.__globals__[name]
-        if _is_data(value) or isinstance(value, FunctionType) or (callable(value) and _is_setting(value)):
+        if _is_data(value) or callable(value):
             found[name] = value
-        elif _is_the_scripts(value if isinstance(value, (type, ModuleType)) else type(value)):
+        elif _is_the_scripts(value if isinstance(value, ModuleType) else type(value)):
             found[name] = _settings_of(value)
     return found
+
+
+def _read_by(names: frozenset[str], attributes: dict[str, Any]) -> dict[str, Any]:
+    """Return the attributes that code with those names can reach, also through the methods among them."""
+    found = {name: each for name, each in attributes.items() if not names or name in names or name.startswith("__")}
+    more = {name for each in found.values() if isinstance(each, FunctionType) for name in _names_in(each.__code__)}
+    return found if not names or more <= names else _read_by(names | more, attributes)
 
 
 class _Walk:
@@ -133,10 +151,12 @@ class _Walk:
             pairs = (each_of(key, each) for key, each in value.items())
             return [b"mapping", *sorted(key + each for key, each in pairs if each)]
         if isinstance(value, (argparse.Namespace, SimpleNamespace)):  # a script's `args` holds its rank too
-            return each_of({name: each for name, each in vars(value).items() if not names or name in names})
+            return each_of(_read_by(names, vars(value)))
         if isinstance(value, (type, ModuleType)):
-            return [value.__name__.encode()]
+            is_own = isinstance(value, type) and _is_the_scripts(value)
+            return [value.__name__.encode(), *(each_of(_settings_of(value)) if is_own else ())]
         if isinstance(value, MethodType):
+            names |= {value.__name__} if isinstance(value.__self__, type) else set()
             return each_of(value.__self__, value.__name__)
         if isinstance(value, CodeType):
             return each_of(value.co_name, value.co_code, value.co_consts, value.co_names)
@@ -146,15 +166,20 @@ class _Walk:
             names |= {name for each in functions for name in _names_in(each.__code__)}
             cells = [_content_of(cell) for cell in value.__closure__ or ()]
             return each_of(value.__code__, value.__defaults__, value.__kwdefaults__, cells, used)
-        if isinstance(value, ImageReader):  # which also remembers the last files that it read
-            options = {*inspect.signature(type(value)).parameters}
-            return each_of({name: each for name, each in vars(value).items() if name in options})
         methods = _own_methods(type(value))
         names |= {name for method in methods for name in _names_in(method.__code__)}
-        state = _state_of(value)
+        state = _functions_in(value) or (_options_of(value) if isinstance(value, ImageReader) else _state_of(value))
         # The methods' own globals come with them, and so do the class attributes that any of them reads.
         shared = _settings_of(type(value)) if methods else None
         return [] if state is None else each_of(state, shared, [each for each in methods if _is_the_scripts_code(each)])
+
+
+def _options_of(reader: ImageReader) -> dict[str, Any]:
+    """Not all of its state, since a reader also remembers the last files that it read."""
+    made = (each.__code__ for each in _own_methods(type(reader)) if each.__name__ == "__init__")
+    options = {name for code in made for name in _names_in(code)}
+    options.update(name for each in type(reader).__mro__[:-1] for name in inspect.signature(each).parameters)
+    return {name: each for name, each in vars(reader).items() if name in options}
 
 
 def _content_of(cell: CellType) -> Any:

@@ -2,6 +2,7 @@
 
 import contextlib
 import fcntl
+import multiprocessing
 import os
 import re
 import struct
@@ -9,6 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Callable, Iterator
+from multiprocessing import util
 from typing import IO, Any
 
 from safeddp.patching.patcher import Patcher
@@ -90,7 +92,8 @@ class LineWriter:
     def write(self, data: bytes) -> int:
         if self._pid != os.getpid():
             self._forget()
-            self._may_hold = False  # a forked child may exit with no notice
+            self._may_hold &= multiprocessing.parent_process() is not None  # any other fork may exit with no notice
+            util.Finalize(None, self.close, exitpriority=0)
         with self._lock:
             held, self._held = self._held, b""
             text = held + bytes(data)

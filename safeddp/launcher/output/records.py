@@ -3,18 +3,22 @@
 No handler is added to a rank's loggers, since `basicConfig` and many scripts do nothing once they see one.
 """
 
+import contextlib
+import fcntl
 import json
 import logging
 import os
+import pickle
 import select
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from safeddp.patching import patcher
 from safeddp.patching.patcher import Function, Patcher
-from safeddp.utils.logging import tag
+from safeddp.utils.logging import log, tag
 
 _CONSOLE = "the console"
 _PART = select.PIPE_BUF - 32  # of a record; all processes share a pipe, which keeps only short writes whole
@@ -51,6 +55,25 @@ def _destination(handler: logging.Handler) -> str:
     return _CONSOLE if _standard_stream(handler) else str(getattr(handler, "baseFilename", type(handler).__qualname__))
 
 
+def _is_plain(handler: logging.Handler) -> bool:
+    """Tell whether a rank can make the same handler, before it has imported the script."""
+    formatter = handler.formatter or logging.Formatter()
+    if type(handler) is not logging.StreamHandler or handler.filters or type(formatter) is not logging.Formatter:
+        return False
+    try:
+        return formatter.converter is time.localtime and b"__main__" not in pickle.dumps(formatter)
+    except Exception:  # each kind of object refuses in its own way
+        return False
+
+
+def _append_from_now_on(handler: logging.Handler) -> None:
+    """A file that was opened with "w" would be written from its old end, over what a rank has added by itself."""
+    if isinstance(handler, logging.FileHandler):
+        with contextlib.suppress(AttributeError, OSError, ValueError):  # it may not be open
+            fd = handler.stream.fileno()  # type: ignore[union-attr]
+            fcntl.fcntl(fd, fcntl.F_SETFL, fcntl.fcntl(fd, fcntl.F_GETFL) | os.O_APPEND)
+
+
 class Receiver:
     """The caller's end, whose handlers get the records. So one process writes each file, and rotates it."""
 
@@ -58,20 +81,21 @@ class Receiver:
         self._handlers: list[logging.Handler] = []
         self._unread, self._parts = b"", dict[bytes, bytes]()
 
-    def _describe(self, handler: logging.Handler) -> _Handler:
+    def _describe(self, handler: logging.Handler, are_records_plain: bool) -> _Handler:
         self._handlers.append(handler)
-        is_plain = type(handler) is logging.StreamHandler and not handler.filters
-        is_plain &= handler.formatter is None or type(handler.formatter) is logging.Formatter
-        stream = _standard_stream(handler) if is_plain else None
+        stream = _standard_stream(handler) if are_records_plain and _is_plain(handler) else None
         formatter = handler.formatter if stream else None
         return _Handler(len(self._handlers) - 1, _destination(handler), handler.level, stream, formatter)
 
     def setup(self, fd: int, has_labels: bool) -> Setup:
-        loggers = {}
-        for name, logger in [("", logging.root), *logging.root.manager.loggerDict.items()]:
+        loggers, known = {}, [("", logging.root), *logging.root.manager.loggerDict.items()]
+        has_filters = any(getattr(each, "filters", None) for name, each in known if name != log.name)
+        is_plain = not has_filters and logging.getLogRecordFactory() is logging.LogRecord
+        for name, logger in known:
             # One of another class is its library's, which must be the one to make it.
             if isinstance(logger, logging.Logger) and type(logger) in (logging.Logger, logging.RootLogger):
-                handlers = [self._describe(each) for each in logger.handlers if type(each) is not logging.NullHandler]
+                real = [each for each in logger.handlers if type(each) is not logging.NullHandler]
+                handlers = [self._describe(each, is_plain) for each in real]
                 if handlers or logger.level or not logger.propagate:
                     loggers[name] = _Logger(logger.level, logger.propagate, handlers)
         return Setup(loggers, logging.root.manager.disable, fd, has_labels)
@@ -83,12 +107,15 @@ class Receiver:
             if kind == b"more":
                 self._parts[sender] = text
                 continue
-            number, fields = json.loads(text)
-            record = logging.makeLogRecord(fields)
+            number, is_filtered, fields = json.loads(text)
+            handler, record = self._handlers[number], logging.LogRecord("", 0, "", 0, "", (), None)
             try:
-                self._handlers[number].handle(record)
+                record, logger = logging.makeLogRecord(fields), logging.getLogger(fields["name"])
+                if is_filtered or logger.filter(record):
+                    _append_from_now_on(handler)
+                    handler.handle(record)
             except Exception:  # as of a filter, which must not end the job
-                self._handlers[number].handleError(record)
+                handler.handleError(record)
 
 
 class _Forward(logging.Handler):
@@ -104,7 +131,9 @@ class _Forward(logging.Handler):
             if record.exc_info and not record.exc_text:
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
             text, sender = (
-                json.dumps([self._number, fields], default=str, skipkeys=True),
+                json.dumps(
+                    [self._number, bool(logging.getLogger(record.name).filters), fields], default=str, skipkeys=True
+                ),
                 f"{os.getpid()}/{self._number}",
             )
             for start in range(0, len(text), _PART):
