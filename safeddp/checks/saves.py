@@ -117,7 +117,8 @@ class Saves(Check):
             self.post([file, position], [save.kind, [str(save.file)], calling_line()])
 
     def _check_gradients(self, save: Save) -> None:
-        accumulates = self._surplus >= 0  # if not, a step was skipped on purpose
+        last = self.observer.latest_forward
+        accumulates = self._surplus >= 0 or (last is not None and not last.joins)  # if not, a step was skipped
         if not (self._unstepped and accumulates) or not _is_for_resuming(save.state):
             return
         for model, count in self._unstepped.items():
