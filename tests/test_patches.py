@@ -1,5 +1,6 @@
 import functools
 import inspect
+import logging
 import os
 import resource
 import signal
@@ -15,6 +16,7 @@ import torchmetrics
 
 import safeddp
 from safeddp.cli import run
+from safeddp.launcher.output import records
 from safeddp.patching import protections, registry
 from safeddp.patching.patcher import Patcher
 from safeddp.utils.messages import by_rank, name_ranks
@@ -165,9 +167,13 @@ def is_code(value):
     return issubclass(type(value), (types.FunctionType, types.BuiltinFunctionType, type, classmethod, property))
 
 
+ROOT_LOGGER = records._Logger(logging.WARNING, True, [records._Handler(0, "elsewhere", logging.CRITICAL, None, None)])
+
+
 def switch_everything_on():
     safeddp.should_stop()
     run.take_over_spawn()
+    protections.apply("caller_logging", records.Setup({"": ROOT_LOGGER}, 0, 2, False))
     assert set(protections.applied()) == set(registry.TABLE)
 
 

@@ -6,10 +6,12 @@ TorchScript's, that is a segfault: https://github.com/pytorch/pytorch/pull/16038
 So only built-in iterators touch the frames, inside one call of `list`. That runs no bytecode, so it keeps the GIL.
 """
 
+import ast
 import gc
 import sys
 from collections.abc import Callable, Iterator
-from itertools import accumulate, chain, repeat, starmap, takewhile
+from functools import lru_cache, partial
+from itertools import accumulate, chain, cycle, repeat, starmap, takewhile
 from operator import attrgetter, methodcaller
 from types import CodeType, FrameType
 from typing import Any, NamedTuple, TypeVar
@@ -18,7 +20,7 @@ T = TypeVar("T")
 
 
 class FrameCopy(NamedTuple):
-    """Where a frame stood. It has a frame's names, so `traceback` takes it for one."""
+    """Where a frame stood. It has a frame's names, so `traceback` takes it for one. Its code only has names."""
 
     f_code: CodeType
     f_lineno: int
@@ -28,6 +30,17 @@ class FrameCopy(NamedTuple):
 
 
 Frame = FrameType | FrameCopy
+
+# Reading `f_code` calls the audit hooks, and one in Python, as filelock's is, lets other threads run.
+_READERS = partial(repr), partial(attrgetter(*FrameCopy._fields[1:-1]))
+
+
+@lru_cache(4096)
+def _code_like(described: str) -> CodeType:
+    """Return a stand-in with the file and the name of a frame's code, from the end of the frame's repr."""
+    filename, _, rest = described.rpartition(", line ")
+    name = rest.partition(", code ")[2].removesuffix(">")
+    return compile("", ast.literal_eval(filename), "exec").replace(co_name=name)
 
 
 def outwards(frame: Frame | None) -> Iterator[Frame]:
@@ -59,7 +72,8 @@ def innermost_frame(thread: int) -> FrameCopy | None:
     """Return a copy of a thread's stack, or None if it runs no Python code."""
     innermost = map(methodcaller("get", thread), _lazily(sys._current_frames))
     frames = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
-    copy = None
-    for code, line, offset, names in reversed(_all_at_once(map(attrgetter(*FrameCopy._fields[:-1]), frames))):
-        copy = FrameCopy(code, line, offset, names, copy)
+    each_twice = chain.from_iterable(map(repeat, frames, repeat(2)))
+    copy, read = None, _all_at_once(map(partial.__call__, cycle(_READERS), each_twice))
+    for text, (line, offset, names) in zip(read[-2::-2], read[::-2], strict=True):
+        copy = FrameCopy(_code_like(text.partition(", file ")[2]), line, offset, names, copy)
     return copy

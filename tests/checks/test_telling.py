@@ -124,4 +124,5 @@ def test_a_check_that_fails_says_so_and_training_goes_on(monkeypatch):
 
 def test_the_docs_page_lists_every_check():
     checks = {name for name, entry in registry.TABLE.items() if entry.scope is registry.Scope.CHECK}
-    assert set(re.findall(r"(?:^\| |`, )`(\w+)", (ROOT / "docs/checks.md").read_text(), re.M)) == checks
+    first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/checks.md").read_text(), re.M)
+    assert set(re.findall(r"\w+", " ".join(first_cells))) == checks

@@ -137,4 +137,5 @@ def test_what_sigkill_of_the_whole_tree_leaves_in_dev_shm(strategy):
     stocks = [name for name in left if any(f"_{pid}_" in name for pid in pids)]
     for name in stocks:
         os.unlink(f"/dev/shm/{name}")
-    assert not left if strategy == "auto" else stocks
+    # Not all of `left`, since another test may run meanwhile.
+    assert (bool(stocks), [name for name in left if "safeddp" in name]) == (strategy == "file_system", [])

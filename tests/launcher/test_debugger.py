@@ -25,6 +25,7 @@ SCRIPT = """
         dist.all_reduce(value)
         breakpoint()
         dist.all_reduce(value)
+        dist.barrier()  # so that nothing is printed while a prompt is drawn
         print("sum", value.item())
 
     if __name__ == "__main__":

@@ -12,6 +12,7 @@ import pytest
 
 import safeddp
 from safeddp.utils import stacks, timing
+from tests.helpers import run_python
 
 pytestmark = pytest.mark.internals
 
@@ -53,6 +54,15 @@ def while_read_by(read, seconds):
 def test_a_held_frame_takes_its_locals_to_the_reader_and_a_copy_does_not():
     assert while_read_by(lambda thread: sys._current_frames().get(thread), 30) > 0
     assert while_read_by(lambda thread: (stacks.thread_ids(), stacks.innermost_frame(thread)), 1) == 0
+
+
+def test_nor_does_it_beside_an_audit_hook():
+    code = f"""
+from {__name__} import stacks, sys, while_read_by
+sys.addaudithook(lambda event, args: None)
+print(while_read_by(stacks.innermost_frame, 4))
+"""
+    assert run_python("-c", code) == (0, "0\n")
 
 
 def test_the_monitor_destroys_none_of_a_ranks_locals(three_ranks):

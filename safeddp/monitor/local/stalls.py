@@ -1,7 +1,5 @@
 """Collectives that the ranks have begun and that do not finish. An NCCL call returns once it is queued."""
 
-import inspect
-
 import torch.distributed as dist
 
 from safeddp import collectives
@@ -21,7 +19,7 @@ def _is_inside_collective(frame: FrameCopy | None) -> bool:
     if module == "torch.distributed.distributed_c10d":
         return operation_of(function) is not None
     of_ddp = torch_distributed.verify_shapes.name, torch_distributed.sync_parameters.name
-    return function in of_ddp or frame.f_code is inspect.unwrap(collectives.all_gather_bytes).__code__
+    return function in of_ddp or (module, function) == (collectives.__name__, collectives.all_gather_bytes.__name__)
 
 
 class Unfinished:
