@@ -75,11 +75,10 @@ def pools():
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _closes_idle_pools(pools):
-    """Each rank holds over half a GiB, and the last files use none."""
+def _rests_idle_pools(pools):
+    """An idle rank takes over half a GiB and a percent of a core, and the last files use none."""
     for pool in pools.values():
-        if time.monotonic() - pool.used_at > 180:
-            pool.close()
+        pool.close() if time.monotonic() - pool.used_at > 400 else pool.suspend()
 
 
 @pytest.fixture(scope="session")

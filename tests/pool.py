@@ -52,7 +52,15 @@ class Pool:
 
     def __init__(self, size):
         self.size, self.findings, self.used_at = size, [], time.monotonic()
-        self._thread = None
+        self._thread, self._pids, self._is_suspended = None, [], False
+
+    def _signal(self, number):
+        for pid in self._pids if self._thread is not None and self._thread.is_alive() else ():
+            os.kill(pid, number)
+
+    def suspend(self):
+        self._signal(signal.SIGSTOP)
+        self._is_suspended = True
 
     def _start(self):
         self._ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(self.size)), strict=True)
@@ -77,6 +85,9 @@ class Pool:
         return connection
 
     def __call__(self, function, *args, limit=120):
+        if self._is_suspended:
+            self._signal(signal.SIGCONT)
+            self._is_suspended = False
         results, found = zip(*self._call(_as_a_job, (function, args), limit), strict=True)
         self.findings = [finding for each in found for finding in each]
         self._call(_restart_checks, (), limit)

@@ -35,7 +35,6 @@ from safeddp.patching.registry import TABLE
 from safeddp.system import network
 from tests.helpers import ROOT, caught_warnings, failure, python
 
-pytestmark = pytest.mark.internals
 MODULES = (cpython, libraries, lightning, torch_core, torch_distributed, torch_loaders)
 DOCUMENTED = {"_asdict", "_fields", "_replace", "_getframe", "_current_frames", "_exit"}
 IN_FILES = {"_orig_mod", "_metadata", "_modules", "_extra_state", "_core", "_local", "_reconstruct"}
@@ -89,6 +88,7 @@ def test_no_private_name_is_used_outside_compat():
     assert foreign_private_names(strays) == {"_a", "_b", "_c", "_d", "_dataset"}
 
 
+@pytest.mark.internals
 def test_every_name_exists_here_and_is_used():
     source = "".join(path.read_text() for path in (ROOT / "safeddp").rglob("*.py"))
     for module in MODULES:

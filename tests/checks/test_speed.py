@@ -23,8 +23,6 @@ from tests.checks.programs import rank, sgd
 from tests.checks.timed import profiled, program
 from tests.helpers import command, write_script
 
-pytestmark = pytest.mark.internals
-
 # The delays, the verdict, what its text says, and each rank's largest column.
 CASES = {
     "slow loading": ({"load": 0.08}, "input", "SharedCacheDataset would save", None),
@@ -46,6 +44,7 @@ def largest_columns(data):
     return [max(each["seconds"], key=each["seconds"].get) for each in data["ranks"]]
 
 
+@pytest.mark.internals
 @pytest.mark.parametrize("case", CASES)
 def test_a_delay_is_named(two_ranks, tmp_path, case):
     delays, cause, words, columns = CASES[case]

@@ -11,7 +11,7 @@ from safeddp.patching import registry
 from tests.checks.programs import Net, sgd, train, weights
 from tests.helpers import ROOT, caught_warnings, command, python, run_python, write_script
 
-pytestmark = [pytest.mark.internals, pytest.mark.preloaded]
+pytestmark = pytest.mark.preloaded
 FAULTY = """
 import os, sys, time, torch, safeddp
 

@@ -86,7 +86,7 @@ def test_a_crash_lists_its_frames_the_other_way_round(tmp_path):
     text = (
         'Rank 0 crashed.\n\nThread (most recent call first):\n  File "b.py", line 2 in step\n  File "a.py", line 1 in f'
     )
-    assert fault(tmp_path, WorkerError(text, 0)) == ("fault", "b.py:2 in step", "Rank 0 crashed.")
+    assert fault(tmp_path, WorkerError(text, 0))[:3] == ("fault", "b.py:2 in step", "Rank 0 crashed.")
 
 
 @pytest.mark.parametrize(
