@@ -24,11 +24,11 @@ from safeddp.patching import registry
 
 # The network, the shape of a case, and the steps. The smaller cases are those of bench_training.py.
 LOOPS = [
-    ("UNet", (1, 32, 32, 32), 400),
-    ("UNet", (1, 64, 64, 64), 100),
-    ("SwinUNETR", (1, 64, 32, 32), 100),
-    ("MIL", (4, 3, 32, 32), 400),
-    ("MIL", (8, 3, 96, 96), 100),
+    ("UNet", (1, 32, 32, 32), 200),
+    ("UNet", (1, 64, 64, 64), 40),
+    ("SwinUNETR", (1, 64, 32, 32), 40),
+    ("MIL", (4, 3, 32, 32), 200),
+    ("MIL", (8, 3, 96, 96), 40),
 ]
 
 TIMING = ["step_timing", "stall_notice"]
