@@ -73,7 +73,8 @@ def innermost_frame(thread: int) -> FrameCopy | None:
     innermost = map(methodcaller("get", thread), _lazily(sys._current_frames))
     frames = takewhile(bool, accumulate(chain(innermost, repeat("f_back")), getattr))
     each_twice = chain.from_iterable(map(repeat, frames, repeat(2)))
-    copy, read = None, _all_at_once(map(partial.__call__, cycle(_READERS), each_twice))
+    call: Callable[..., Any] = partial.__call__  # operator.call, which Python 3.10 lacks
+    copy, read = None, _all_at_once(map(call, cycle(_READERS), each_twice))
     for text, (line, offset, names) in zip(read[-2::-2], read[::-2], strict=True):
         copy = FrameCopy(_code_like(text.partition(", file ")[2]), line, offset, names, copy)
     return copy
