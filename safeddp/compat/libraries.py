@@ -9,6 +9,7 @@ load_cache_item = Private(f"{_CACHE}_load_cache_item", SHARED_CACHE)
 transform_item = Private(f"{_CACHE}_transform", SHARED_CACHE)
 cached_items = Private(f"{_CACHE}_cache", SHARED_CACHE)
 cache_keys = Private(f"{_CACHE}_hash_keys", SHARED_CACHE)
+drawn_slices = Private("monai.transforms:RandSpatialCrop._slices", SHARED_CACHE)
 
 metric_buffers = Private("monai.metrics:Cumulative._buffers", "aggregate", "saving a running metric")
 synced_buffers = Private("monai.metrics:Cumulative._synced_tensors", "aggregate")

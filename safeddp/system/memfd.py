@@ -14,13 +14,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-_MFD_CLOEXEC = 1
+from safeddp.utils.logging import log
+
+_MFD_CLOEXEC, _MAP_FIXED, _MADV_COLLAPSE = 1, 0x10, 25
+_HUGE_PAGE = 2 << 20
 # For a libc from before glibc 2.27, as on CentOS 7, whose kernel has the call.
 _SYSCALL_NUMBERS = {"x86_64": 319, "aarch64": 279, "riscv64": 279, "ppc64le": 360, "s390x": 350}
 _libc = ctypes.CDLL(None, use_errno=True)
 _libc.mmap.restype = ctypes.c_void_p
 _libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int, ctypes.c_int, ctypes.c_int, ctypes.c_long]
 _libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+_libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
 class Address(NamedTuple):
@@ -48,15 +52,24 @@ def memfd_create(name: str) -> int:
     return int(fd)
 
 
+def _mmap(*args: int) -> int:
+    address: int = _libc.mmap(*args)
+    if address == ctypes.c_void_p(-1).value:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return address
+
+
 class _Mapping:
     """Not Python's mmap, which keeps a descriptor open: https://github.com/python/cpython/issues/78502"""
 
-    def __init__(self, fd: int, size: int, flags: int, offset: int) -> None:
-        address = _libc.mmap(None, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, offset)
-        if address == ctypes.c_void_p(-1).value:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    def __init__(self, fd: int, size: int, flags: int, offset: int, is_aligned: bool) -> None:
+        # A huge page is mapped as one only at an address that is aligned as its place in the file is.
+        spare, access = _HUGE_PAGE * (is_aligned and size >= _HUGE_PAGE), mmap.PROT_READ | mmap.PROT_WRITE
+        address = _mmap(0, size + spare, 0 if spare else access, flags, fd, offset)
+        weakref.finalize(self, _libc.munmap, address, size + spare).atexit = False  # tensors may outlive exit handlers
+        if spare:
+            address = _mmap(address + (offset - address) % spare, size, access, flags | _MAP_FIXED, fd, offset)
         self.__array_interface__ = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 3}
-        weakref.finalize(self, _libc.munmap, address, size).atexit = False  # tensors may outlive the exit handlers
 
 
 class MemFile:
@@ -104,7 +117,15 @@ class MemFile:
     def map(self, size: int, *, private: bool = False, populate: bool = True, offset: int = 0) -> np.ndarray:
         """Return bytes as an array, which stays mapped while it or a view lives. `private` is copy-on-write."""
         flags = mmap.MAP_PRIVATE if private else mmap.MAP_SHARED | (mmap.MAP_POPULATE if populate else 0)
-        return np.asarray(_Mapping(self.fd, size, flags, offset))
+        return np.asarray(_Mapping(self.fd, size, flags, offset, is_aligned=not flags & mmap.MAP_POPULATE))
+
+    def use_huge_pages(self, start: int, end: int) -> None:
+        """Move written bytes to huge pages, where a crop costs few page faults. Linux 6.1 can, if it has some free."""
+        first, last = start + -start % _HUGE_PAGE, end - end % _HUGE_PAGE
+        if last > first:
+            memory = self.map(last - first, populate=False, offset=first)
+            if _libc.madvise(memory.ctypes.data, len(memory), _MADV_COLLAPSE):
+                log.debug("part of %s stays in small pages: %s", self.name, os.strerror(ctypes.get_errno()))
 
 
 def reopen(address: Address) -> MemFile | None:

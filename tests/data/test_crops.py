@@ -1,5 +1,6 @@
 """A sample reads only its patches, and equals CacheDataset's bit for bit."""
 
+import functools
 import itertools
 import re
 import warnings
@@ -12,9 +13,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from monai import transforms as T
 from monai.data import CacheDataset, MetaTensor
+from monai.transforms.croppad import array as monai_crops
 
 import safeddp
-from safeddp.data.cache.crops import voxels
+from safeddp.data.cache.crops import patches, voxels
 from safeddp.system import pages
 from tests.data.test_cache import KEYS, Apply, assert_same
 from tests.helpers import caught_warnings
@@ -33,7 +35,12 @@ def volumes(draw):
     label = label.astype(draw(st.sampled_from(["float32", "uint8"])))
     order = draw(st.permutations(range(image.ndim)))
     permuted = [np.ascontiguousarray(each.transpose(order)).transpose(np.argsort(order)) for each in (image, label)]
-    wrap = draw(st.sampled_from([MetaTensor, torch.as_tensor, np.asarray]))
+    affine, earlier = generator.normal(size=(draw(st.sampled_from([image.ndim, 4])),) * 2), [{"class": "Earlier"}]
+
+    def scan(voxels):
+        return MetaTensor(voxels, affine, {"pixdim": np.ones(8, "float32")}, earlier)
+
+    wrap = draw(st.sampled_from([scan, scan, MetaTensor, torch.as_tensor, np.asarray]))
     return {"image": wrap(permuted[0]), "label": wrap(permuted[1]), "name": "case"}
 
 
@@ -50,7 +57,8 @@ def crops(draw):
         T.RandCropByPosNegLabeld(KEYS, "label", size, pos=draw(st.integers(0, 3)), **guided),
         T.RandCropByLabelClassesd(KEYS, "label", size, num_classes=CLASSES, max_samples_per_class=most, **guided),
     ]
-    others = [T.RandSpatialCropd(KEYS, size), T.RandSpatialCropSamplesd(KEYS, size, count)]
+    drawn = {"random_size": draw(st.booleans()), "random_center": draw(st.sampled_from([True, True, False]))}
+    others = [T.RandSpatialCropd(KEYS, size, **drawn), T.RandSpatialCropSamplesd(KEYS, size, count, **drawn)]
     return draw(st.sampled_from(2 * choices + others))
 
 
@@ -124,6 +132,30 @@ def test_a_sample_scans_a_block_for_each_patch_where_stock_scans_the_volume(tmp_
     ours = assert_as_stock(cases, transform, range(5), tmp_path if is_on_disk else None)
     assert 0 < voxels_scanned(ours) <= 2 * 4 * voxels.BLOCK
     assert voxels_scanned(CacheDataset(cases, transform, progress=False)) == 2 * 96 * 80 * 72
+
+
+@pytest.mark.parametrize("crop", [*(each() for each in BY_LABEL.values()), T.RandSpatialCropd(KEYS, 16)])
+def test_patches_are_cut_without_monai_unless_it_records_more_than_we_know(crop):
+    real, cases, transform = monai_crops.crop_func, [large_case((1, 20, 20, 20))], T.Compose([crop])
+
+    def newer(*args):
+        patch = real(*args)
+        patch.meta["a new field"] = 1
+        return patch
+
+    dataset = assert_as_stock(cases, transform)
+    with mock.patch.object(monai_crops, "crop_func", side_effect=newer) as called:
+        dataset[0]
+        assert not called.called
+        with mock.patch.object(patches, "_sets_pixdim", functools.cache(patches._sets_pixdim.__wrapped__)):
+            assert ["an unknown way" in each for each in outcome(dataset, 0)[1]] == [True]
+            assert_as_stock(cases, transform)
+
+
+def test_a_change_to_a_patch_in_huge_pages_stays_out_of_the_cache():
+    cases = [large_case((1, 130, 128, 100))] * 2  # so each array holds whole huge pages, and begins inside one
+    scale = Apply(lambda patch: {**patch, "image": patch["image"].mul_(2)})
+    assert_as_stock(cases, T.Compose([T.RandSpatialCropd(KEYS, (120, 8, 8)), scale]), range(3))
 
 
 class OwnCrop(T.RandCropByPosNegLabeld):

@@ -71,6 +71,8 @@ class Segment:
         ranges = [
             (self.file.append(each.view(), mmap.PAGESIZE if each.size >= LARGE else 1), each.size) for each in blocks
         ]
+        for start, size in ranges:
+            self.file.use_huge_pages(start, start + size)
         description = pickle.dumps((*packed, ranges))
         return self.file.append(description), len(description)
 

@@ -18,12 +18,11 @@ def collate_small_arrays(patch: Patcher) -> None:
     def collate_arrays(batch: Any, *, collate_fn_map: object = None) -> Any:
         dtype, shape = batch[0].dtype, batch[0].shape
         is_plain = dtype.kind in "biuf" and dtype.isnative and 0 < batch[0].nbytes <= SMALL
-        if is_plain and all(
-            type(each) is np.ndarray and each.dtype == dtype and each.shape == shape and each.flags.c_contiguous
-            for each in batch
-        ):
-            return torch.from_numpy(np.array(batch))
-        return original(batch, collate_fn_map=collate_fn_map)
+        for each in batch:
+            is_alike = type(each) is np.ndarray and each.dtype == dtype and each.shape == shape
+            if not (is_plain and is_alike and each.flags.c_contiguous):
+                return original(batch, collate_fn_map=collate_fn_map)
+        return torch.from_numpy(np.array(batch))
 
     table[np.ndarray] = collate_arrays
     patch.callback(lambda: table[np.ndarray] is collate_arrays and table.update({np.ndarray: original}))

@@ -16,6 +16,8 @@ from safeddp.model.plain import is_meta_tensor
 from safeddp.utils.pickling import is_from_cell
 
 SMALL = 16 * 1024  # bytes, below which nothing is worth special care
+TINY = 256  # bytes, up to which a tensor or array travels as plain bytes; a batch's metadata has about a hundred
+_DTYPES = {torch.from_numpy(np.empty(0, name)).dtype: name for name in ("?", "u1", "i1", "i2", "i4", "i8", "f4", "f8")}
 
 
 class Block(NamedTuple):
@@ -59,7 +61,7 @@ def rebuild_tensor(
 
 
 def tensor_over(memory: np.ndarray) -> torch.Tensor:
-    """Return a tensor of bytes that uses `memory`, and keeps it for as long as its storage lives.
+    """Return a tensor that uses `memory`, and keeps it for as long as its storage lives.
 
     Sharing a tensor, as a queue does, moves its storage to other memory, while its numpy views still use the old one.
     """
@@ -94,7 +96,7 @@ class _Pickler(ForkingPickler):
                 return NotImplemented
             if obj.requires_grad:
                 return rebuild_tensor, (obj.detach(), kind, True, None)
-            return self._out_of_band(obj.resolve_conj().resolve_neg())
+            return self._out_of_band(obj.resolve_conj().resolve_neg() if obj.is_conj() or obj.is_neg() else obj)
         if kind is np.ndarray:
             raw = obj.dtype.isnative and not obj.dtype.hasobject  # numpy's own pickling swaps the others' bytes
             raw = raw and (obj.flags.writeable or not self._keeps_read_only)
@@ -126,7 +128,10 @@ class _CachePickler(_Pickler):
         return self._aliases.get(obj) if type(obj) is int else None
 
     def reducer_override(self, obj: object) -> Any:
-        if isinstance(obj, torch.Tensor):
+        if type(obj) is np.ndarray and obj.nbytes <= TINY and obj.dtype.kind in "biuf" and obj.dtype.isnative:
+            if obj.flags.c_contiguous:  # which is read in a third of the time of numpy's own pickle
+                return np.ndarray, (obj.shape, obj.dtype, bytearray(obj.tobytes()))
+        elif isinstance(obj, torch.Tensor):
             with torch_loaders.as_plain_tensors():
                 if not obj.is_cpu:
                     raise ValueError(f"a tensor is on {obj.device}. Move it there after the first random transform")
@@ -156,12 +161,17 @@ def pack(
     file = io.BytesIO()
     pickler = _Pickler(file) if aliases is None else _CachePickler(file, aliases)
     pickler.dump(obj)
-    layouts, blocks = lay_out(pickler.parts, in_place)
+    layouts, blocks = lay_out(pickler.parts, in_place, inlines=not in_place)
     return Packed(file.getvalue(), layouts), blocks
 
 
-def lay_out(parts: Sequence[Any], in_place: bool = False) -> tuple[list[tuple[Any, ...]], list[Block]]:
-    """Return the layouts of plain tensors and arrays, as `Packed` holds them, and their blocks."""
+def lay_out(
+    parts: Sequence[Any], in_place: bool = False, inlines: bool = False
+) -> tuple[list[tuple[Any, ...]], list[Block]]:
+    """Return the layouts of plain tensors and arrays, as `Packed` holds them, and their blocks.
+
+    With `inlines`, a tiny tensor that has its storage to itself gets no block: its layout holds the bytes.
+    """
     layouts: list[Any] = [None] * len(parts)
     blocks: list[Block] = []
     storages: dict[tuple[int, int], list[tuple[int, torch.Tensor]]] = {}
@@ -175,6 +185,10 @@ def lay_out(parts: Sequence[Any], in_place: bool = False) -> tuple[list[tuple[An
             storage = part.untyped_storage()
             storages.setdefault((storage.data_ptr(), storage.nbytes()), []).append((index, part))
     for (address, size), tensors in storages.items():
+        index, tensor = tensors[0]
+        if inlines and len(tensors) == 1 and 0 < size <= TINY and tensor.dtype in _DTYPES and tensor.nbytes == size:
+            layouts[index] = (ctypes.string_at(address, size), _DTYPES[tensor.dtype], *_geometry(tensor))
+            continue
         for block, members in _blocks_of(address, size, tensors, in_place):
             for index, tensor in members:
                 skipped = (block.address - tensor.untyped_storage().data_ptr()) // tensor.element_size()
@@ -182,6 +196,12 @@ def lay_out(parts: Sequence[Any], in_place: bool = False) -> tuple[list[tuple[An
                 layouts[index] = (len(blocks), tensor.dtype, tuple(tensor.shape), tensor.stride(), offset)
             blocks.append(block)
     return layouts, blocks
+
+
+def _geometry(tensor: torch.Tensor) -> tuple[tuple[int, ...], int, list[int]]:
+    """Return the shape, the offset and the strides, as numpy takes them."""
+    size = tensor.element_size()
+    return tuple(tensor.shape), int(tensor.storage_offset()) * size, [each * size for each in tensor.stride()]
 
 
 def _extent(tensor: torch.Tensor) -> tuple[int, int]:
@@ -236,7 +256,9 @@ def parts_over(layouts: Sequence[tuple[Any, ...]], blocks: Sequence[np.ndarray])
     bytes_of = [tensor_over(block) for block in blocks]
     parts: list[Any] = []
     for block, dtype, shape, *rest in layouts:
-        if isinstance(dtype, np.dtype):
+        if type(block) is bytes:
+            parts.append(tensor_over(np.ndarray(shape, dtype, bytearray(block), *rest)))
+        elif isinstance(dtype, np.dtype):
             # Through the tensor: a view made by numpy would hold the block's base, and let the block itself go.
             parts.append(np.ndarray(shape, dtype, bytes_of[block].numpy().data, order=rest[0]))
         else:

@@ -10,6 +10,7 @@ import torch
 from monai import transforms as T
 from monai.transforms import Compose, LazyTrait, RandomizableTrait, Transform
 
+from safeddp.data.cache.crops.patches import cutter_for
 from safeddp.data.cache.crops.voxels import Array, Kinds, voxels_of
 
 _BY_LABEL = (T.RandCropByPosNegLabeld, T.RandCropByLabelClassesd)
@@ -107,6 +108,8 @@ class _Crop(LazyTrait):
 
     def __call__(self, item: dict[Any, Any], lazy: bool | None = None) -> Any:
         crop, given = self._with_voxels(item)
+        if (cutter := cutter_for(crop.cropper)) is not crop.cropper:
+            crop = _copy_with(crop, cropper=cutter)
         result = crop(given, lazy=lazy)
         if not (self.lazy if lazy is None else lazy):  # or else each patch is still the whole volume
             for patch in result if isinstance(result, list) else [result]:
