@@ -5,14 +5,12 @@ import dataclasses
 import multiprocessing
 import os
 import pickle
-import selectors
 import shutil
 import signal
 import socket
 import subprocess
 import sys
 import tempfile
-import threading
 import time
 from collections.abc import Callable
 from multiprocessing import spawn
@@ -31,15 +29,18 @@ from safeddp.launcher.options import Options, Settings
 from safeddp.launcher.output import records
 from safeddp.launcher.output.lines import OpenLines
 from safeddp.launcher.output.relay import Log, Relay, make_log_folder, streams_are_inheritable
-from safeddp.launcher.session import stopping
-from safeddp.launcher.spawn import janitor, payload, terminal
+from safeddp.launcher.spawn import payload, terminal
 from safeddp.launcher.spawn.channel import RankSpec, crash_file
 from safeddp.launcher.spawn.failures import describe_death, verdict
+from safeddp.launcher.spawn.janitor_process import JanitorProcess
+from safeddp.launcher.spawn.pipes import Pipes
 from safeddp.launcher.spawn.rank_process import RankProcess
+from safeddp.launcher.spawn.signals import SignalRelay
 from safeddp.monitor.job_errors import Failure
 from safeddp.patching import registry
 from safeddp.system import limits, network
 from safeddp.system.folders import folder_for_sockets
+from safeddp.system.processes import kill_group, wait_briefly
 from safeddp.utils import pickling, timing
 from safeddp.utils.logging import log
 from safeddp.utils.messages import warn
@@ -63,7 +64,7 @@ class Supervisor:
         self._settings = dataclasses.replace(settings, cpu_sharers=plan.cpu_sharers, is_relayed=is_relayed)
         self._plan, self._options, self._open_lines = plan, options, OpenLines()
         self._ranks: list[RankProcess] = []
-        self._signal: int | None = None
+        self._signals = SignalRelay(self._ranks)
         self._oom_kills = limits.oom_kills()
         self._late_death: SafeDDPError | None = None  # it holds nobody up, so the others may finish, and save, first
 
@@ -82,7 +83,7 @@ class Supervisor:
                 self._set_up(cleanup)
                 self._start_ranks(packed)
                 del packed
-                self._handle_signals(cleanup)
+                self._signals.handle(cleanup)
                 self._wait()
             except SafeDDPError as error:
                 log.debug("ending the job with a %s", type(error).__name__)
@@ -94,24 +95,17 @@ class Supervisor:
             return [rank.result() for rank in self._ranks]
 
     def _set_up(self, cleanup: contextlib.ExitStack) -> None:
-        cleanup.callback(self._die_as_the_ranks_did)
+        cleanup.callback(self._signals.die_as_the_ranks_did)
         cleanup.callback(self._sum_up)
         self._terminal_fd = terminal.lend(cleanup, lambda: any(rank.has_prompted for rank in self._ranks))
         cleanup.callback(log.debug, "all of the job's processes on this node are gone")
         self._folder = tempfile.mkdtemp(prefix="safeddp-", dir=folder_for_sockets())
         cleanup.callback(shutil.rmtree, self._folder, ignore_errors=True)
-        self._selector = cleanup.enter_context(selectors.DefaultSelector())
-        cleanup.callback(self._close_pipes)
-        self._start_janitor(cleanup)
+        self._pipes = cleanup.enter_context(contextlib.closing(Pipes()))
+        self._janitor = JanitorProcess(self._folder, cleanup)
         receiver = records.Receiver()
-        self._logging = receiver.setup(self._pipe(receiver, cleanup), self._settings.label_output)
+        self._logging = receiver.setup(self._pipes.open(receiver, cleanup), self._settings.label_output)
         cleanup.callback(self._kill_ranks)
-
-    def _pipe(self, receiver: Callable[[bytes], None], write_ends: contextlib.ExitStack) -> int:
-        read_end, write_end = os.pipe()
-        self._selector.register(read_end, selectors.EVENT_READ, receiver)
-        write_ends.callback(os.close, write_end)
-        return write_end
 
     def _sum_up(self) -> None:
         for rank in self._ranks:
@@ -124,64 +118,6 @@ class Supervisor:
             summary = findings.summary(found)
             self._ranks[0].log.write(f"{summary}\n".encode(errors="replace"))
             print(summary, file=sys.stderr, flush=True)
-
-    def _handle_signals(self, cleanup: contextlib.ExitStack) -> None:
-        if threading.current_thread() is threading.main_thread():
-            cleanup.enter_context(stopping.handling(self._pass_on, self._ranks_listen))
-            if signal.getsignal(signal.SIGTSTP) is signal.SIG_DFL:
-                cleanup.callback(signal.signal, signal.SIGTSTP, signal.signal(signal.SIGTSTP, self._suspend))
-
-    def _ranks_listen(self) -> bool:
-        return any(rank.calls_should_stop for rank in self._ranks)
-
-    def _pass_on(self, number: int, is_for_submitit: bool) -> None:
-        self._signal = number
-        for rank in self._ranks:
-            if rank.calls_should_stop or not is_for_submitit:  # whose handler decides when the other ranks end
-                rank.process.send_signal(number)
-
-    def _suspend(self, number: int, frame: object) -> None:
-        """Ctrl-Z. The terminal does not reach the ranks, which have sessions of their own."""
-        groups = [rank.process.pid for rank in self._ranks if not rank.over]
-        for pid in groups:
-            _kill_group(pid, signal.SIGSTOP)
-        try:
-            signal.signal(number, signal.SIG_DFL)
-            signal.raise_signal(number)  # returns after fg or bg
-        finally:
-            signal.signal(number, self._suspend)
-            for pid in groups:
-                _kill_group(pid, signal.SIGCONT)
-
-    def _die_as_the_ranks_did(self) -> None:
-        """A script that does not call should_stop() ends by the scheduler's signal, as it would without safeddp."""
-        number = self._signal
-        ended_by_it = number and any(
-            rank.process.returncode == -number and rank.outcome.failure for rank in self._ranks
-        )
-        if number and ended_by_it and signal.getsignal(number) is signal.SIG_DFL:
-            signal.raise_signal(number)
-
-    def _start_janitor(self, stack: contextlib.ExitStack) -> None:
-        pids_read, self._janitor_fd = os.pipe()
-        tracker_read, self._tracker_fd = os.pipe()
-        try:
-            # Ignoring warnings silences "leaked semaphores": those of a killed rank are expected, and are removed.
-            command = [sys.executable, "-I", "-S", "-W", "ignore", janitor.__file__, self._folder]
-            process = subprocess.Popen(
-                [*command, str(pids_read), str(tracker_read)],
-                pass_fds=(pids_read, tracker_read),
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,
-            )
-            stack.callback(_wait_briefly, process)
-        finally:
-            os.close(pids_read)
-            os.close(tracker_read)
-            stack.callback(os.close, self._janitor_fd)
-            stack.callback(os.close, self._tracker_fd)
 
     def _start_ranks(self, packed: payload.Payload) -> None:
         plan, endpoint = self._plan, self._plan.endpoint
@@ -207,7 +143,7 @@ class Supervisor:
                 self._logging,
                 self._terminal_fd,
                 report_fd,
-                self._tracker_fd,
+                self._janitor.tracker_fd,
                 packed.descriptors,
             )
             assert process.stdin is not None
@@ -225,12 +161,12 @@ class Supervisor:
             relay.lines.has_labels = self._settings.label_output
         lent = [] if self._terminal_fd is None else [self._terminal_fd]
         with contextlib.ExitStack() as write_ends:
-            report_fd = self._pipe(lambda chunk: self._ranks[place.local_rank].receive(chunk), write_ends)
-            stdout, stderr = (self._pipe(each, write_ends) for each in relays) if relays else (None, None)
+            report_fd = self._pipes.open(lambda chunk: self._ranks[place.local_rank].receive(chunk), write_ends)
+            stdout, stderr = (self._pipes.open(each, write_ends) for each in relays) if relays else (None, None)
             process = subprocess.Popen(
                 [spawn.get_executable(), *cpython.interpreter_flags(), "-c", BOOTSTRAP],
                 env={**env, **placement.rank_environment(place)},
-                pass_fds=(report_fd, self._tracker_fd, self._logging.fd, *lent, *descriptors),
+                pass_fds=(report_fd, self._janitor.tracker_fd, self._logging.fd, *lent, *descriptors),
                 stdin=subprocess.PIPE,
                 stdout=stdout,
                 stderr=stderr,
@@ -238,17 +174,13 @@ class Supervisor:
             )
             self._ranks.append(RankProcess(place, process, rank_log, relays))
             log.debug("started rank %d as process %d", place.rank, process.pid)
-            self._tell_janitor(process.pid)
+            self._janitor.watch(process.pid)
         return process, report_fd
-
-    def _tell_janitor(self, pid: int) -> None:
-        with contextlib.suppress(BrokenPipeError):
-            os.write(self._janitor_fd, f"{pid:+}\n".encode())
 
     def _wait(self) -> None:
         while not all(rank.over and not rank.outcome.failure for rank in self._ranks):
             try:
-                self._read(timing.POLL)
+                self._pipes.read(timing.POLL)
             except KeyboardInterrupt:  # at a debugger's prompt, Ctrl-C only drops the line
                 if not (debugged := [rank for rank in self._ranks if rank.is_at_prompt and not rank.over]):
                     raise
@@ -265,31 +197,14 @@ class Supervisor:
             return store.announce(error)
         return rendezvous.announce(self._plan.endpoint, error) if self._plan.endpoint else error
 
-    def _read(self, timeout: float) -> bool:
-        events = self._selector.select(timeout)
-        for key, _ in events:
-            chunk = os.read(key.fd, 1 << 20)
-            if chunk:
-                key.data(chunk)
-            else:
-                self._selector.unregister(key.fd)
-                os.close(key.fd)
-        return bool(events)
-
-    def _drain(self) -> None:
-        """Read what the pipes hold now. The bound is for a rank that never stops printing."""
-        for _ in range(32):
-            if not self._read(0):
-                return
-
     def _note_exit(self, rank: RankProcess) -> None:
-        self._drain()
+        self._pipes.drain()
         code = rank.process.returncode
         log.debug("rank %d has exited with status %d", rank.outcome.rank, code)
         if code != 0:  # after a clean exit, a program that the script left running on purpose may go on
-            _kill_group(rank.process.pid)
+            kill_group(rank.process.pid)
         rank.over = True
-        self._tell_janitor(-rank.process.pid)
+        self._janitor.forget(rank.process.pid)
         if code == 0:
             rank.outcome.finished = rank.outcome.failure is None
             return
@@ -298,7 +213,7 @@ class Supervisor:
         stack = path.read_text(errors="replace").partition("\nExtension modules:")[0] if path.exists() else ""
         rank.log.write(f"Rank {rank.outcome.rank} {summary}.\n{stack}".encode())
         if rank.outcome.finished:
-            if code > 0 or -code == self._signal:
+            if code > 0 or -code == self._signals.received:
                 warn(f"Rank {rank.outcome.rank} finished its work, and then {summary}.")
             else:
                 death = Failure(time.monotonic(), f"returned, and then {summary}", stack, 128 - code)
@@ -311,27 +226,13 @@ class Supervisor:
         # All are stopped first, or the last to be killed would print errors about the loss of the first.
         for sent in (signal.SIGSTOP, signal.SIGKILL):
             for rank in left:
-                _kill_group(rank.process.pid, sent)
+                kill_group(rank.process.pid, sent)
         for rank in left:
-            _wait_briefly(rank.process, timing.KILL_WAIT)  # a rank holds its GPU until it is reaped
-            self._tell_janitor(-rank.process.pid)
-        self._drain()
+            wait_briefly(rank.process, timing.KILL_WAIT)  # a rank holds its GPU until it is reaped
+            self._janitor.forget(rank.process.pid)
+        self._pipes.drain()
         for rank in self._ranks:
             rank.log.write(b"")  # a silent rank has a log too
-
-    def _close_pipes(self) -> None:
-        for key in list(self._selector.get_map().values()):
-            os.close(key.fd)
-
-
-def _kill_group(pid: int, sent: signal.Signals = signal.SIGKILL) -> None:
-    with contextlib.suppress(ProcessLookupError, PermissionError):
-        os.killpg(pid, sent)
-
-
-def _wait_briefly(process: "subprocess.Popen[bytes]", seconds: float = 1) -> None:
-    with contextlib.suppress(subprocess.TimeoutExpired):
-        process.wait(seconds)
 
 
 def _free_port() -> int:
