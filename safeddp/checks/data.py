@@ -85,8 +85,7 @@ class _Start:
         self.is_over = False
 
     def add(self, started: Pass, batch: object) -> None:
-        drawn = started.indices.popleft() if started.indices and self.is_in_order and not self.is_iterable else []
-        indices = [int(each) for each in (drawn if isinstance(drawn, list) else [drawn]) if hasattr(each, "__index__")]
+        indices = started.indices_of(started.batches - 1) if self.is_in_order and not self.is_iterable else []
         names = [name for index in indices[:8] for name in names_in(case_at(started.dataset, index))]
         tensors = probes.first_tensors(batch, 8)
         values = list(map(few_values, tensors))
@@ -147,7 +146,9 @@ class SameBatches(Check):
     def backward_ended(self, reached: list[Forward]) -> None:
         if not self._fresh or not (shared := [each for each in reached if each.model.is_shared]):
             return
-        starts = [start for start, feed in self._fresh.copy().items() if feed.trains and not start.is_over]
+        # A pass with no requests is read by a thread of the script's own, which hides what becomes of its batches.
+        fresh = self._fresh.copy().items()
+        starts = [start for start, feed in fresh if (feed.trains or not feed.requests) and not start.is_over]
         largest, self._fresh, self._largest = self._largest, {}, None
         for start in starts:
             # A script may divide the data itself: by slicing each batch, or by skipping the other ranks' batches.

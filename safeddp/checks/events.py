@@ -138,13 +138,15 @@ class Pass:
     site: str
     feed: Feed
     batches: int = 0  # taken so far
-    indices: "deque[Any]" = field(default_factory=lambda: deque(maxlen=1024))  # of those that come next
-    draws: int = 0
-    drawn: "deque[Any]" = field(default_factory=lambda: deque(maxlen=1024))  # the latest, also those that were taken
+    draws: int = 0  # from the sampler, which workers keep ahead of the batches
+    drawn: "deque[Any]" = field(default_factory=lambda: deque(maxlen=1024))  # the latest of those
 
-    def awaited_indices(self) -> object:
-        ahead = self.draws - self.batches
-        return self.drawn[-ahead] if 0 < ahead <= len(self.drawn) else None
+    def indices_of(self, batch: int) -> list[int]:
+        """Return the cases of a recent or a coming batch, if the sampler has given numbers."""
+        ahead = self.draws - batch
+        drawn: Any = self.drawn[-ahead] if 0 < ahead <= len(self.drawn) else None
+        drawn = getattr(drawn, "indices", drawn) if isinstance(drawn, tuple) else drawn  # train_loader adds a seed
+        return [int(each) for each in (drawn if isinstance(drawn, list) else [drawn]) if hasattr(each, "__index__")]
 
 
 class Save(NamedTuple):

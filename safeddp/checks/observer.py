@@ -1,11 +1,9 @@
 """The one observer of a rank's passes, forwards, backwards and optimizer steps, which tells every check of them."""
 
-import os
 import threading
-import traceback
 import weakref
 import zlib
-from collections import Counter, defaultdict, deque
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -15,16 +13,15 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
-from torch.utils.weak import WeakIdKeyDictionary
 
 from safeddp import ranks
 from safeddp.checks import probes
-from safeddp.checks.events import Activity, Feed, Forward, Model, Optimization, Pass, Save, Share, innermost, period_of
+from safeddp.checks.activity import ActivityTracker
+from safeddp.checks.events import Feed, Forward, Model, Optimization, Pass, Save, Share, period_of
 from safeddp.compat import torch_core, torch_loaders
 from safeddp.data.samplers import EvalSampler
 from safeddp.patching.dynamo import runs_eagerly
-from safeddp.utils.logging import tag
-from safeddp.utils.messages import Line, call_site, calling_line, warn
+from safeddp.utils.messages import call_site, calling_line
 
 _RECORD = "_safeddp_optimization"
 _OUTPUTS = 16  # of a forward, that are watched for a backward
@@ -38,25 +35,19 @@ def _distributed_sampler(loader: DataLoader) -> Any:
     return None
 
 
-class Observer:
-    """`sources.py` calls it, through `safely`. An event is the name of a method of `Check`."""
+class Observer(ActivityTracker):
+    """`sources.py` calls it, through `safely`."""
 
     def __init__(self, after_event: Callable[[], None]) -> None:
         """`after_event` runs in the script's own flow, where it may raise."""
+        super().__init__()
         self.after_event = after_event
-        self.listeners: dict[str, list[Any]] = defaultdict(list)
         self.modules: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()  # with parameters
         self.saves_under_way = 0
-        self.follows_waits = False
-        self._served = WeakIdKeyDictionary()  # the loaders that have begun a pass
-        self.describe_wait: Callable[[], str] = lambda: ""  # for a loader; the stall notice supplies it
-        self.requests: dict[int, tuple[Pass, object]] = {}  # by thread, the iterator that it waits for
-        self.events = 0  # of any kind, as a sign of progress
-        self.is_on, self._pid = False, os.getpid()
-        self.reset()
 
     def reset(self) -> None:
-        self.backwards = self.backwards_running = self.batches = 0
+        super().reset()
+        self.backwards_running = self.batches = 0
         self.latest_share: Share = None  # of the pass that last gave a batch
         self.latest_forward: Forward | None = None
         self.latest_model: Model | None = None  # the shared one that a backward last came to
@@ -65,94 +56,12 @@ class Observer:
         self._made: Counter[tuple[int, ...]] = Counter()  # DDPs, by their ranks
         self._reached: list[Forward] = []
         self.open_forward: Forward | None = None  # until it returns, or calls backward itself
-        self.activity: Activity = "compute"
-        self.feed: Feed | None = None  # that was last asked for a batch, until the script moves on from it
-        self._asked: deque[Feed] = deque(maxlen=8)  # since the last backward
-        self.training_thread = threading.get_ident()
-        self._backward_thread: int | None = None  # on a GPU, autograd has one of its own
-
-    @property
-    def is_watching(self) -> bool:
-        """Not in a forked worker, and not while a CUDA graph is captured, which would replay what a check does."""
-        if not self.is_on or self._pid != os.getpid():
-            return False
-        return not (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
-
-    @runs_eagerly(callees_too=True)
-    def safely(self, function: Callable[..., Any], *args: object) -> Any:
-        return self.guarded(function, *args) if self.is_watching else None
-
-    def guarded(self, function: Callable[..., Any], *args: object) -> Any:
-        """A fault in the checks must not end the training."""
-        try:
-            return function(*args)
-        except Exception:
-            self.is_on = False
-            warn(f"The checks are off on {tag}, because they failed. Please report this:\n{traceback.format_exc()}")
-            return None
-
-    def emit(self, event: str, *args: object) -> None:
-        for check in self.listeners[event]:
-            getattr(check, event)(*args)
-
-    def begin(self, activity: Activity, feed: Feed | None = None) -> bool:
-        """Return whether it counts, and must be ended: not on another thread, or inside another activity."""
-        if self.activity != "compute" or threading.get_ident() not in (self.training_thread, self._backward_thread):
-            return False
-        if feed is not None:
-            self.feed, feed.requests = feed, feed.requests + 1
-            feed.is_without_grad |= not torch.is_grad_enabled()
-            if feed not in self._asked:
-                self._asked.append(feed)
-        self.activity, self.events = activity, self.events + 1
-        self.emit("activity_changed")
-        return True
-
-    @runs_eagerly(callees_too=True)
-    def end(self) -> None:
-        self.activity, self.events = "compute", self.events + 1
-        self.safely(self.emit, "activity_changed")
-
-    @contextmanager
-    def doing(self, activity: Activity) -> Iterator[None]:
-        has_begun = self.safely(self.begin, activity)
-        try:
-            yield
-        finally:
-            if has_begun:
-                self.end()
-
-    def fetch(self, feed: Feed, take: Callable[[Any], Any], source: object) -> Any:
-        """Return `take(source)`, as a wait for data."""
-        if not self.safely(self.begin, "data", feed):
-            return take(source)
-        try:
-            return take(source)
-        except StopIteration:
-            feed.is_over = True
-            raise
-        finally:
-            self.end()
-            if feed.is_over:
-                self.safely(self._move_on, None)
 
     def note_eval(self, module: nn.Module) -> None:
         """A validation may use no DataLoader."""
         is_trained = any(module is each.ddp() or module is each.ddp().module for each in self.models())
         if is_trained and self.backwards and all(each.is_over for each in self._asked):
             self._move_on(Feed(is_over=True))
-
-    def note_dropped(self, feed: Feed) -> None:
-        """The iterator is gone, as after `break`. One that gave a single batch may yet be trained on."""
-        if feed.validates:
-            feed.is_over = True
-            if feed is self.feed:
-                self._move_on(None)
-
-    def _move_on(self, feed: Feed | None) -> None:
-        self.feed = feed
-        if self.activity == "compute" and threading.get_ident() == self.training_thread:
-            self.emit("activity_changed")
 
     def models(self) -> list[Model]:
         """Return the DDPs that are alive, the oldest first."""
@@ -210,19 +119,8 @@ class Observer:
         if self.activity == "ranks":
             self.end()
 
-    def _note_training(self) -> None:
-        """A pass trains if a backward follows its batch directly or, as with two loaders in one loop, regularly."""
-        self.training_thread = threading.get_ident()
-        while self._asked:
-            if not (feed := self._asked.pop()).is_over:
-                feed.rounds += 1
-                feed.trains |= feed is self.feed or 4 < 4 * feed.rounds > self.backwards - feed.first_backward
-        if self.feed is not None and self.feed.is_over:
-            self._move_on(None)
-
     def begin_backward(self, losses: object) -> None:
-        self.backwards, self.events = self.backwards + 1, self.events + 1
-        self._note_training()
+        self._note_backward()
         # As in Lightning's manual optimization. It counts once, since ranks may differ in how often they do that.
         self._reached, self.open_forward = list(filter(None, [self.open_forward])), None
         for forward in self._reached:
@@ -300,15 +198,6 @@ class Observer:
         )
         started.feed.is_without_grad = share == "evaluation"
         return started
-
-    def new_feed(self, source: object, line: Line | None) -> Feed:
-        if not isinstance(source, DataLoader):
-            return Feed(line, first_backward=self.backwards)
-        is_new = not (source.persistent_workers and source in self._served)
-        self._served[source] = True
-        size = source.batch_size or getattr(source.batch_sampler, "batch_size", None) or 1
-        starts = source.num_workers > 0 and is_new
-        return Feed(line, id(innermost(source.dataset)), source.num_workers, size, starts, self.backwards)
 
     def note_batch(self, started: Pass, batch: object) -> None:
         started.batches += 1

@@ -115,7 +115,6 @@ def indices(patch: Patcher, observer: Observer) -> None:
     def next_index(original: Function, iterator: object, /) -> object:
         drawn = original(iterator)
         if (started := getattr(_starting, "started", None) or vars(iterator).get(_PASS)) is not None:
-            started.indices.append(drawn)
             started.drawn.append(drawn)
             started.draws += 1
         return drawn

@@ -2,6 +2,7 @@
 
 import random
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
@@ -116,7 +117,17 @@ def weighted():
     return DataLoader(Scans(files()), 2, sampler=sampler)
 
 
+def prefetched(loader):
+    with ThreadPoolExecutor(1) as thread:
+        batches = thread.submit(iter, loader).result()
+        coming = thread.submit(next, batches, None)
+        while (batch := coming.result()) is not None:
+            coming = thread.submit(next, batches, None)
+            yield batch
+
+
 SAME = {
+    "behind the script's own thread": (lambda: prefetched(DataLoader(Scans(files()), 2)), "Use safeddp.train_loader"),
     "no sampler": (lambda: DataLoader(list(torch.randn(64, 4)), 2), "Use safeddp.train_loader"),
     "no sampler, with workers": (
         lambda: DataLoader(Scans(files()), 2, num_workers=2, multiprocessing_context="fork"),
@@ -148,7 +159,7 @@ def test_the_same_batches_are_found(two_ranks, name, wrap):
     finding = only(two_ranks, "same_batch_check")
     assert finding.text.startswith("ranks 0-1 train on the same batches")
     assert SAME[name][1] in finding.text
-    assert re.match("for x in|.*zip", code_at(finding))
+    assert "own thread" in name or re.match("for x in|.*zip", code_at(finding))
 
 
 def counting_first(uses_epochs, trains=True):

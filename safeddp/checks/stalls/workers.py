@@ -90,9 +90,7 @@ def _worker_stack(started: Pass, workers: list[Any]) -> str:
 
 
 def _cases(started: Pass) -> list[str]:
-    drawn = started.awaited_indices()
-    drawn = getattr(drawn, "indices", drawn) if isinstance(drawn, tuple) else drawn  # train_loader adds a seed
-    indices = [int(each) for each in (drawn if isinstance(drawn, list) else [drawn]) if hasattr(each, "__index__")]
+    indices = started.indices_of(started.batches)
     try:
         return [next(iter(names_in(case_at(started.dataset, each))), f"index {each}") for each in indices]
     except Exception:  # a dataset's own indices may mean anything
