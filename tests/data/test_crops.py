@@ -106,6 +106,14 @@ def test_items_errors_and_warnings_equal_stocks(tmp_path_factory, case, crop, bl
         assert_as_stock([case], transform, cache_dir=folder, as_contiguous=as_contiguous)
 
 
+@pytest.mark.parametrize("side", [3, 24])
+def test_an_array_keeps_the_order_of_its_axes_in_memory(tmp_path, side):
+    image = np.random.default_rng(0).normal(size=(side, 2, side, side)).astype("float32").transpose(1, 0, 3, 2)
+    steps = [T.RandSpatialCropSamplesd("image", side - 1, 3), T.NormalizeIntensityd("image", channel_wise=True)]
+    for folder in None, tmp_path:
+        assert_as_stock([{"image": image}], T.Compose(steps), cache_dir=folder, as_contiguous=False)
+
+
 def large_case(shape=(1, 96, 80, 72)):
     generator = torch.Generator().manual_seed(0)
     image = torch.randn(shape, generator=generator)

@@ -70,6 +70,17 @@ def tensor_over(memory: np.ndarray) -> torch.Tensor:
     return tensor
 
 
+def as_transposed(array: np.ndarray) -> tuple[np.ndarray, list[int]] | None:
+    """If a copy would be in neither C's order nor Fortran's, return one in C's, and the axes that turn it back.
+
+    MONAI cuts views from a contiguous array and copies from any other, so the order changes in-place results.
+    """
+    if array.flags.forc or (like := np.empty_like(array)).flags.c_contiguous:
+        return None
+    axes = np.argsort(np.negative(like.strides), kind="stable")
+    return np.ascontiguousarray(array.transpose(axes)), np.argsort(axes).tolist()
+
+
 def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
     return tensor.untyped_storage()
 
@@ -128,9 +139,11 @@ class _CachePickler(_Pickler):
         return self._aliases.get(obj) if type(obj) is int else None
 
     def reducer_override(self, obj: object) -> Any:
-        if type(obj) is np.ndarray and obj.nbytes <= TINY and obj.dtype.kind in "biuf" and obj.dtype.isnative:
-            if obj.flags.c_contiguous:  # which is read in a third of the time of numpy's own pickle
-                return np.ndarray, (obj.shape, obj.dtype, bytearray(obj.tobytes()))
+        if type(obj) is np.ndarray:
+            if transposed := as_transposed(obj):
+                return np.transpose, transposed
+            if obj.nbytes <= TINY and obj.dtype.kind in "biuf" and obj.dtype.isnative and obj.flags.c_contiguous:
+                return np.ndarray, (obj.shape, obj.dtype, bytearray(obj.tobytes()))  # quicker to read than numpy's own
         elif isinstance(obj, torch.Tensor):
             with torch_loaders.as_plain_tensors():
                 if not obj.is_cpu:

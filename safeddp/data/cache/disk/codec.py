@@ -15,7 +15,7 @@ import torch
 from monai.data import MetaTensor
 
 from safeddp.compat import torch_loaders
-from safeddp.data.transport.serialize import is_ordinary, rebuild_tensor
+from safeddp.data.transport.serialize import as_transposed, is_ordinary, rebuild_tensor
 
 _INLINE = 256  # bytes of an array, up to which it is in the JSON
 _COLLECTIONS: dict[str, Any] = {each.__name__: each for each in (list, tuple, set, frozenset, torch.Size)}
@@ -94,6 +94,8 @@ class Encoder:
         if kind is np.ndarray and value.dtype.kind == "O":
             return ["objects", value.shape, *(self.add(each) for each in value.flat)]
         if kind is np.ndarray and _is_plain(value.dtype):
+            if transposed := as_transposed(value):
+                return ["transposed", self.add(transposed[0]), transposed[1]]
             if value.nbytes > _INLINE or not value.flags.c_contiguous:
                 return ["part", self._part(value)]
             return ["array", value.dtype.str, value.shape, value.tobytes().hex()]
@@ -161,6 +163,8 @@ def decode(nodes: Sequence[Any], parts: Sequence[Any], aliases: Sequence[int]) -
             value = rebuild_tensor(parts[fields[0]], _TENSORS[tag], fields[1], at(fields[2]))
         elif tag in _RANGES:
             value = _RANGES[tag](*map(at, fields))
+        elif tag == "transposed":
+            value = np.transpose(at(fields[0]), fields[1])
         elif tag == "objects":
             value = _objects(fields[0], list(map(at, fields[1:])))
         elif tag in ("part", "transform"):
