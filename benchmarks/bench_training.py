@@ -16,6 +16,7 @@ import statistics
 import tempfile
 import time
 import warnings
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,12 +48,13 @@ class Workload(NamedTuple):
     batches: int  # in a rank's epoch
     step_rounds: int
     is_bag: bool = False
+    warm_up: int = 2  # untimed steps in each turn, since the checks compare all weights in a session's first two
 
 
 WORKLOADS = {
     "UNet": Workload(lambda: UNet(3, 1, 2, (16, 32, 64), (2, 2), num_res_units=2), (32, 32, 32), 2, 16, 80),
-    "SwinUNETR": Workload(lambda: SwinUNETR(1, 2, feature_size=12), (64, 32, 32), 1, 2, 10),
-    "MIL": Workload(lambda: MILModel(1, "att", False, "resnet18"), (12, 32, 32), 2, 8, 60, is_bag=True),
+    "SwinUNETR": Workload(lambda: SwinUNETR(1, 2, feature_size=12), (64, 32, 32), 1, 2, 20, warm_up=0),
+    "MIL": Workload(lambda: MILModel(1, "att", False, "resnet18"), (12, 32, 32), 2, 8, 40, is_bag=True),
 }
 
 
@@ -174,10 +176,12 @@ class Safe(Contender):
         return safeddp.aggregate(metric)
 
 
-def timed(contender, work, *args, has_huge_pages=True):
+def timed(contender, work, *args, has_huge_pages=True, warm_up=0):
     if os.environ.get("THP_MEM_ALLOC_ENABLE") == "1":
         ctypes.CDLL(None).prctl(PR_SET_THP_DISABLE, not has_huge_pages, 0, 0, 0)
     with contender.active():
+        for _ in range(warm_up):
+            work(*args)
         dist.barrier()
         start = time.perf_counter()
         work(*args)
@@ -204,7 +208,8 @@ def compare(workload, cases, device, scale):
     batch = list_data_collate([T.Compose(training)(case) for case in cases[: workload.batch_size]])
     batches = {name: safeddp.to_tensor(batch) if name == "tuned" else batch for name in contenders}
     steps = {
-        name: lambda name=name, each=each: timed(each, each.step, batches[name]) for name, each in contenders.items()
+        name: partial(timed, each, each.step, batches[name], warm_up=workload.warm_up)
+        for name, each in contenders.items()
     }
     found = {"step": interleave(steps, max(3, round(workload.step_rounds * scale)))}
     for name, each in contenders.items():  # the same steps have given the same weights
@@ -226,10 +231,7 @@ def compare(workload, cases, device, scale):
     )
     # Last, and each after a step of its own kind, since huge pages must first come back from the kernel.
     stock, batch = contenders["stock"], batches["stock"]
-    pages = {
-        has: lambda has=has: [timed(stock, stock.step, batch, has_huge_pages=has) for _ in range(2)][1]
-        for has in (False, True)
-    }
+    pages = {has: partial(timed, stock, stock.step, batch, has_huge_pages=has, warm_up=1) for has in (False, True)}
     found["pages"] = interleave(pages, max(3, len(found["step"]["stock"]) // 4))
     return found
 
