@@ -7,6 +7,7 @@ mapped entries too. The page cache is outside it, as the kernel gives that up on
 import argparse
 import resource
 import tempfile
+import threading
 import time
 from pathlib import Path
 
@@ -59,6 +60,8 @@ def main():
         print("CacheDataset fits too.")
     except (RuntimeError, MemoryError) as error:
         print(f"CacheDataset fails: {error.__cause__ or error!r:.150}")
+        for thread in set(threading.enumerate()) - {threading.current_thread()}:
+            thread.join(5)  # one of its threads is still inside torch, which would abort the exit
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import mmap
 import numpy as np
 
 _madvise, _mincore = ctypes.CDLL(None).madvise, ctypes.CDLL(None).mincore
-_mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_char_p]
+_mincore.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_void_p]
 _madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 _SMALL_GAP = 4 * mmap.PAGESIZE  # which is quicker to read than to skip
 _MOST = 128 * 1024  # that one call is sure to read; the kernel stops at the device's read-ahead size
@@ -23,10 +23,9 @@ def spans(shape: tuple[int, ...], strides: tuple[int, ...], item_size: int) -> t
     return offsets.tolist(), length
 
 
-def _is_in_memory(start: int, length: int) -> bool:
-    length += start % mmap.PAGESIZE
-    flags = ctypes.create_string_buffer(-(-length // mmap.PAGESIZE))
-    return _mincore(start - start % mmap.PAGESIZE, length, flags) == 0 and 0 not in flags.raw
+def _is_in_memory(address: int) -> bool:
+    flag = ctypes.c_char()
+    return _mincore(address - address % mmap.PAGESIZE, 1, ctypes.byref(flag)) == 0 and bool(flag)
 
 
 def prefetch(address: int, shape: tuple[int, ...], strides: tuple[int, ...], item_size: int, may_write: bool) -> None:
@@ -34,10 +33,11 @@ def prefetch(address: int, shape: tuple[int, ...], strides: tuple[int, ...], ite
 
     Linux tells which pages are in memory only for a file that this user `may_write`.
     """
-    offsets, length = spans(shape, strides, item_size)
-    some = {offsets[0], offsets[len(offsets) // 2], offsets[-1]}
-    if may_write and all(_is_in_memory(address + each, length) for each in some):
+    last = sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+    middle = sum(size // 2 * stride for size, stride in zip(shape, strides, strict=True))
+    if may_write and all(_is_in_memory(address + each) for each in (0, middle, last)):
         return
+    offsets, length = spans(shape, strides, item_size)
     for offset in offsets:
         first, end = (address + offset) // mmap.PAGESIZE * mmap.PAGESIZE, address + offset + length
         for start in range(first, end, _MOST):

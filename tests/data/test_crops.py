@@ -31,8 +31,9 @@ def volumes(draw):
     generator = np.random.default_rng(draw(st.integers(0, 100)))
     label = generator.integers(1, CLASSES, shape) * (generator.random(shape) < draw(st.sampled_from([0.3, 0.02, 0, 1])))
     label = np.stack([label == each for each in range(CLASSES)]) if draw(st.booleans()) else label[None]
-    image = generator.normal(size=(draw(st.integers(1, 3)), *shape)).astype("float32")
-    label = label.astype(draw(st.sampled_from(["float32", "uint8"])))
+    image = generator.normal(size=(draw(st.integers(1, 3)), *shape)).round(1)  # so some lie on a threshold
+    image = image.astype(draw(st.sampled_from(["float32", "float32", "float64", "float16"])))
+    label = label.astype(draw(st.sampled_from(["float32", "uint8", "int64"])))
     order = draw(st.permutations(range(image.ndim)))
     permuted = [np.ascontiguousarray(each.transpose(order)).transpose(np.argsort(order)) for each in (image, label)]
     affine, earlier = generator.normal(size=(draw(st.sampled_from([image.ndim, 4])),) * 2), [{"class": "Earlier"}]
@@ -127,8 +128,8 @@ BY_LABEL = {
 
 
 def voxels_scanned(dataset):
-    sizes, real = [], torch.nonzero
-    with mock.patch.object(torch, "nonzero", lambda flat: sizes.append(flat.numel()) or real(flat)):
+    sizes, real = [], T.utils.nonzero
+    with mock.patch.object(T.utils, "nonzero", lambda flat: sizes.append(len(flat)) or real(flat)):
         dataset[0]
     return sum(sizes)
 

@@ -15,6 +15,8 @@ from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 from safeddp.model.plain import to_tensor
 
 BLOCK = 16384  # voxels at most, so that a count fits in 16 bits
+# Not uint8, for which `torch.any` gives no bool, so that MONAI counts the foreground as background too.
+_LABEL_TYPES = torch.float32, torch.float64, torch.int16, torch.int32, torch.int64
 Array = torch.Tensor | np.ndarray
 
 
@@ -91,11 +93,20 @@ class Voxels:
         return int(self._scan(block)[position - self._ends[block]])  # counted from the block's end
 
 
+def _in_numpy(volumes: list[Array]) -> list[Array]:
+    """numpy scans a block in a third of torch's time. It compares with a threshold alike only in these types."""
+    label, *image = volumes
+    is_alike = label.dtype in _LABEL_TYPES and all(each.dtype in (torch.float32, torch.float64) for each in image)
+    return [each.numpy(force=True) for each in volumes] if is_alike else volumes  # type: ignore[union-attr]
+
+
 def voxels_of(
     kinds: Kinds, item: Mapping[Any, Any], counts: np.ndarray, most: int | None, fetch: Callable[[Array], None]
 ) -> list[Voxels]:
     """`fetch` hears of each part of a volume before it is read."""
     volumes = kinds.volumes(item)
+    if type(kinds.threshold) in (int, float) and all(type(each) is torch.Tensor for each in volumes):
+        volumes = _in_numpy(volumes)
     blocks = Blocks(volumes[0].shape[1:])
 
     def scan(kind: int, number: int) -> np.ndarray:
