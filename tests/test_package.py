@@ -107,6 +107,19 @@ def test_the_docs_list_the_table_of_protections():
     }
 
 
+def test_every_link_in_the_docs_leads_somewhere():
+    for page in [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]:
+        for file, anchor in re.findall(r"\]\(([\w./-]*)#?([\w-]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", each).replace(" ", "-") for each in titles], (
+                    page.name,
+                    anchor,
+                )
+
+
 def test_a_worker_error_survives_pickling():
     error = pickle.loads(pickle.dumps(safeddp.WorkerError("Rank 3 raised", 3)))
     assert (str(error), error.rank) == ("Rank 3 raised", 3)
