@@ -6,6 +6,7 @@ import re
 import warnings
 from unittest import mock
 
+import nibabel as nib
 import numpy as np
 import pytest
 import torch
@@ -113,6 +114,14 @@ def test_an_array_keeps_the_order_of_its_axes_in_memory(tmp_path, side):
     steps = [T.RandSpatialCropSamplesd("image", side - 1, 3), T.NormalizeIntensityd("image", channel_wise=True)]
     for folder in None, tmp_path:
         assert_as_stock([{"image": image}], T.Compose(steps), cache_dir=folder, as_contiguous=False)
+
+
+def test_a_meta_dict_keeps_the_files_spacing(tmp_path):
+    nib.save(nib.Nifti1Image(np.ones((8, 8, 8), "float32"), np.diag([1, 2, 3, 1])), file := tmp_path / "scan.nii")
+    steps = [T.LoadImaged("image", image_only=False, ensure_channel_first=True), T.RandRotate90d("image", 1, 1)]
+    for folder in None, tmp_path / "cache":
+        dataset = safeddp.SharedCacheDataset([{"image": file}], steps, cache_dir=folder, progress=False)
+        assert [dataset[0]["image_meta_dict"]["pixdim"][1:4].tolist() for _ in range(2)] == [[1, 2, 3]] * 2
 
 
 def large_case(shape=(1, 96, 80, 72)):

@@ -34,6 +34,15 @@ def block_of(file: MemFile, start: int, size: int) -> np.ndarray:
     return file.read(start, size)
 
 
+def with_own_pixdim(item: Any) -> Any:
+    """Part a `*_meta_dict` from its MetaTensor, as CacheDataset's copy does, since MONAI 1.6 sets `pixdim` in place."""
+    for case in item if type(item) is list else [item]:
+        for key, value in case.items() if type(case) is dict else ():
+            if type(value) is dict and type(value.get("pixdim")) is np.ndarray:
+                case[key] = {**value, "pixdim": value["pixdim"].copy()}
+    return item
+
+
 class FillProgress(NamedTuple):
     """How far a rank has got with filling its segment."""
 
@@ -115,7 +124,8 @@ class Items:
 
     def with_counts(self, index: int) -> tuple[Any, np.ndarray | None]:
         segment, start, length = self._places[index].tolist()
-        return self._segments[segment].get(start, length, self._aliases)
+        item, counts = self._segments[segment].get(start, length, self._aliases)
+        return with_own_pixdim(item), counts
 
     @staticmethod
     def fetch(array: object) -> None:

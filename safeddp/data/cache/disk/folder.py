@@ -17,6 +17,7 @@ from safeddp.data.cache.disk import entries
 from safeddp.data.cache.disk.entries import Damaged
 from safeddp.data.cache.disk.keys import Sources
 from safeddp.data.cache.source import Source
+from safeddp.data.cache.storage import with_own_pixdim
 from safeddp.model.plain import to_tensor
 from safeddp.system import pages
 from safeddp.utils.messages import warn
@@ -90,11 +91,11 @@ class Folder:
         """Return the item, and whether it is the one that was stored."""
         name = self._files(position)[0]
         try:
-            return entries.read(f"{self.path}/{name}", self._aliases), True
+            return with_own_pixdim(entries.read(f"{self.path}/{name}", self._aliases)), True
         except Damaged as damage:
             item = self.source.load(position)
             self._mend(name, damage, lambda: self._replace(position, item))
-            return copy.deepcopy(item), False  # it may share memory with the script's own list
+            return with_own_pixdim(copy.deepcopy(item)), False  # it may share memory with the script's own list
 
     def __getitem__(self, position: int) -> Any:
         return self._read(position)[0]
