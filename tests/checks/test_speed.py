@@ -88,6 +88,13 @@ def batches_in_advance():
             model(batch).sum().backward()
 
 
+def lists_its_batches():
+    model = safeddp.prepare(nn.Linear(4, 1))
+    for _ in range(3):
+        for batch in list(DataLoader(Slow())):
+            model(batch).sum().backward()
+
+
 @torch.no_grad()
 def only_infers():
     list(DataLoader(Slow()))
@@ -131,6 +138,7 @@ def validates_between_steps():
     [
         (two_loaders, "data"),
         (batches_in_advance, "data"),
+        (lists_its_batches, "data"),
         (only_infers, "data"),
         (takes_a_new_iterator_at_each_step, "data"),
         (works_after_leaving_a_validation, "compute"),
@@ -141,6 +149,11 @@ def validates_between_steps():
 def test_training_is_told_from_validation(two_ranks, loop, column):
     text, data = two_ranks(profiled, loop)[0]
     assert largest_columns(data) == [column] * 2, text
+
+
+def test_of_two_loaders_the_slow_one_is_described(two_ranks):
+    text, data = two_ranks(profiled, two_loaders)[0]
+    assert all(each["loader"]["loading"]["seconds_per_case"] >= 0.05 for each in data["ranks"]), text
 
 
 def keeps(leaks):

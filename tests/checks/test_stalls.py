@@ -4,7 +4,9 @@ import ctypes
 import json
 import os
 import re
+import sys
 import time
+import types
 from pathlib import Path
 
 import pytest
@@ -107,6 +109,7 @@ def job(rank):
         Path("told").touch()
 
     reports.print = note
+    sys.modules.setdefault("ipykernel", types.ModuleType("ipykernel"))  # a library may import it, outside any notebook
     for scenario in (*STALLS, *LONG_WORK, outlives_rank_zero):
         scenario(rank)
         if scenario is not outlives_rank_zero:

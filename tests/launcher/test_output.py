@@ -191,6 +191,23 @@ def test_the_callers_own_formats_and_filters_hold_and_a_ranks_own_records_are_no
     assert (tmp_path / "train.log").read_text().splitlines() == ["secret", "from rank 0", "from rank 1"]
 
 
+def logs_beside_its_own_handler(rank):
+    logging.root.addHandler(own := logging.handlers.BufferingHandler(10))
+    (circle := []).append(circle)
+    logging.warning("kept", extra={"circle": circle, "shape": [1, 2]})
+    return len(own.buffer)
+
+
+@pytest.mark.preloaded
+def test_a_ranks_own_handler_of_the_same_class_and_a_circular_extra_lose_no_record():
+    logging.root.addHandler(handler := logging.handlers.BufferingHandler(10))
+    try:
+        assert safeddp.launch(logs_beside_its_own_handler, nprocs=1) == [1]
+    finally:
+        logging.root.removeHandler(handler)
+    assert [(each.msg, each.circle, each.shape) for each in handler.buffer] == [("kept", "[[...]]", [1, 2])]
+
+
 if __name__ == "__main__":
     worker, words = globals()[sys.argv[1]], sys.argv[2:]
     {logs: configure_logging, logs_to_the_same_file: configure_custom_logging}.get(worker, lambda: None)()

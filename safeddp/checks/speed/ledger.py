@@ -9,6 +9,7 @@ from safeddp.checks.speed.stopwatch import Stopwatch
 
 COLUMNS = "data", "compute", "ranks", "validation", "saving"
 _UNDECIDED = 8  # passes whose role may yet change
+_NO_WORK = 0.001  # seconds for each batch
 _RESTART = "restart"  # the wait for workers to start, to make their first batch and to end
 
 
@@ -42,7 +43,21 @@ class Ledger:
         return account
 
     def _trains(self, account: _Account) -> bool:
-        return account.feed is None or account.feed.trains
+        if (feed := account.feed) is None or feed.trains:
+            return True
+        # A loop that does nothing with its batches, as list(loader), loads them for later.
+        is_drained = feed.is_over and account.seconds.get("compute", 0) < _NO_WORK * feed.requests
+        return is_drained and not feed.is_without_grad
+
+    def most_awaited(self) -> Feed | None:
+        """Return a pass over the loader that has lately held training up the most."""
+        waits: dict[int, float] = defaultdict(float)
+        feeds = {}
+        for account in filter(self._trains, self._latest):
+            if (feed := account.feed) is not None:
+                waits[feed.dataset_id] += account.seconds.get("data", 0) + account.seconds.get(_RESTART, 0)
+                feeds[feed.dataset_id] = feed
+        return feeds[max(waits, key=waits.__getitem__)] if waits else None
 
     def _close(self, account: _Account) -> None:
         total = self._training if self._trains(account) else self._validation

@@ -124,7 +124,8 @@ class StepTiming(Check):
         ledger.stopwatch.read(waits)
         self._samples.collect()
         (seconds, restarting), loader = ledger.totals(), None
-        if (feed := self._trained or self._latest) is not None:  # the second in a job that only infers
+        # A long pass may have left the ledger's latest, and a job may only infer.
+        if (feed := ledger.most_awaited() or self._trained or self._latest) is not None:
             line, loading = describe_line(*feed.line) if feed.line else "", self._samples.of(feed.dataset_id)
             loader = Loader(line, feed.workers, feed.batch_size, self._restarts, restarting, loading)
         node: str = socket.gethostname()

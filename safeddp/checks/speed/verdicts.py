@@ -150,7 +150,7 @@ def losses(ranks: Mapping[int, Figures], least: float) -> list[Verdict]:
     share = min(each.share("ranks") for each in ranks.values()) - explained
     exchange = (
         f"Exchange-bound: every rank waits for the others {share:.0%} of the time.\nEither the links are slow for "
-        "this model, or another rank is late at each step, as with cases of different sizes. A larger batch or "
+        "this model, or the ranks take turns at being late, as with cases of different sizes. A larger batch or "
         "safeddp.accumulate helps with both."
     )
     found = [*_input(ranks), *uneven, saves, Verdict("exchange", share * (len(ranks) > 1), exchange)]

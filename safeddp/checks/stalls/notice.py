@@ -53,7 +53,8 @@ def _modules(frame: FrameCopy | None) -> list[str]:
 
 
 def _is_interactive() -> bool:
-    return hasattr(sys, "ps1") or "ipykernel" in sys.modules
+    shell = getattr(sys.modules.get("IPython"), "get_ipython", None)  # which a half-imported module lacks
+    return hasattr(sys, "ps1") or (shell is not None and shell() is not None)
 
 
 class StallNotice(Check):

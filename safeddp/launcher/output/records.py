@@ -51,8 +51,13 @@ def _standard_stream(handler: logging.Handler) -> str | None:
     return None if stream is None else next(names, None)
 
 
+def _place(handler: logging.Handler) -> str | None:
+    return _CONSOLE if _standard_stream(handler) else getattr(handler, "baseFilename", None)
+
+
 def _destination(handler: logging.Handler) -> str:
-    return _CONSOLE if _standard_stream(handler) else str(getattr(handler, "baseFilename", type(handler).__qualname__))
+    """A handler that importing the script makes, in the caller and in a rank alike, is known by its class."""
+    return str(_place(handler) or type(handler).__qualname__)
 
 
 def _is_plain(handler: logging.Handler) -> bool:
@@ -107,7 +112,8 @@ class Receiver:
             if kind == b"more":
                 self._parts[sender] = text
                 continue
-            number, is_filtered, fields = json.loads(text)
+            number, is_filtered, values = json.loads(text)
+            fields = {name: json.loads(value) for name, value in values.items()}
             handler, record = self._handlers[number], logging.LogRecord("", 0, "", 0, "", (), None)
             try:
                 record, logger = logging.makeLogRecord(fields), logging.getLogger(fields["name"])
@@ -116,6 +122,13 @@ class Receiver:
                     handler.handle(record)
             except Exception:  # as of a filter, which must not end the job
                 handler.handleError(record)
+
+
+def _as_json(value: object) -> str:
+    try:
+        return json.dumps(value, default=str, skipkeys=True)
+    except (ValueError, RecursionError):  # it contains itself
+        return json.dumps(str(value))
 
 
 class _Forward(logging.Handler):
@@ -130,12 +143,9 @@ class _Forward(logging.Handler):
                 fields["msg"] = f"[{tag}] {fields['msg']}"
             if record.exc_info and not record.exc_text:
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
-            text, sender = (
-                json.dumps(
-                    [self._number, bool(logging.getLogger(record.name).filters), fields], default=str, skipkeys=True
-                ),
-                f"{os.getpid()}/{self._number}",
-            )
+            values = {str(name): _as_json(value) for name, value in fields.items()}
+            text = json.dumps([self._number, bool(logging.getLogger(record.name).filters), values])
+            sender = f"{os.getpid()}/{self._number}"
             for start in range(0, len(text), _PART):
                 kind = "more" if start + _PART < len(text) else "last"
                 os.write(self._setup.fd, f"{sender} {kind} {text[start : start + _PART]}\n".encode())
@@ -176,7 +186,7 @@ def carry_over(patch: Patcher, setup: Setup) -> None:
     def call_handlers(original: Function, logger: logging.Logger, /, record: logging.LogRecord) -> None:
         chain = list(_chain(logger))
         ours = [each for link in chain for each in carried.get(link, ())]
-        own = {_destination(each) for link in chain for each in link.handlers} if ours else set()
+        own = {_place(each) for link in chain for each in link.handlers} if ours else set()
         for destination, handler in ours:
             if record.levelno >= handler.level and destination not in own:
                 handler.handle(record)

@@ -30,7 +30,10 @@ def refuse_launch_inside_rank() -> None:
     if isinstance(session, Session) and session.supervisor is not None:
         if session.supervisor.is_importing:
             raise Refusal(MISSING_GUARD)
-        raise LaunchError("launch() was called inside a rank. Call it once, and do the work in main_worker itself.")
+        raise LaunchError(
+            "launch() was called inside a rank. Call it once, and do the work in main_worker itself. If `safeddp run "
+            "--nprocs` has started the script, leave --nprocs out."
+        )
 
 
 def main(spec: RankSpec, payload: bytearray) -> None:
