@@ -1,4 +1,4 @@
-"""Cutting a patch from a MetaTensor, with the metadata that MONAI gives it, in a tenth of MONAI's time.
+"""Cutting a patch from a MetaTensor, with the metadata that MONAI gives it, in a fraction of MONAI's time.
 
 MONAI still chooses the places. Anything unusual is left to it, and so is all if its metadata is not what we expect.
 """

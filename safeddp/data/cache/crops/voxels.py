@@ -94,7 +94,7 @@ class Voxels:
 
 
 def _in_numpy(volumes: list[Array]) -> list[Array]:
-    """numpy scans a block in a third of torch's time. It compares with a threshold alike only in these types."""
+    """numpy scans a block faster than torch. It compares with a threshold alike only in these types."""
     label, *image = volumes
     is_alike = label.dtype in _LABEL_TYPES and all(each.dtype in (torch.float32, torch.float64) for each in image)
     return [each.numpy(force=True) for each in volumes] if is_alike else volumes  # type: ignore[union-attr]
