@@ -29,7 +29,7 @@ def _mounts() -> list[tuple[str, str]]:
 
 
 def identity(file: Path) -> object:
-    """Return what two ranks have in common exactly when they write the same file, or None for a device or a pipe."""
+    """Return what two ranks have in common when they write the same file, or None for a device or a pipe."""
     real = Path(os.path.realpath(file))
     try:
         folder = real.parent.stat()
@@ -40,7 +40,8 @@ def identity(file: Path) -> object:
     mounts = [each for each in reversed(_mounts()) if real.is_relative_to(each[0])]
     if mounts and max(mounts, key=lambda each: len(each[0]))[1].startswith(_NETWORK_FILE_SYSTEMS):
         return str(real)
-    return [Host.here().identity.split()[0], folder.st_dev, folder.st_ino, real.name]
+    # The inode tells containers' folders apart, and the path a new folder from a deleted one whose inode it has got.
+    return [Host.here().identity.split()[0], folder.st_dev, folder.st_ino, str(real)]
 
 
 def _is_for_resuming(state: object, depth: int = 3) -> bool:

@@ -6,6 +6,7 @@ import torch.distributed as dist
 from monai import losses
 
 import safeddp
+from safeddp.checks import saves
 from tests.checks.programs import WRAPS, Net, batch, code_at, loss_of, only, rank, sgd, train
 
 pytestmark = pytest.mark.internals
@@ -106,3 +107,12 @@ def test_a_loss_over_the_whole_batch(two_ranks, loss, name):
     finding = only(two_ranks, "batch_loss_check")
     assert finding.text.startswith(f"{name} is a loss over the whole batch")
     assert code_at(finding).startswith("loss(model(")
+
+
+def test_a_folder_with_the_inode_of_an_earlier_one_holds_other_files(tmp_path):
+    (tmp_path / "first").mkdir()
+    (tmp_path / "link").symlink_to("first")
+    first = saves.identity(tmp_path / "first/last.pt")
+    assert saves.identity(tmp_path / "link/last.pt") == first
+    (tmp_path / "first").rename(tmp_path / "second")
+    assert saves.identity(tmp_path / "second/last.pt") != first
