@@ -127,7 +127,6 @@ def prefetched(loader):
 
 
 SAME = {
-    "behind the script's own thread": (lambda: prefetched(DataLoader(Scans(files()), 2)), "Use safeddp.train_loader"),
     "no sampler": (lambda: DataLoader(list(torch.randn(64, 4)), 2), "Use safeddp.train_loader"),
     "no sampler, with workers": (
         lambda: DataLoader(Scans(files()), 2, num_workers=2, multiprocessing_context="fork"),
@@ -159,7 +158,19 @@ def test_the_same_batches_are_found(two_ranks, name, wrap):
     finding = only(two_ranks, "same_batch_check")
     assert finding.text.startswith("ranks 0-1 train on the same batches")
     assert SAME[name][1] in finding.text
-    assert "own thread" in name or re.match("for x in|.*zip", code_at(finding))
+    assert re.match("for x in|.*zip", code_at(finding))
+
+
+@pytest.mark.parametrize("wrap", WRAPS)
+def test_they_are_found_behind_the_scripts_own_thread(two_ranks, wrap):
+    def run():
+        model = WRAPS[wrap](Net())
+        train(model, sgd(model), prefetched(DataLoader(Scans(files()), 2)))
+
+    two_ranks(run)
+    finding = only(two_ranks, "same_batch_check")
+    assert finding.text.startswith("ranks 0-1 train on the same batches")
+    assert "Use safeddp.train_loader" in finding.text
 
 
 def counting_first(uses_epochs, trains=True):
