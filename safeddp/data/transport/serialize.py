@@ -107,7 +107,7 @@ class _Pickler(ForkingPickler):
                 return NotImplemented
             if obj.requires_grad:
                 return rebuild_tensor, (obj.detach(), kind, True, None)
-            return self._out_of_band(obj.resolve_conj().resolve_neg() if obj.is_conj() or obj.is_neg() else obj)
+            return self._out_of_band(obj.resolve_conj().resolve_neg())
         if kind is np.ndarray:
             raw = obj.dtype.isnative and not obj.dtype.hasobject  # numpy's own pickling swaps the others' bytes
             raw = raw and (obj.flags.writeable or not self._keeps_read_only)

@@ -95,7 +95,7 @@ class Cutter(T.Randomizable, T.LazyTrait):
             shift[axis, -1] = part.start
             cropped += start, side - stop
         patch: MetaTensor = torch_loaders.make_subclass(MetaTensor, plain[(slice(None), *slices)], False)
-        patch.is_batch = False
+        patch.is_batch = False  # first, so that the attributes have MONAI's order
         vars(patch).update({name: copy.copy(vars(volume)[name]) for name in _ATTRIBUTES})
         meta = patch.meta
         affine = np.ascontiguousarray(meta[_AFFINE].numpy()) @ shift  # in numpy, as in MONAI: torch rounds differently
