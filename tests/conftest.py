@@ -4,7 +4,6 @@ import functools
 import multiprocessing
 import os
 import tempfile
-import time
 from collections import Counter
 
 import pytest
@@ -14,6 +13,8 @@ from hypothesis import settings
 from tests import preloaded
 from tests.helpers import ROOT
 from tests.pool import Pool
+
+IDLE_POOL_MEMORY = 3.5 * 2**30  # in each of pytest's workers; the pools of two and of three ranks fit together
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("quick")
@@ -76,9 +77,14 @@ def pools():
 
 @pytest.fixture(scope="module", autouse=True)
 def _rests_idle_pools(pools):
-    """An idle rank takes over half a GiB and a percent of a core, and the last files use none."""
-    for pool in pools.values():
-        pool.close() if time.monotonic() - pool.used_at > 400 else pool.suspend()
+    """An idle rank takes a percent of a core, and half a GiB, or twice that with a fork server for its workers."""
+    kept = 0
+    for pool in sorted(pools.values(), key=lambda each: each.used_at, reverse=True):
+        if kept + (memory := pool.memory()) > IDLE_POOL_MEMORY:
+            pool.close()
+        else:
+            pool.suspend()
+            kept += memory
 
 
 @pytest.fixture(scope="session")

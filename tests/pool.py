@@ -8,6 +8,7 @@ import signal
 import threading
 import time
 
+import psutil
 import torch
 
 import safeddp
@@ -54,13 +55,26 @@ class Pool:
         self.size, self.findings, self.used_at = size, [], time.monotonic()
         self._thread, self._pids, self._is_suspended = None, [], False
 
+    def _running(self):
+        return self._pids if self._thread is not None and self._thread.is_alive() else []
+
     def _signal(self, number):
-        for pid in self._pids if self._thread is not None and self._thread.is_alive() else ():
+        for pid in self._running():
             os.kill(pid, number)
 
     def suspend(self):
         self._signal(signal.SIGSTOP)
         self._is_suspended = True
+
+    def memory(self):
+        """Return the bytes that the ranks and their children hold, less the files that they map."""
+        total = 0
+        for rank in map(psutil.Process, self._running()):
+            for process in (rank, *rank.children(recursive=True)):
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    held = process.memory_info()
+                    total += held.rss - getattr(held, "shared", 0)  # only Linux tells them apart
+        return total
 
     def _start(self):
         self._ours, theirs = zip(*(multiprocessing.Pipe() for _ in range(self.size)), strict=True)
