@@ -6,6 +6,7 @@ that is the same as a library that has renamed it, and the library itself still 
 
 import ast
 import contextlib
+import gc
 import importlib
 import json
 import os
@@ -246,6 +247,7 @@ def test_a_moved_name_is_named_and_training_goes_on(results, alone, name):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # or each fresh import of safeddp sets off a collection of all that torch and MONAI hold
     folder = Path(sys.argv[1])
     found = {name: try_without(name, folder) for name in sorted(USERS)}
     (folder / f"{os.environ['RANK']}.json").write_text(json.dumps(found))
