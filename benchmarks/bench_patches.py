@@ -187,7 +187,7 @@ def reopening(folder, count=7000):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=60)
     parser.add_argument("--only", choices=["samples", "reopening"])
     parser.add_argument("--folder", help="on the disk to measure; it needs 5 GiB")
     args = parser.parse_args()
