@@ -122,7 +122,7 @@ class Pool:
 
     def close(self):
         if self._thread is not None:
-            if self._thread.is_alive() and self._pids:
+            if self._running():
                 with contextlib.suppress(ProcessLookupError):
                     os.kill(self._pids[0], signal.SIGKILL)  # launch ends the others
             self._thread.join(20)
