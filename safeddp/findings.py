@@ -13,6 +13,7 @@ class Finding(NamedTuple):
     text: str  # the problem on its first line, and the remedy on its last
     line: Line | None  # the user's
     topic: str = ""  # findings with the same name and topic are one
+    is_error: bool = False  # one of safeddp's own wrappers would give a wrong result, so it ends the job
 
     @property
     def place(self) -> str:
@@ -25,7 +26,8 @@ class Finding(NamedTuple):
     @property
     def error_text(self) -> str:
         """An error has no line of its own, as a warning has."""
-        return "\n".join(filter(None, [self.message, self.place and f"  at {self.place}", "strict=True ends the job."]))
+        reason = "" if self.is_error else "strict=True ends the job."
+        return "\n".join(filter(None, [self.message, self.place and f"  at {self.place}", reason]))
 
     def warn(self) -> None:
         emit_warning(self.message, self.line or Line("safeddp", 0, ""), self.line is not None, {"__name__": "__main__"})

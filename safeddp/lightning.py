@@ -25,7 +25,7 @@ from safeddp import ranks
 from safeddp.compat import lightning as compat
 from safeddp.compat import require
 from safeddp.compat.lightning import DDPStrategy, StrategyRegistry, reset_seed
-from safeddp.data.samplers import RankSampler
+from safeddp.data.samplers import RankSampler, TrainSampler
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import api, placement
 from safeddp.launcher.cluster import endpoints, tasks
@@ -179,6 +179,8 @@ class SafeDDPStrategy(DDPStrategy):
         share = getattr(dataloader, "sampler", None)
         if isinstance(share, RankSampler) and share.made_early:  # a Trainer starts its group only in fit()
             share.join_group()
+        if isinstance(share, TrainSampler) and module.trainer.training:
+            share.is_held = True  # Lightning sets each epoch, and may cycle a short loader within one
         if module.trainer.evaluating or module.trainer.sanity_checking:
             batches = getattr(dataloader, "batch_sampler", None)
             for sampler in (getattr(dataloader, "sampler", None), getattr(batches, "sampler", None)):

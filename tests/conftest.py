@@ -12,7 +12,7 @@ from hypothesis import settings
 
 from tests import preloaded
 from tests.helpers import ROOT
-from tests.pool import Pool
+from tests.pool import Pool, forget_training
 
 IDLE_POOL_MEMORY = 3.5 * 2**30  # in each of pytest's workers; the pools of two and of three ranks fit together
 
@@ -65,6 +65,11 @@ def _forks_if_marked(request, forking):
     assert not mark or "on_ranks" not in request.fixturenames, "the pools serve other tests too, so they never fork"
     with forking(*mark.args) if mark else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture(autouse=True)
+def _starts_untrained():
+    forget_training()
 
 
 @pytest.fixture(scope="session")

@@ -36,6 +36,11 @@ def caught_warnings():
     texts += [f"{Path(each.filename).name}:{each.lineno}: {each.message}" for each in ours]
 
 
+def backward():
+    """In a plain process, this is training to a train_loader."""
+    torch.ones((), requires_grad=True).backward()
+
+
 def write_script(folder, source, name="train.py"):
     path = folder / name
     path.write_text(textwrap.dedent(source))

@@ -13,7 +13,16 @@ import torch
 
 import safeddp
 from safeddp import ranks
+from safeddp.data.position import Position
+from safeddp.model import progress
+from safeddp.patching import protections
 from safeddp.utils import pickling, timing
+
+
+def forget_training():
+    """As in a new process, where no earlier training changes a train_loader's default seed."""
+    protections.undo("training_count")
+    progress.total, Position.highest_of_all = progress.Count(), 0
 
 
 def serve(local_rank, connections):
@@ -24,6 +33,7 @@ def serve(local_rank, connections):
     while request := connection.recv_bytes():
         function, args = pickling.loads(request)
         torch.manual_seed(0)
+        forget_training()
         connection.send_bytes(pickling.dumps(function(*args)))
 
 

@@ -7,17 +7,19 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import BackboneFinetuning, ModelCheckpoint
-from monai.data import DataLoader, MetaTensor, list_data_collate
+from monai.data import DataLoader, Dataset, MetaTensor, list_data_collate
+from monai.transforms import RandGaussianNoised
 from sklearn.metrics import roc_auc_score
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import BatchSampler, WeightedRandomSampler
+from torch.utils.data import BatchSampler, Subset, WeightedRandomSampler
 
 import safeddp
 from safeddp.lightning import SafeDDPStrategy
 from tests.checks.timed import SlowToSave, pause, profiled
 from tests.evaluation.test_other_libraries import ListAUROC
 from tests.helpers import caught_warnings, failure, run_python, write_script
+from tests.pool import forget_training
 
 pytestmark = pytest.mark.internals
 QUIET = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False, "enable_model_summary": False}
@@ -267,5 +269,51 @@ def fit_and_resume(folder, workers):
 @pytest.mark.parametrize("workers", [0, 1])
 def test_a_resumed_fit_goes_on_with_the_same_batches(two_ranks, tmp_path, workers):
     for results in two_ranks(fit_and_resume, tmp_path, workers):
+        for file, (resumed, uninterrupted) in results.items():
+            assert resumed == uninterrupted, file
+
+
+class Noisy(Validated):
+    def __init__(self, kind):
+        super().__init__(lambda loss: loss)
+        self.kind = kind
+
+    def train_dataloader(self):
+        noisy = Dataset(cases(12), RandGaussianNoised("image", prob=1, dtype=None))
+        loader = safeddp.train_loader(noisy, 2)
+        return [loader, safeddp.train_loader(Subset(noisy, range(8)), 2, seed=1)] if self.kind == "two" else loader
+
+    def training_step(self, batch):
+        batches = batch if self.kind == "two" else [batch]
+        self.batches += [each["image"].flatten().tolist() for each in batches]
+        return self.net(torch.cat([each["image"] for each in batches]).double()).square().mean()
+
+
+LOOPS = {"two": {}, "short": {"limit_train_batches": 2}, "reloaded": {"reload_dataloaders_every_n_epochs": 1}}
+
+
+def loop_and_resume(folder, kind):
+    def run(start=None, callbacks=()):
+        forget_training()
+        model, options = Noisy(kind), {**QUIET, **LOOPS[kind], "enable_checkpointing": bool(callbacks)}
+        trainer = lightning.Trainer(
+            strategy=SafeDDPStrategy(), accelerator="cpu", devices=2, max_epochs=3, callbacks=[*callbacks], **options
+        )
+        trainer.fit(model, val_dataloaders=safeddp.eval_loader(cases(2)), ckpt_path=start)
+        return model.batches
+
+    when = {"step": {"every_n_train_steps": 1}, "end": {"save_on_train_epoch_end": True}, "validated": {}}
+    for name, options in when.items():
+        whole = run(callbacks=[ModelCheckpoint(folder / name, "{step}", save_top_k=-1, **options)])
+    length = 2 if kind == "short" else 3
+    files = [("step", length + 1), ("step", 2 * length), ("end", length), ("validated", length)]
+    each_step = len(whole) // (3 * length)
+    return whole, {(name, at): (run(folder / name / f"step={at}.ckpt"), whole[at * each_step :]) for name, at in files}
+
+
+@pytest.mark.parametrize("kind", LOOPS)
+def test_other_loops_repeat_no_batch_and_resume_exactly(two_ranks, tmp_path, kind):
+    for whole, results in two_ranks(loop_and_resume, tmp_path, kind):
+        assert len(set(map(tuple, whole))) == len(whole)
         for file, (resumed, uninterrupted) in results.items():
             assert resumed == uninterrupted, file

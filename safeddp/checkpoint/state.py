@@ -20,12 +20,17 @@ from safeddp.checkpoint.reading import as_path, read
 from safeddp.checkpoint.values import metadata_of, plain_state, storable
 from safeddp.checkpoint.writing import write
 from safeddp.errors import CheckpointError
+from safeddp.model import progress
 from safeddp.model.prepared import unwrap
 from safeddp.utils.messages import by_rank
 
 T = TypeVar("T")
 OWN_ENTRY = "__safeddp__"
 FORMAT_VERSION = 1
+
+
+def _own_entry() -> dict[str, Any]:
+    return {"version": FORMAT_VERSION, **({"trained": tuple(progress.total)} if any(progress.total) else {})}
 
 
 def _random_state() -> dict[str, Any]:
@@ -74,7 +79,7 @@ def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any], *, c
             return
         with pending.saving(file):
             if ranks.context().is_main:
-                _write(file, storable({**state, OWN_ENTRY: {"version": FORMAT_VERSION}}, "state", _gather_alone))
+                _write(file, storable({**state, OWN_ENTRY: _own_entry()}, "state", _gather_alone))
 
 
 def _write(file: Path, content: object) -> None:
@@ -117,7 +122,7 @@ def _save_collectively(file: Path, state: Mapping[str, Any]) -> None:
 
     # The random state comes first, in case a state_dict() draws from it.
     found = on_all(lambda: (_random_state(), convert(state) if is_main else []))
-    own = {"version": FORMAT_VERSION, "random": [random_state for random_state, _ in found]}
+    own = {**_own_entry(), "random": [random_state for random_state, _ in found]}
     wholes = {}
     if sharded := found[0][1]:
         _require_same_shards(on_all(lambda: list_shards(sharded)))
@@ -225,6 +230,8 @@ def _restore(file: Path, content: object, into: Mapping[str, Any]) -> dict[str, 
                 target.load_state_dict(content[name])
         except (RuntimeError, ValueError, KeyError, TypeError, AttributeError) as error:
             raise CheckpointError(f"{name!r} in {file} does not fit this {type(target).__name__}: {error}") from error
+    if "trained" in own and any(isinstance(target, torch.optim.Optimizer) for target in into.values()):
+        progress.total = progress.Count(*own["trained"])  # for the seed of a train_loader that is made later
     states, rank = own.get("random", ()), ranks.world()[0]
     if rank < len(states) and any(isinstance(target, torch.utils.data.DataLoader) for target in into.values()):
         _restore_random_state(states[rank])

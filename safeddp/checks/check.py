@@ -128,7 +128,9 @@ class Check(Events):
     def compare(self, values: dict[int, Any]) -> None:
         """On rank 0, in any thread. A rank that is late, or that has posted nothing, is left out."""
 
-    def report(self, text: str, line: Sequence[Any] | None, topic: str = "", is_own: bool = False) -> None:
+    def report(
+        self, text: str, line: Sequence[Any] | None, topic: str = "", is_own: bool = False, is_error: bool = False
+    ) -> None:
         """By default, one finding is made for each of the user's lines."""
         place = Line(*line) if line else None
-        self.runner.report(Finding(self.name, text, place, topic or repr(place)), is_own)
+        self.runner.report(Finding(self.name, text, place, topic or repr(place), is_error), is_own)

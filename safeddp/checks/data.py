@@ -27,7 +27,9 @@ _LOADERS_PER_SITE = 16  # a script may make a new one for each epoch
 def _order_of(sampler: Any) -> str:
     """Describe what decides a sampler's order. That of a class of the script's own may mean anything."""
     if isinstance(sampler, DrawnSampler):
-        return f"draws with the hash {zlib.crc32(np.asarray(sampler.order()).tobytes()):08x}"
+        return f"draws with the hash {zlib.crc32(np.asarray(sampler.order(sampler.next_plan())).tobytes()):08x}"
+    if isinstance(sampler, TrainSampler) and sampler.shuffle:
+        return "seed {}, epoch {}".format(*sampler.next_plan())
     is_known = type(sampler).__module__.partition(".")[0] in ("safeddp", "torch", "monai")
     return f"seed {sampler.seed}, epoch {sampler.epoch}" if is_known and sampler.shuffle else ""
 
@@ -38,16 +40,17 @@ class CaseLists(Check):
     def reset(self) -> None:
         self._passes: Counter[tuple[str, int]] = Counter()  # by site, and the sampler's number there
         self._samplers: Counter[str] = Counter()
-        self._numbers = WeakIdKeyDictionary()  # by sampler
+        self._numbers = WeakIdKeyDictionary()  # by sampler and site, since one rank alone may peek elsewhere
 
     def pass_began(self, started: Pass, loader: DataLoader) -> None:
         sampler = started.sampler
         if started.share is None or sampler.num_replicas == 1 or not isinstance(started.dataset, Sized):
             return
-        if sampler not in self._numbers:
-            self._numbers[sampler] = self._samplers[started.site] % _LOADERS_PER_SITE
+        numbers = self._numbers.setdefault(sampler, {})
+        if started.site not in numbers:
+            numbers[started.site] = self._samplers[started.site] % _LOADERS_PER_SITE
             self._samplers[started.site] += 1
-        self._passes[key := (started.site, self._numbers[sampler])] += 1
+        self._passes[key := (started.site, numbers[started.site])] += 1
         count = self._passes[key]
         if count.bit_count() == 1 and self._samplers[started.site] <= _LOADERS_PER_SITE:  # passes 1, 2, 4 and so on
             kinds = {TrainSampler: "train_loader()", EvalSampler: "eval_loader()"}
@@ -58,7 +61,7 @@ class CaseLists(Check):
         *_, user, line = next(iter(values.values()))
         orders = {rank: order for rank, (_, order, *_) in values.items()}
         if found := case_lists.difference({rank: CaseList(*each[0]) for rank, each in values.items()}, user):
-            self.report(found[0], line, found[1])
+            self.report(found.text, line, found.topic, is_error=found.is_certain and user.endswith("_loader()"))
         elif len(set(orders.values())) > 1:
             self.report(
                 f"the ranks shuffle the cases of {user} differently, so a pass misses some cases and repeats others.\n"

@@ -73,7 +73,7 @@ class Checks:
         self._readings: deque[tuple[Reading, Callable[[list[np.ndarray]], None]]] = deque()
         self._findings: deque[Finding] = deque()
         self._script_thread, self._stopping = threading.get_ident(), threading.Event()
-        self._looked_at = 0.0
+        self._looked_at, self._has_told_error = 0.0, False
         self.observer.reset()
         for check in self._checks.values():
             check.reset()
@@ -132,7 +132,7 @@ class Checks:
             if name == _FINISHED:
                 self._tables.finish(rank)
             elif name == _FINDING:
-                self._findings.append(Finding(value[0], value[1], value[2] and Line(*value[2]), value[3]))
+                self._findings.append(Finding(value[0], value[1], value[2] and Line(*value[2]), *value[3:]))
             elif name in self._checks:
                 self._tables.add(name, key, rank, value, peers, time.monotonic())
         if arrived or now > self._looked_at + timing.TICK:
@@ -157,7 +157,9 @@ class Checks:
 
     def _tell_once(self, finding: Finding) -> None:
         counts = Counter(name for name, _ in self._told)
-        if (finding.name, finding.topic) not in self._told and counts[finding.name] < MOST_FINDINGS:
+        is_new = (finding.name, finding.topic) not in self._told and counts[finding.name] < MOST_FINDINGS
+        if is_new or (finding.is_error and not self._has_told_error):
+            self._has_told_error |= finding.is_error
             self._told.add((finding.name, finding.topic))
             try:
                 self._tell(finding)

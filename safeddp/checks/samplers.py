@@ -107,7 +107,7 @@ class LostEpoch(Check):
 
     def pass_began(self, started: Pass, loader: DataLoader) -> None:
         sampler = started.sampler
-        if isinstance(sampler, TrainSampler) and not sampler.is_whole and ranks.context().is_main:
+        if isinstance(sampler, TrainSampler) and not sampler.is_held and ranks.context().is_main:
             # A short loader that is cycled may give a step several passes.
             if (idle := self._idle_pass(sampler)) and idle.site != started.site:
                 self._idle.setdefault(sampler, idle)

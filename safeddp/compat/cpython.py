@@ -1,8 +1,5 @@
 """CPython's private names. No torch here, since the command line needs some before a script may import that."""
 
-import dis
-from types import FrameType
-
 from safeddp.compat.private import Private
 
 LAUNCH, COMMAND, REHEARSAL = "launch", "safeddp run", "safeddp rehearse"
@@ -16,11 +13,3 @@ reducers = Private("multiprocessing.reduction:ForkingPickler._extra_reducers", L
 interpreter_flags = Private("subprocess:_args_from_interpreter_flags", LAUNCH)
 run_module_as_main = Private("runpy:_run_module_as_main", COMMAND)  # what python -m itself calls
 parser_options = Private("argparse:ArgumentParser._option_string_actions", COMMAND)
-
-
-def is_in_loop_header(frame: FrameType) -> bool:
-    """Tell whether a frame gets its next item by `for` or `yield from`, rather than by calling `next`.
-
-    Only the bytecode can tell: `next(iter(x))` and a loop that breaks at once make the same calls on the iterator.
-    """
-    return dis.opname[frame.f_code.co_code[frame.f_lasti]] in ("FOR_ITER", "SEND", "YIELD_FROM")

@@ -1,12 +1,13 @@
 """Which cases a dataset lists, without loading any, and whether the ranks list the same. It imports no MONAI."""
 
 import bisect
+import hashlib
 import numbers
 import os
 import sys
-import zlib
+from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence, Sized
-from itertools import takewhile
+from itertools import takewhile, zip_longest
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from torch.utils.data import ConcatDataset, Subset, TensorDataset
 from safeddp.utils.messages import by_rank
 
 COMPARED = 2000  # evenly spaced cases of a longer list
+_MARKS = 64  # cases whose places are compared
 _VALUES = 8  # of an array
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
 
@@ -85,18 +87,21 @@ def _values_in(case: object) -> list[str]:
 
 
 def _without_folders(paths: Sequence[str]) -> list[str]:
-    """Keep only as many of their last parts as tell them apart, since each node may have its own folder."""
+    """Keep only the last parts that tell them apart, since each node or rank may have its own folder."""
     parts, distinct = [each.split("/") for each in paths], len(set(paths))
-    shared = len(
-        list(takewhile(lambda folders: len(set(folders)) == 1, zip(*(each[:-1] for each in parts), strict=False)))
-    )
-    parts = [each[shared:] for each in parts]
-    kept = next(count for count in range(1, 4096) if len({tuple(each[-count:]) for each in parts}) == distinct)
-    return ["/".join(each[-kept:]) for each in parts]
+    if len(parts) == 1:
+        return parts[0][-1:]
+    folders = zip(*(each[:-1] for each in parts), strict=False)
+    shared = len(list(takewhile(lambda names: len(set(names)) == 1, folders)))
+    kept = [""] * len(parts)
+    for names in zip_longest(*(each[shared:][::-1] for each in parts), fillvalue=""):
+        if len(set(names)) > 1 and len(set(kept)) < distinct:
+            kept = [f"{name}/{rest}" if rest else name for name, rest in zip(names, kept, strict=True)]
+    return kept
 
 
-def _hash(texts: Sequence[str]) -> str:
-    return f"{zlib.crc32(repr(texts).encode(errors='replace')):08x}"
+def _hash(value: object) -> str:
+    return hashlib.blake2b(repr(value).encode(errors="replace"), digest_size=6).hexdigest()
 
 
 class CaseList(NamedTuple):
@@ -104,6 +109,8 @@ class CaseList(NamedTuple):
     in_order: str  # a hash
     as_set: str
     start: str  # its first cases, to show
+    names: list[str]  # a hash for each field whose file names alone tell the cases apart
+    places: dict[str, int]  # of the cases with the lowest hashes, which another rank that has them picks too
 
     @classmethod
     def of(cls, dataset: Any) -> "CaseList":
@@ -111,22 +118,46 @@ class CaseList(NamedTuple):
         count = min(length, COMPARED)
         cases = [case_at(dataset, position * length // count) for position in range(count)]
         names = [names_in(each) for each in cases]
+        fields = [cases] if cases and all(isinstance(each, Index) for each in cases) else []
         for field in range(max(map(len, names), default=0)):
             rows = [each for each in names if len(each) > field]
+            fields.append([os.path.basename(each[field]) for each in rows])
             for row, name in zip(rows, _without_folders([each[field] for each in rows]), strict=True):
                 row[field] = name
-        rows = [each or _values_in(case) for each, case in zip(names, cases, strict=True)]
+        rows = [list(filter(None, each)) or _values_in(case) for each, case in zip(names, cases, strict=True)]
         texts = [" ".join(each) for each in rows]
         start = ", ".join(f"{each[0]:.40}" if each else "?" for each in rows[:3])
-        return cls(length, _hash(texts), _hash(sorted(texts)), start)
+        telling = [_hash(each) for each in fields[:_VALUES] if len(set(each)) == count > 1]
+        counts = Counter(texts)
+        places = sorted((_hash(text), place) for place, text in enumerate(texts) if counts[text] == 1)
+        return cls(length, _hash(texts), _hash(sorted(texts)), start, telling, dict(places[:_MARKS]))
 
 
-def difference(lists: Mapping[int, CaseList], user: str) -> tuple[str, str] | None:
-    """Return the text and the topic of a finding, if the ranks' lists differ. `user` is what divides them."""
+def _surely_differ(one: CaseList, other: CaseList) -> bool:
+    """Folders may be a rank's own, and so may values, such as random stand-ins for images."""
+    if one.length != other.length:
+        return True
+    if one.in_order == other.in_order or set(one.names) & set(other.names):
+        return False
+    moved = sum(other.places.get(case, place) != place for case, place in one.places.items())
+    return bool(one.names and other.names) or one.as_set == other.as_set or moved > len(one.places) / 8
+
+
+class Difference(NamedTuple):
+    text: str
+    topic: str
+    is_certain: bool
+
+
+def difference(lists: Mapping[int, CaseList], user: str) -> Difference | None:
+    """Describe how the ranks' lists differ, if they do. `user` is what divides them."""
     hashes = sorted({f"{each.length} {each.in_order}" for each in lists.values()})
     if len(hashes) == 1:
         return None
-    unordered = "Sort a list that comes from a set, glob or listdir, and give a shuffle one seed on all ranks."
+    unordered = (
+        "Sort a list that comes from a set, glob or listdir, and give a shuffle one seed on all ranks. Or use rank 0's "
+        "list everywhere: cases = safeddp.broadcast(cases)."
+    )
     other_cases = (
         "Give a random split one seed on all ranks, and do not partition the data first: each rank needs all of it."
     )
@@ -138,4 +169,6 @@ def difference(lists: Mapping[int, CaseList], user: str) -> tuple[str, str] | No
         cause = f"Their cases or their orders differ. {other_cases} {unordered}"
     rows = [(rank, f"{each.length} cases: {each.start}, ... (hash {each.in_order})") for rank, each in lists.items()]
     problem = f"the ranks give {user} different lists of cases, so a pass misses some cases or repeats others."
-    return f"{problem}\n{by_rank(sorted(rows))}\n{cause}", repr(hashes)
+    first, *others = lists.values()
+    is_certain = any(_surely_differ(first, each) for each in others)
+    return Difference(f"{problem}\n{by_rank(sorted(rows))}\n{cause}", repr(hashes), is_certain)

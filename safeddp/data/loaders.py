@@ -17,6 +17,8 @@ from safeddp.data.seeding.paired import ambiguous_pair
 from safeddp.data.seeding.transforms import randomizables
 from safeddp.data.train_loader import TrainLoader
 from safeddp.errors import SafeDDPError
+from safeddp.model import progress
+from safeddp.patching import protections
 from safeddp.utils.messages import by_rank, warn
 
 
@@ -71,13 +73,14 @@ def train_loader(
 ) -> TrainLoader:
     """Collective. Return a MONAI DataLoader over this rank's share of `dataset`.
 
-    Every rank gets the same number of batches, padded with repeated cases where needed, and the order changes after
-    each finished pass. A sample's augmentation depends only on the seed, the epoch and its index.
+    Every rank gets the same number of batches, padded with repeated cases where needed, and once training has gone
+    on, the next pass has a new order and new augmentation. Neither depends on the number of ranks or workers.
 
     Args:
         dataset: The whole map-style dataset, the same on every rank.
         batch_size: Cases in one rank's batch.
-        seed: For the order and the augmentation. By default rank 0's `torch.initial_seed()`.
+        seed: For the order and the augmentation. By default rank 0's `torch.initial_seed()`, mixed with the training
+            done since this process made its first `train_loader`.
         sampler: An ordinary sampler over the whole dataset, the same on every rank. Its draws depend only on the seed
             and the epoch, and are divided among the ranks.
         batch_sampler: Likewise, but each rank gets whole batches.
@@ -91,7 +94,7 @@ def train_loader(
 
     draws: list[Draws] = []
 
-    def describe() -> tuple[int, str, CaseList | None]:
+    def describe() -> tuple[tuple[int, progress.Count], str, CaseList | None]:
         length = _length(dataset, "train_loader")
         if length == 0:
             raise SafeDDPError("train_loader() got an empty dataset. Check the data list and its paths.")
@@ -102,22 +105,31 @@ def train_loader(
                 draws.append(Draws(given, length, is_batched=name == "batch_sampler"))
                 layout += f", a {name}"
         cases = CaseList.of(dataset) if world_size > 1 and findings.is_wanted("case_list_check") else None
-        return torch.initial_seed() if seed is None else operator.index(seed), layout, cases
+        return (torch.initial_seed() if seed is None else operator.index(seed), progress.total), layout, cases
 
     seeds, layouts, lists = zip(*collectives.exchange(describe, "train_loader()"), strict=True)
     if len(set(layouts)) > 1:
         raise SafeDDPError(
             f"train_loader() needs the whole dataset, with the same options, on every rank.\n"
-            f"{by_rank(enumerate(layouts))}\nIt divides the cases itself, so do not partition them first."
+            f"{by_rank(enumerate(layouts))}\nIt divides the cases itself, so do not partition them first. "
+            "If the ranks find different files, use rank 0's list everywhere: cases = safeddp.broadcast(cases)."
         )
-    if rank == 0 and all(lists) and (found := difference(dict(enumerate(lists)), "train_loader()")):
-        findings.report("case_list_check", *found)
-    shuffle = loader_kwargs.pop("shuffle", True) is not False
-    share = TrainSampler(dataset, rank, world_size, shuffle, seeds[0])
+    if all(lists) and (found := difference(dict(enumerate(lists)), "train_loader()")):
+        if found.is_certain:
+            raise SafeDDPError(findings.Finding("case_list_check", found.text, None).message)
+        if rank == 0:
+            findings.report("case_list_check", found.text, found.topic)
+    protections.apply("training_count")
+    shuffle, (base_seed, trained) = loader_kwargs.pop("shuffle", True) is not False, seeds[0]
     if draws:
-        share = DrawnSampler(dataset, rank, world_size, seeds[0], draws[0])
+        share: TrainSampler = DrawnSampler(dataset, rank, world_size, base_seed, draws[0])
+    else:
+        share = TrainSampler(dataset, rank, world_size, shuffle, base_seed)
+    if seed is None:
+        share.mix_in(trained)
+    if isinstance(share, DrawnSampler):
         share.require_same_draws()
-    options = {"generator": _generator(seeds[0], rank), **loader_kwargs, "sampler": share, "in_order": True}
+    options = {"generator": _generator(share.seed, rank), **loader_kwargs, "sampler": share, "in_order": True}
     if rank == 0:
         _warn_of_options(dataset, loader_kwargs)
     if isinstance(share, DrawnSampler) and draws[0].is_batched:

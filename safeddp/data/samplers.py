@@ -10,6 +10,7 @@ from torch.utils.data import DistributedSampler
 
 from safeddp import collectives, ranks
 from safeddp.data.draws import Draws, with_repeats_marked
+from safeddp.data.position import Plan, Position
 from safeddp.errors import SafeDDPError
 from safeddp.utils.messages import by_rank
 
@@ -63,50 +64,31 @@ class EvalSampler(RankSampler):
         return len(self._share())
 
 
-class TrainSampler(RankSampler):
+class TrainSampler(Position, RankSampler):
     """Shuffles all cases alike on every rank, takes this rank's share, and can start in the middle of an epoch."""
 
-    start = 0  # cases of this epoch, on all ranks together, that a restored run skips
-    handed_out = 0  # batches that this rank's latest pass has given to the loop
-    is_whole = False  # the latest pass does not count, and so skips nothing
-    is_held = False  # by the loader's `epochs`, which alone moves on to the next epoch
-    is_over = False  # a held epoch's own pass has ended
-    origin = 0, 0  # the epoch and start that the script last set or restored
-
-    def set_epoch(self, epoch: int) -> None:
-        if epoch != self.epoch:
-            self.move_to(epoch)
-        elif not self.is_held:
-            self.handed_out = 0
-        self.origin = self.epoch, self.start
-
-    def move_to(self, epoch: int, start: int = 0) -> None:
-        self.epoch, self.start, self.handed_out, self.is_whole, self.is_over = epoch, start, 0, False, False
+    def __init__(self, dataset: Any, rank: int, world_size: int, shuffle: bool, seed: int) -> None:
+        RankSampler.__init__(self, dataset, rank, world_size, shuffle, seed)
+        Position.__init__(self)
 
     def refresh(self) -> None:
         """Called as a pass begins."""
 
-    def size(self) -> int:
-        """Return how many cases this epoch has on all ranks together, without padding."""
+    def size(self, plan: Plan | None = None) -> int:
+        """Return how many cases a pass has on all ranks together, without padding. By default, the epoch's first."""
         return len(self.dataset)  # type: ignore[arg-type]
 
-    def size_of(self, seed: int, epoch: int) -> int:
-        return self.size()
-
-    def order(self) -> Sequence[int]:
-        """Return this epoch's order of all cases, which is the same for any number of ranks."""
+    def order(self, plan: Plan) -> Sequence[int]:
+        """Return a pass's order of all cases, which is the same for any number of ranks."""
         if not self.shuffle:
             return range(self.size())
-        generator = torch.Generator().manual_seed((self.seed + self.epoch) % 2**64)
+        generator = torch.Generator().manual_seed((plan.seed + plan.epoch) % 2**64)
         return torch.randperm(self.size(), generator=generator, device="cpu").tolist()
-
-    @property
-    def skipped(self) -> int:
-        return 0 if self.is_whole else self.start
 
     def __iter__(self) -> Iterator[int]:
         self._require_current()
-        return iter(train_share(self.order(), self.skipped, self.rank, self.num_replicas))
+        plan = self.next_plan()
+        return iter(train_share(self.order(plan), plan.start, self.rank, self.num_replicas))
 
     def __len__(self) -> int:
         return math.ceil(self.size() / self.num_replicas)
@@ -120,7 +102,7 @@ class DrawnSampler(TrainSampler):
     def __init__(self, dataset: Any, rank: int, world_size: int, seed: int, draws: Draws) -> None:
         super().__init__(dataset, rank, world_size, True, seed)
         self._draws = draws
-        self._known: dict[tuple[int, int], list[list[int]]] = {}  # for one seed and epoch
+        self._known: dict[tuple[int, int], list[list[int]]] = {}  # by seed and epoch, since the last pass began
 
     def require_same_draws(self) -> None:
         """Collective."""
@@ -138,24 +120,22 @@ class DrawnSampler(TrainSampler):
     def refresh(self) -> None:
         self._known = {}  # the script may have changed the sampler's weights
 
-    def _drawn(self) -> list[list[int]]:
-        if (key := (self.seed, self.epoch)) not in self._known:
-            self._known = {key: self._draws.of_epoch(*key)}
+    def _drawn(self, plan: Plan | None) -> list[list[int]]:
+        if (key := (plan.seed, plan.epoch) if plan else (self.seed, self.epoch)) not in self._known:
+            self._known = {**dict(list(self._known.items())[-1:]), key: self._draws.of_epoch(*key)}
         return self._known[key]
 
-    def order(self) -> Sequence[int]:
-        return [index for batch in self._drawn() for index in batch]
+    def order(self, plan: Plan) -> Sequence[int]:
+        return [index for batch in self._drawn(plan) for index in batch]
 
-    def size(self) -> int:
-        return len(self._drawn())
-
-    def size_of(self, seed: int, epoch: int) -> int:
-        return len(self._draws.of_epoch(seed, epoch))
+    def size(self, plan: Plan | None = None) -> int:
+        return len(self._drawn(plan))
 
     def batches(self) -> list[list[int]]:
         """Return this rank's share of the draws. A repeat is counted in the whole epoch, padding included."""
         self._require_current()
-        drawn, skipped, size = self._drawn(), self.skipped, self.num_replicas
+        plan = self.next_plan()
+        drawn, skipped, size = self._drawn(plan), plan.start, self.num_replicas
         stop = skipped + math.ceil((len(drawn) - skipped) / size) * size
         return with_repeats_marked(drawn[each % len(drawn)] for each in range(stop))[skipped + self.rank :: size]
 

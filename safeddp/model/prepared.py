@@ -13,6 +13,7 @@ from safeddp import collectives, ranks
 from safeddp.compat import torch_core, usable
 from safeddp.compat.torch_core import BUFFER_OPTIONS, DDP_OPTIONS
 from safeddp.errors import SafeDDPError
+from safeddp.model import progress
 from safeddp.model.batchnorm import Synced, convert_sync_batchnorm
 from safeddp.model.gradients import after_backward, missing_indices, when_reached
 from safeddp.model.joining import Joining
@@ -164,7 +165,7 @@ class Distributed(Wrapper, DistributedDataParallel):
     def _run_with_grad(self, call: Callable[[], Any]) -> Any:
         self._joining.before_call()
         with self._gradients.inside_method():
-            output = call()
+            output = progress.watching(self, call)
         if not (results := _with_graph(output)):
             return output
         self._joining.follow_cast()  # only now, since one rank may call a method that saves the model from the CPU

@@ -286,6 +286,12 @@ TABLE = {
         Scope.LOADERS,
         "monai.transforms.inverse",
     ),
+    "training_count": Entry(
+        "backwards, steps and DDP's forward, from the first `train_loader()`",
+        "Once training has gone on, a `train_loader`'s next pass has a new order and new augmentation.",
+        "model.progress:count_training",
+        Scope.ON_DEMAND,
+    ),
     "stop_signals": Entry(
         "SIGTERM, SIGUSR1 and SIGUSR2 in a rank, from its first `should_stop()`",
         "They make `should_stop()` true, and no longer end the process.",

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, We
 import safeddp
 from safeddp.data.case_lists import CaseList, difference
 from tests.checks.programs import WRAPS, Net, code_at, only, rank, sgd, train
+from tests.helpers import failure, run_python, write_script
 
 pytestmark = pytest.mark.internals
 
@@ -55,15 +56,28 @@ def test_a_dataset_that_keeps_a_table_is_known_by_its_rows():
     assert CaseList.of(Table(["a", "b"])) == CaseList.of(["a", "b"]) != CaseList.of(Table(["a", "c"]))
 
 
+def partitioned(cases):
+    return Dataset(partition_dataset(cases, num_partitions=2)[rank()])
+
+
+# Each has the dataset, a part of the message, and whether the difference is certain.
 LISTS = {
     "an unseeded split": (
         lambda: random_split(Dataset(files()), [30, 10], torch.Generator().manual_seed(rank()))[0],
         "different cases",
+        True,
     ),
-    "an unsorted glob": (lambda: Dataset(shuffled(files())), "same cases in different orders"),
-    "a dataset of the script's own": (lambda: Scans(shuffled(files())), "same cases in different orders"),
-    "partitioned already": (lambda: Dataset(partition_dataset(files(), num_partitions=2)[rank()]), "do not partition"),
-    "arrays": (lambda: shuffled(list(torch.arange(40.0).reshape(10, 4))), "same cases in different orders"),
+    "an unsorted glob": (lambda: Dataset(shuffled(files())), "same cases in different orders", True),
+    "a dataset of the script's own": (lambda: Scans(shuffled(files())), "same cases in different orders", True),
+    "partitioned already": (lambda: partitioned([f"/data/{index}.nii" for index in range(8)]), "not partition", True),
+    "partitioned by folder": (lambda: partitioned(files()), "do not partition", False),
+    "arrays": (lambda: shuffled(list(torch.arange(40.0).reshape(10, 4))), "same cases in different orders", True),
+    "random stand-ins": (lambda: list(torch.randn(10, 4) + rank()), "different cases", False),
+    "names of a rank's own beside the cases'": (
+        lambda: [{"image": f"{index}.nii", "out": f"{index}-{rank()}.nii"} for index in range(8)],
+        "different cases",
+        False,
+    ),
 }
 LOADERS = {
     "train_loader()": safeddp.train_loader,
@@ -79,16 +93,55 @@ def read(make_dataset, make_loader):
 @pytest.mark.parametrize("loader", LOADERS)
 @pytest.mark.parametrize("name", LISTS)
 def test_different_lists_are_found(two_ranks, name, loader):
-    two_ranks(read, LISTS[name][0], LOADERS[loader])
-    finding = only(two_ranks, "case_list_check")
-    assert finding.text.startswith(f"the ranks give {loader} different lists")
-    assert LISTS[name][1] in finding.text
-    assert "make_loader(make_dataset())" in code_at(finding)
+    make_dataset, cause, is_certain = LISTS[name]
+    errors = two_ranks(failure, read, make_dataset, LOADERS[loader])
+    if is_certain and loader == "train_loader()":
+        assert (errors[0] == errors[1], two_ranks.findings) == (True, [])
+        text = errors[0].removeprefix("SafeDDPError: ")
+    else:
+        finding = only(two_ranks, "case_list_check")
+        assert (errors, finding.is_error) == (["no error"] * 2, is_certain and loader == "eval_loader()")
+        assert "make_loader(make_dataset())" in code_at(finding)
+        text = finding.text
+    assert text.startswith(f"the ranks give {loader} different lists")
+    assert cause in text
+    assert "cases = safeddp.broadcast(cases)" in text
 
 
+def predict_what_is_left(local_rank, remedy):
+    cases = [f"case{index}.nii.gz" for index in range(4 * local_rank, 12)]
+    return [name for batch in safeddp.eval_loader(remedy(cases)) for name in batch]
+
+
+@pytest.mark.preloaded("monai")
+def test_a_certain_difference_ends_the_job(tmp_path):
+    source = """
+    import safeddp
+    from tests.checks.test_data import predict_what_is_left
+
+    if __name__ == "__main__":
+        safeddp.launch(predict_what_is_left, (list,), nprocs=2)
+    """
+    status, output = run_python(write_script(tmp_path, source))
+    assert (status, "SafeDDPError: the ranks give eval_loader() different lists" in output) == (1, True), output
+
+
+def test_broadcast_is_a_remedy(two_ranks):
+    first, second = two_ranks(lambda: predict_what_is_left(rank(), safeddp.broadcast))
+    assert (first + second, two_ranks.findings) == ([f"case{index}.nii.gz" for index in range(12)], [])
+
+
+OWN_FOLDERS = {
+    "a root": lambda: files(f"/scratch/node{rank()}" + "/copy" * rank()),
+    "in the middle": lambda: [f"/data/case{index}/rank{rank()}/image.nii.gz" for index in range(9)],
+    "for the output": lambda: [{**each, "out": f"/scratch/rank{rank()}"} for each in files()],
+}
+
+
+@pytest.mark.parametrize("folder", OWN_FOLDERS)
 @pytest.mark.parametrize("loader", LOADERS)
-def test_folders_may_differ(two_ranks, loader):
-    two_ranks(read, lambda: Dataset(files(f"/scratch/node{rank()}" + "/copy" * rank())), LOADERS[loader])
+def test_folders_may_differ(two_ranks, loader, folder):
+    two_ranks(read, lambda: Dataset(OWN_FOLDERS[folder]()), LOADERS[loader])
     assert two_ranks.findings == []
 
 

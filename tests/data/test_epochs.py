@@ -10,7 +10,7 @@ from monai.data import ThreadBuffer
 from monai.utils import first
 
 import safeddp
-from tests.helpers import caught_warnings, failure
+from tests.helpers import backward, caught_warnings, failure
 
 PEEKS = [lambda loader: None, lambda loader: next(iter(loader), None), first]
 
@@ -31,10 +31,12 @@ def run(loader, peek, stop_after=None):
     seen, epochs = [], loader.epochs(3)
     assert len(list(loader)) == 4
     for epoch in epochs:
-        peek(loader)
+        if loader.batches_done < 4:  # a pass that was saved in its last step has nothing to peek at
+            peek(loader)
         for index, batch in enumerate(loader, loader.batches_done):
             seen.append((epoch, index, batch.tolist()))
             peek(loader)
+            backward()
             assert loader.batches_done == index + 1
             if len(seen) == stop_after:
                 assert len(list(loader)) == 4
@@ -52,7 +54,7 @@ def test_extra_passes_and_a_resume_anywhere_give_the_old_loops_steps(stop_after,
     before, state = run(loader, peek, stop_after)
     after, end = run(make(state), peek)
     assert before + after == old_loop()
-    assert end == {"seed": 1, "epoch": 3, "done": 0, "length": 8}
+    assert [end[key] for key in ("seed", "epoch", "done", "length")] == [1, 3, 0, 8]
 
 
 @pytest.mark.internals
@@ -129,6 +131,7 @@ def zipped(states=None):
     for _ in loaders[0].epochs(3):
         for batches in zip(*loaders, strict=False):
             seen.append([each.tolist() for each in batches])
+            backward()
             saves.append(([each.state_dict() for each in loaders], len(seen)))
         saves.append(([each.state_dict() for each in loaders], len(seen)))
     return seen, saves
@@ -150,13 +153,13 @@ def test_zipped_loaders_that_pair_their_cases_by_chance_are_named(seeds, count):
     assert ["pair the same cases" in each for each in warnings] == [True] * count
 
 
-@pytest.mark.parametrize("steps", [2, 4])
+@pytest.mark.parametrize("steps", [1, 3])
 @pytest.mark.parametrize("follows_advice", [False, True])
 def test_a_save_after_a_pass_that_was_left_is_named(steps, follows_advice):
     loader, epochs = make(), []
     with caught_warnings() as warnings:
         for epoch in loader.epochs(2):
-            assert len(list(itertools.islice(loader, steps))) == steps
+            assert len([backward() for _ in itertools.islice(loader, steps)]) == steps
             if follows_advice:
                 loader.sampler.set_epoch(epoch + 1)
             epochs.append((epoch, next(make(loader.state_dict()).epochs(9))))

@@ -4,10 +4,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from monai.data import DataLoader
 from torch.utils.data import DistributedSampler
+from tqdm import tqdm
 
 import safeddp
+from safeddp.data.position import Plan
 from safeddp.data.samplers import TrainSampler, eval_share
-from tests.helpers import caught_warnings, failure
+from tests.helpers import backward, failure
 
 sizes = {"length": st.integers(1, 40), "world_size": st.integers(1, 9)}
 
@@ -38,10 +40,10 @@ def test_the_rest_of_an_epoch_holds_each_remaining_case(length, world_size, data
     samplers = [TrainSampler(range(length), rank, world_size, True, 0) for rank in range(world_size)]
     done = data.draw(st.integers(0, length))
     for sampler in samplers:
-        sampler.start = done
+        sampler.restore({"seed": 0, "epoch": 0, "done": done})
     shares = [list(sampler) for sampler in samplers]
     assert len(set(map(len, shares))) == 1
-    assert set(samplers[0].order()[done:]) <= {case for share in shares for case in share}
+    assert set(samplers[0].order(Plan(0, 0))[done:]) <= {case for share in shares for case in share}
     assert len(shares[0]) * world_size < length - done + world_size
 
 
@@ -71,16 +73,13 @@ def test_set_epoch_overrides_the_count():
     assert cases(loader) == first != second
 
 
-def test_a_counted_loop_finishes_its_pass_and_a_short_one_is_warned_of():
+def test_a_counted_loop_finishes_its_pass_and_a_short_one_does_not():
     loader = safeddp.train_loader(list(range(6)), seed=3)
-    with caught_warnings() as caught:
-        for count in (6, 3, 0):
-            iterator = iter(loader)
-            for _ in range(count):
-                next(iterator)
+    for count in (6, 3, 0):
+        iterator = iter(loader)
+        for _ in range(count):
+            next(iterator)
     assert loader.epoch == 1
-    assert len(caught) == 1
-    assert "repeats epoch 1's order" in caught[0]
 
 
 @pytest.mark.parametrize("batches", [0, 1, 3, 4])
@@ -98,19 +97,13 @@ def test_a_restored_loader_goes_on_where_it_was(batches):
 
 def test_a_peek_is_not_saved_as_progress_but_a_loops_first_batch_is():
     loader = safeddp.train_loader(list(range(6)))
-    next(iter(loader))
+    next(loader.epochs(1))
+    next(iter(loader)), next(iter(tqdm(loader, disable=True)))
     assert loader.state_dict()["done"] == 0
     for _ in enumerate(loader):
+        backward()
         break
     assert loader.state_dict()["done"] == 1
-
-
-def test_counted_loops_over_one_batch_are_warned_of():
-    loader = safeddp.train_loader([1])
-    with caught_warnings() as caught:
-        for _ in range(3):
-            next(iter(loader))
-    assert len(caught) == 1
 
 
 def test_loaders_leave_the_global_generator_alone():

@@ -32,7 +32,7 @@ class SeededIndices:
         return len(self._indices)
 
     def __iter__(self) -> Iterator[Request]:
-        seed = mix(self._sampler.seed, self._sampler.epoch)
+        seed = mix(*self._sampler.next_plan()[:2])
         return iter([Request(seed, indices) for indices in self._indices])
 
 

@@ -205,7 +205,7 @@ class Session:
 
     def _tell_finding(self, finding: findings.Finding) -> None:
         """In any thread."""
-        if not self.is_strict:
+        if not (self.is_strict or finding.is_error):
             self._findings.append(finding)
             self.tell_supervisor("finding", finding)
             finding.warn()

@@ -15,6 +15,7 @@ from safeddp import collectives, ranks
 from safeddp.data.workers.signals import is_submitits, stop_signals
 from safeddp.errors import SafeDDPError
 from safeddp.launcher.session.session import Session
+from safeddp.model import progress
 from safeddp.patching import protections
 from safeddp.patching.patcher import Patcher
 from safeddp.utils import timing
@@ -73,6 +74,7 @@ def catch_stop_signals(patch: Patcher) -> None:
         _received.add(number)
 
     patch.callback(_received.clear)
+    patch.callback(setattr, progress, "is_stopping", False)
     session = ranks.session()
     # Outside a block, submitit would take the script's early return for success.
     patch.enter_context(handling(note, lambda: session is not None and session.is_in_block))
@@ -96,11 +98,10 @@ def should_stop() -> bool:
         protections.apply("stop_signals")
         protections.apply("worker_signals")
     collectives.require_allowed("should_stop()")
-    if ranks.world()[1] == 1:
-        return bool(_received)
     flag = bytearray([bool(_received)])
-    with torch.inference_mode(False):
-        dist.all_reduce(
-            torch.frombuffer(flag, dtype=torch.uint8), dist.ReduceOp.MAX, collectives.recorded_as("should_stop()")
-        )
-    return bool(flag[0])
+    if ranks.world()[1] > 1:
+        with torch.inference_mode(False):
+            group = collectives.recorded_as("should_stop()")
+            dist.all_reduce(torch.frombuffer(flag, dtype=torch.uint8), dist.ReduceOp.MAX, group)
+    progress.is_stopping = bool(flag[0])
+    return progress.is_stopping
