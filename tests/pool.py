@@ -22,6 +22,7 @@ from safeddp.utils import pickling, timing
 def forget_training():
     """As in a new process, where no earlier training changes a train_loader's default seed."""
     protections.undo("training_count")
+    progress.listeners.clear()
     progress.total, Position.highest_of_all = progress.Count(), 0
 
 

@@ -36,6 +36,7 @@ class Sample(NamedTuple):
     steps_around: int = 0  # with no forward through DDP
     steps_local: int = 0  # right after a backward under no_sync
     is_moved: bool = False  # since stock DDP was made
+    went_around: Sequence[str] = ()  # parameters of a prepared model that were stepped on a rank's own gradients
 
 
 def _differ(ours: Sequence[float], theirs: Sequence[float], tolerance: float) -> bool:
@@ -60,6 +61,12 @@ def differing(samples: Mapping[int, Sample]) -> dict[int, list[str]]:
         ]
         for rank, each in samples.items()
     }
+
+
+def went_around(samples: Mapping[int, Sample]) -> bool:
+    """Tell whether a prepared model differs in parameters whose gradients DDP has not averaged."""
+    suspects = {name for each in samples.values() for name in each.went_around}
+    return any(not suspects.isdisjoint(names) for names in differing(samples).values())
 
 
 _PREPARE_AGAIN = "model = safeddp.prepare(safeddp.unwrap(model))"
@@ -122,6 +129,12 @@ def _cause(samples: Mapping[int, Sample], names: Sequence[str]) -> tuple[Callabl
         # A load may have been harmless, as when rank 0 swaps an EMA in and out again.
         shown = uneven[: 2 if uneven[0] is _UNEVEN[0] else 1]
         return lambda each: "; ".join(show(each) for _, show, _ in shown), " Or: ".join(each[2] for each in shown)
+    if went_around(samples):
+        return None, (
+            "Their gradients went around DDP, so each rank trains its own model. Compute each backward()'s loss from "
+            "what the prepared model or one of its methods returns: not from its .module, a submodule such as "
+            "model.encoder, or an attribute that a method has set."
+        )
     if any(each.steps_around for each in every):
         return lambda each: f"{each.steps_around} step(s) with no forward through DDP", (
             "The forward went around DDP, so the gradients were not joined. Call the wrapped model itself, not its "

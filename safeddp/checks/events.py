@@ -42,6 +42,7 @@ class Model:
         self.backwards = 0  # that have come to the result of one
         self.joined = 0  # those of them that were not under no_sync
         self.is_uneven = False  # it has run under Join
+        self.is_local = False  # it is trained by local SGD
         self.states: dict[str, Any] = {}  # by check; a weak reference would die before its optimizer's last look
 
     @property

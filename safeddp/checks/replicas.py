@@ -28,7 +28,6 @@ class _OfModel:
     first_address: int = 0  # of its first parameter's memory, which a cast or a move changes
     loads: int = 0
     load_line: Line | None = None
-    is_local: bool = False  # its ranks train apart on purpose, as in local SGD
     clock: int = 0
     keys: Counter[str] = field(default_factory=Counter)  # posted at that clock, since optimizers may share parameters
 
@@ -50,6 +49,7 @@ class _OfOptimizer:
     is_compared: bool = False  # at the last step
     # The parameters of the last sample and their kinds, for when the DDP goes before the optimizer.
     named: tuple[dict[str, int], dict[str, str]] = ({}, {})
+    went_around: set[str] = field(default_factory=set)  # by those names
     versions: int | None = None  # of its parameters after the last step, unless that was sampled for the end already
 
 
@@ -99,7 +99,7 @@ class Replicas(Check):
 
     def _note_how_joined(self, record: Optimization, own: _OfOptimizer, model: Model) -> None:
         is_local = record.idle > 0 and model.backwards > own.backwards and not record.is_beside
-        model.states[self.name].is_local |= is_local and own.was_local
+        model.is_local |= is_local and own.was_local
         last = self.observer.latest_forward
         own.steps_local += is_local or (last is not None and last.model is model and not last.joins)
         own.steps_around += record.idle > 0 and model.forwards == own.forwards
@@ -159,10 +159,14 @@ class Replicas(Check):
     ) -> None:
         model = record.model
         state = model.states[self.name] if model else _OfModel()
-        if self._averages or state.is_local or (model is not None and model.is_uneven):
+        if self._averages or (model is not None and (model.is_local or model.is_uneven)):
             return
         if model is None or model.ddp() is not None:
             named, kinds = self._named(record)
+            for ddp in (each.ddp() for each in self.observer.models()):
+                if isinstance(ddp, Distributed) and ddp._went_around:
+                    around = {id(each) for name, each in ddp.module.named_parameters() if name in ddp._went_around}
+                    own.went_around.update(name for name, each in named.items() if id(each) in around)
             own.named = {name: id(each) for name, each in named.items()}, kinds
         else:
             alive, (ids, kinds) = {id(each): each for each in record.parameters}, own.named
@@ -191,6 +195,7 @@ class Replicas(Check):
             own.steps_around,
             own.steps_local,
             model is not None and is_stock and _first_address(model) != state.first_address,
+            [name for name in named if name in own.went_around],
         )
         names, peers, has_canary = list(named), model.peers if model else None, bool(canary)
 
@@ -254,4 +259,4 @@ class Replicas(Check):
     def compare(self, values: dict[int, Any]) -> None:
         samples = {rank: drift.Sample(*each) for rank, each in values.items()}
         if text := drift.explain(samples):
-            self.report(text, samples[min(samples)].line)
+            self.report(text, samples[min(samples)].line, is_error=drift.went_around(samples))

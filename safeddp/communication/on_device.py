@@ -1,7 +1,8 @@
 """Collectives on tensors that stay on their device and in the graph. None makes the host wait for the GPU.
 
 DDP divides each gradient by the number of ranks. So a rank's part of a joined value must get the sum of all ranks'
-gradients, which is its own times that number wherever all ranks compute the same from the result.
+gradients, which is its own times that number wherever the gradient of the result is the same on all ranks.
+`with_mean_gradient` makes it so.
 """
 
 from collections.abc import Sequence
@@ -10,11 +11,17 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from safeddp import collectives, ranks
 from safeddp.errors import SafeDDPError
+from safeddp.model.derivatives import first_derivative_only
 from safeddp.utils.messages import by_rank
+
+_FEW = 4096
+_first_derivative_only = first_derivative_only(
+    "sync_loss() and gather(grad=True) have no second derivative. Compute the term that needs one, such as a gradient "
+    "penalty, from this rank's own batch."
+)
 
 
 class Layout(NamedTuple):
@@ -88,8 +95,8 @@ class _Concatenate(torch.autograd.Function):
         return all_gather(tensor, lengths, operation).detach()  # not a view, which could not be changed in place
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+    @_first_derivative_only
+    def backward(ctx: Any, gradient: Tensor, saved: object) -> tuple[Tensor, None, None, None]:
         own, size, operation, used_alike = ctx.known
         return gradient[own] * size if used_alike else _all_reduce(gradient, operation)[own], None, None, None
 
@@ -104,23 +111,45 @@ def concatenate(tensor: Tensor, layouts: Sequence[Layout], operation: str, used_
     return _Concatenate.apply(tensor, [each.shape[0] for each in layouts], operation, used_alike)
 
 
+def _sum(tensor: Tensor, operation: str) -> Tensor:
+    if not tensor.is_cpu or tensor.numel() > _FEW:
+        return _all_reduce(tensor, operation)
+    # For a few numbers only the round trips count, and gloo's all_gather makes half as many as its all_reduce.
+    rows = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(ranks.world()[1])]
+    dist.all_gather(rows, tensor.contiguous(), group=_group(tensor, operation))
+    return sum(rows[1:], rows[0])
+
+
 class _Sum(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, operation: str) -> Tensor:
         ctx.size = ranks.world()[1]
-        if not tensor.is_cpu:
-            return _all_reduce(tensor, operation)
-        # For a few numbers only the round trips count, and gloo's all_gather makes half as many as its all_reduce.
-        rows = [torch.empty_like(tensor) for _ in range(ctx.size)]
-        dist.all_gather(rows, tensor, group=_group(tensor, operation))
-        return sum(rows[1:], rows[0])
+        return _sum(tensor, operation)
 
     @staticmethod
-    @once_differentiable
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+    @_first_derivative_only
+    def backward(ctx: Any, gradient: Tensor, saved: object) -> tuple[Tensor, None]:
         return gradient * ctx.size, None
 
 
 def add_up(tensor: Tensor, operation: str) -> Tensor:
     """Collective. Return the sum of a few numbers over the ranks, from which all of them must compute the same."""
     return _Sum.apply(tensor, operation)
+
+
+class _AverageGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, operation: str) -> Tensor:
+        ctx.operation = operation
+        return tensor.clone()
+
+    @staticmethod
+    @_first_derivative_only
+    def backward(ctx: Any, gradient: Tensor, saved: object) -> tuple[Tensor, None]:
+        wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))  # a sum of loss scales overflows float16
+        return (_sum(wide, ctx.operation) / ranks.world()[1]).to(gradient.dtype), None
+
+
+def with_mean_gradient(tensor: Tensor, operation: str) -> Tensor:
+    """For a value that all ranks hold, and that each may multiply by a term of its own. Its backward is collective."""
+    return _AverageGradient.apply(tensor, operation) if tensor.requires_grad else tensor

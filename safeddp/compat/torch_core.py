@@ -43,6 +43,7 @@ module_content = [
     for name in ("_parameters", "_buffers", "_non_persistent_buffers_set")
 ]
 own_parameters = Private("torch.nn:Module._parameters", PREPARE)
+own_buffers = Private("torch.nn:Module._buffers", PREPARE)
 save_to_state_dict = Private("torch.nn:Module._save_to_state_dict", "legacy_patch_merging")
 check_input_dim = Private("torch.nn:BatchNorm1d._check_input_dim", "sync_batchnorm", "convert_sync_batchnorm")
 call_when_cuda_starts = Private("torch.cuda:_lazy_call", "worker_gpu")

@@ -158,9 +158,8 @@ class Position:
         is_used_up = cursor.trained == cursor.length or (not cursor.trained and cursor.taken == cursor.length > 1)
         if cursor.is_open and is_used_up:
             self.finish(cursor)
-        elif cursor.is_open and cursor.plan == self.resume and not self._is_left_to_stop(cursor):
-            if cursor.is_spent or not cursor.taken:
-                self.resume = None
+        elif cursor.is_open and cursor.plan == self.resume and (cursor.is_spent or not cursor.taken):
+            self.resume = self.resume if self._is_left_to_stop(cursor) else None
         cursor.is_open = False
         self.fresh.pop(cursor, None)
 
@@ -211,7 +210,7 @@ class Position:
     def state(self, plan: Plan | None) -> dict[str, Any]:
         """`plan` is that of the pass to go on with. A key is left out where it has its default."""
         is_done = plan is None and self.is_epoch_done()
-        state = {"seed": self.seed, "epoch": self.epoch + is_done, "done": plan.start if plan else 0}
+        state: dict[str, Any] = {"seed": self.seed, "epoch": self.epoch + is_done, "done": plan.start if plan else 0}
         if plan is not None and plan[:2] != (self.seed, self.epoch):
             state["pass"] = plan[:2]
         if self.has_trained:

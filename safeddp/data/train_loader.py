@@ -110,13 +110,13 @@ class TrainLoader(DataLoader):
         sampler.hold()
         if was_short and sampler.resume and sampler.rank == 0:
             warn(
-                f"A pass between the restore and epochs() took only the rest of epoch {sampler.epoch}, as one that trains "
-                "would. If it should see all cases, as to count classes, make it before load_checkpoint()."
+                f"A pass between the restore and epochs() took only the rest of epoch {sampler.epoch}, as one that "
+                "trains would. If it should see all cases, as to count classes, make it before load_checkpoint()."
             )
         if self._has_finished_epochs and sampler.epoch >= n > 0 and sampler.rank == 0:
             warn(
-                f"epochs({n}) yields nothing, since this loader has come to epoch {sampler.epoch} already. Ask for more, "
-                "or start over with loader.sampler.set_epoch(0)."
+                f"epochs({n}) yields nothing, since this loader has come to epoch {sampler.epoch} already. Ask for "
+                "more, or start over with loader.sampler.set_epoch(0)."
             )
         return self._epochs(n)
 

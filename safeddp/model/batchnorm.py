@@ -10,6 +10,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
 from safeddp import ranks
@@ -56,12 +57,18 @@ class Synced(Mixin):
     def name_for(base: type) -> str:
         return base.__name__ if base.__name__.startswith("Sync") else f"Sync{base.__name__}"
 
+    @staticmethod
+    def module_for(base: type) -> str:
+        return nn.SyncBatchNorm.__module__ if base is BatchNorm else base.__module__
+
     def has_own_group(self) -> bool:
         return bool(getattr(self, "_sync_group", None) or getattr(self, "process_group", None))
 
     def _peers(self: Any) -> dist.ProcessGroup | None:
         """Return the group to synchronize with, or None where the layer acts as plain batch norm."""
         if not self.training or not ranks.has_group():
+            return None
+        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # an exported model runs in one process
             return None
         group: Any = (self._sync_group and self._sync_group.get()) or dist.group.WORLD
         return group if group.size() > 1 else None
@@ -154,6 +161,9 @@ class SyncedCustom(Synced):
     def forward(self, *args: object, **kwargs: object) -> Any:
         own_forward = super().forward  # type: ignore[misc]
         group = self._peers()
+        if group is not None and any(isinstance(each, torch.fx.Proxy) for each in (*args, *kwargs.values())):
+            warn(f"torch.fx traces into {own_forward.__qualname__}, so the traced model's layer is not synchronized.")
+            group = None
         if group is None:
             return own_forward(*args, **kwargs)
         return graph_break(_run_synced)(self, _is_compiled(), _redirected, group, own_forward, args, kwargs)
@@ -208,7 +218,7 @@ class SyncedByTorch(Synced):
 
 def _convert(layer: Any, group: dist.ProcessGroup | None) -> None:
     require("convert_sync_batchnorm")
-    cls = type(layer)
+    cls: Any = parametrize.type_before_parametrizations(layer)
     if cls is nn.SyncBatchNorm:
         own_group = vars(layer).pop("process_group")
         group, cls = group or own_group, BatchNorm

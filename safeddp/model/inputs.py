@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 from safeddp.compat import torch_core, usable
+from safeddp.model.plain import finish_writes, follow_writes
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.tree import map_tensors
 
@@ -26,24 +27,26 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 @runs_eagerly(callees_too=True)
-def _await(copied: torch.cuda.Event | None) -> None:
+def _finish(copied: torch.cuda.Event | None, write: Callable[..., None] | None) -> None:
+    finish_writes(write)
     if copied is not None and not copied.query():
         copied.synchronize()
 
 
 def start_moving(data: Any, device: torch.device) -> tuple[Any, Callable[[], None]]:
-    """Return `data` on `device`, and a function to call before the caller may change the originals again.
+    """Return `data`, which is `(args, kwargs)`, on `device`, and a function to call after `forward`.
 
     A blocking copy would wait for all earlier kernels. These run on a stream of their own, so they are normally done
     long before `forward` has queued its own.
     """
-    pinned = []
+    pinned, elsewhere = [], []
 
     def move(value: Any) -> Any:
+        if isinstance(value, Tensor) and value.device == device:
+            return value
+        elsewhere.append(value)
         if isinstance(value, PackedSequence):  # whose batch sizes must stay on the CPU
             return value.to(device)  # type: ignore[arg-type]
-        if value.device == device:
-            return value
         if (value.device.type, device.type, value.layout) != ("cpu", "cuda", torch.strided) or not _is_ordinary(value):
             return value.to(device)
         compute, stream = torch.cuda.current_stream(device), _copy_stream(device)
@@ -56,4 +59,5 @@ def start_moving(data: Any, device: torch.device) -> tuple[Any, Callable[[], Non
         return moved
 
     result = map_tensors(move, data, whole=(PackedSequence,))
-    return result, partial(_await, _copy_stream(device).record_event() if pinned else None)
+    copied = _copy_stream(device).record_event() if pinned else None
+    return result, partial(_finish, copied, follow_writes(data, result) if elsewhere else None)

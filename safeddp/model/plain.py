@@ -3,6 +3,8 @@
 Each operation on a MetaTensor copies its metadata, which is slow: https://github.com/Project-MONAI/MONAI/issues/4462
 """
 
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -10,8 +12,8 @@ from torch import nn
 
 from safeddp.errors import SafeDDPError
 from safeddp.model.mixins import Mixin, mix_into
-from safeddp.patching.dynamo import runs_eagerly
-from safeddp.utils.tree import map_tensors
+from safeddp.patching.dynamo import graph_break, runs_eagerly
+from safeddp.utils.tree import children, map_tensors, write_back
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -54,7 +56,7 @@ def strip(data: object) -> tuple[Any, list[Any]]:
 
 
 @runs_eagerly(callees_too=True)
-def with_metadata(output: object, sources: list[Any]) -> Any:
+def with_metadata(output: object, sources: Sequence[Any]) -> Any:
     """Give each tensor in `output` the metadata that MONAI would have passed on to it from the inputs."""
     from monai.data.meta_obj import get_track_meta
 
@@ -69,16 +71,38 @@ def with_metadata(output: object, sources: list[Any]) -> Any:
     return map_tensors(attach, output) if get_track_meta() else output
 
 
+@runs_eagerly(callees_too=True)
+def follow_writes(given: Any, passed: Any) -> Callable[..., None] | None:
+    """Both are `(args, kwargs)`. A network may write into its batch, of which it has got a copy."""
+    if not any(children(each) for each in (*given[0], *given[1].values())):
+        return None
+    return graph_break(write_back)(given, passed)
+
+
+@runs_eagerly(callees_too=True)
+def finish_writes(write: Callable[..., None] | None, sources: Sequence[Any] = ()) -> None:
+    if write is not None:
+        graph_break(write)(*[partial(with_metadata, sources=sources)] * bool(sources))
+
+
+@runs_eagerly(callees_too=False)
+def call_plainly(call: Callable[[Any, Any], Any], args: Any, kwargs: Any, is_training: bool) -> Any:
+    """Return `call(args, kwargs)` on plain tensors. Outside training, what it gives gets the metadata back."""
+    passed, sources = strip((args, kwargs))
+    if not sources:
+        return call(args, kwargs)
+    write = follow_writes((args, kwargs), passed)
+    output = call(*passed)
+    finish_writes(write, () if is_training else sources)
+    return output if is_training else with_metadata(output, sources)
+
+
 class PlainInputs(Mixin):
     """Strips in `__call__`, which leaves `forward` as it was for TorchScript and for signature checks."""
 
     @runs_eagerly(callees_too=False)
     def __call__(self: Any, /, *args: object, **kwargs: object) -> Any:
-        (args, kwargs), sources = strip((args, kwargs))
-        output = self._call_plainly(args, kwargs)
-        if sources and not (self.training and torch.is_grad_enabled()):
-            return with_metadata(output, sources)
-        return output
+        return call_plainly(self._call_plainly, args, kwargs, self.training and torch.is_grad_enabled())
 
     def _call_plainly(self, args: object, kwargs: dict[str, object]) -> Any:
         # Compilation starts here. It would not start inside torch's own modules, such as Sequential.

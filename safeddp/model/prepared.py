@@ -14,7 +14,8 @@ from safeddp.compat import torch_core, usable
 from safeddp.compat.torch_core import BUFFER_OPTIONS, DDP_OPTIONS
 from safeddp.errors import SafeDDPError
 from safeddp.model import progress
-from safeddp.model.batchnorm import Synced, convert_sync_batchnorm
+from safeddp.model.batchnorm import convert_sync_batchnorm
+from safeddp.model.buffers import Buffers, from_monai
 from safeddp.model.gradients import after_backward, missing_indices, when_reached
 from safeddp.model.joining import Joining
 from safeddp.model.plain import require_module, with_plain_inputs
@@ -93,7 +94,6 @@ class Distributed(Wrapper, DistributedDataParallel):
         with _dead_parameters_frozen(module):
             super().__init__(module, **options)
             self._follow_gradients()
-        self._drifting = _drifting_buffers(module, self.parameters_to_ignore) if share_buffers else []
         self.training = module.training
         self._finish_building()
 
@@ -107,6 +107,10 @@ class Distributed(Wrapper, DistributedDataParallel):
         self._reduced_names: list[str] = []  # of the parameters that are joined, kept up to date by the next line
         self._joining = Joining(self, never_used=dead_cross_attention(self.module))
         self._gradients = self._joining.reducer.gradients
+        self._went_around: set[str] = set()  # parameters that were stepped on gradients which DDP had not averaged
+        # As in DDP, a model that begins with no buffers never shares any.
+        shares = self.modules_buffers and all(vars(self).get(name) is not False for name in BUFFER_OPTIONS)
+        self._shared_buffers = Buffers(self.module, self.parameters_to_ignore) if shares else None
 
     def _register_builtin_comm_hook(self, comm_hook_type: object) -> None:
         super()._register_builtin_comm_hook(comm_hook_type)
@@ -125,6 +129,7 @@ class Distributed(Wrapper, DistributedDataParallel):
                 return self.module(*args, **kwargs)
             self._joining.before_call()
             self._joining.follow_cast()
+            self._share_new_buffers()
             return super().forward(*args, **kwargs)
         finally:
             finish_moving()
@@ -146,7 +151,7 @@ class Distributed(Wrapper, DistributedDataParallel):
         output = super()._post_forward(output)
         self._gradients.forward_ran()
         self._joining.after_call(partial(_with_graph, output))
-        if self._drifting and self.require_backward_grad_sync:
+        if self._shared_buffers and self.require_backward_grad_sync:
             # Buffers are broadcast after backward. Now is too early, since backward may read them. Before the next
             # forward, as in DDP, is too late for an evaluation in between.
             when_reached([each for each in tensors_in(output) if each.requires_grad], self._share_after_backward)
@@ -157,9 +162,14 @@ class Distributed(Wrapper, DistributedDataParallel):
 
     @runs_eagerly(callees_too=True)
     def _share_buffers(self) -> None:
-        if self._drifting and self.module.training and not torch_core.join_config.of(self).enable:
-            buffers = [getattr(layer, name).data for layer, name in self._drifting]
+        is_due = self.module.training and not torch_core.join_config.of(self).enable
+        if is_due and self._shared_buffers and (buffers := self._shared_buffers.tensors()):
             torch_core.broadcast_coalesced(self, buffers, self.broadcast_bucket_size)
+
+    @runs_eagerly(callees_too=True)
+    def _share_new_buffers(self) -> None:
+        if self._shared_buffers and self.module.training and self._shared_buffers.refresh():
+            self._share_buffers()
 
     @runs_eagerly(callees_too=False)
     def _run_with_grad(self, call: Callable[[], Any]) -> Any:
@@ -188,6 +198,9 @@ class Distributed(Wrapper, DistributedDataParallel):
         if error := self._gradients.left_waiting(stepped):
             self._name_unused_parameters(error)
         if (names := self._gradients.take_unjoined(stepped)) and self.process_group.size() > 1:
+            self._went_around.update(names)
+            if (session := ranks.session()) is not None and session.compares_weights(self):
+                return  # the check ends the job if they differ, which they do not after a weight penalty
             warn(
                 f"This step uses gradients that went around DDP, for {some(names, 4)}. Unless the script joins them "
                 "itself, each rank now trains its own model. Compute each backward()'s loss from what the prepared "
@@ -205,12 +218,6 @@ class Distributed(Wrapper, DistributedDataParallel):
             ) from None
 
 
-def _from_monai(layer: nn.Module, class_name: str) -> bool:
-    """Tell whether `layer` runs the forward of MONAI's class of that name."""
-    forward = type(layer).forward if not isinstance(layer, torch.jit.ScriptModule) else None
-    return getattr(forward, "__qualname__", "") == f"{class_name}.forward" and forward.__module__.startswith("monai.")
-
-
 def dead_cross_attention(model: nn.Module) -> tuple[str, ...]:
     """Return the prefixes of the parameters that MONAI's TransformerBlock builds and never uses.
 
@@ -219,7 +226,7 @@ def dead_cross_attention(model: nn.Module) -> tuple[str, ...]:
     return tuple(
         f"{path}.{part}.".lstrip(".")
         for path, layer in model.named_modules(remove_duplicate=False)
-        if _from_monai(layer, "TransformerBlock") and not layer.with_cross_attention
+        if from_monai(layer, "TransformerBlock") and not layer.with_cross_attention
         for part in ("norm_cross_attn", "cross_attn")
     )
 
@@ -230,26 +237,9 @@ def _dead_parameters_frozen(model: nn.Module) -> AbstractContextManager[None]:
     return only_trainable([each for name, each in model.named_parameters() if name.startswith(prefixes)], chosen=())
 
 
-def _drifting_buffers(model: nn.Module, ignored: set[str]) -> list[tuple[nn.Module, str]]:
-    """Return the buffers that training may make differ between ranks."""
-
-    def stays_equal(layer: nn.Module, name: str) -> bool:
-        if isinstance(layer, Synced):
-            return name in ("running_mean", "running_var", "num_batches_tracked") and not layer.has_own_group()
-        return name == "relative_position_index" and _from_monai(layer, "WindowAttention")  # constant, and megabytes
-
-    return [
-        (layer, name)
-        for path, layer in model.named_modules()
-        for name, _ in layer.named_buffers(recurse=False)
-        if not stays_equal(layer, name) and f"{path}.{name}".lstrip(".") not in ignored
-    ]
-
-
 def distribute(model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
     if not usable(torch_core.PREPARE):
         return DistributedDataParallel(model, **options)
-    options = {"gradient_as_bucket_view": True, **options}  # which saves a copy of the gradients, in time and memory
     share_buffers = all(options.get(name) in (None, True) for name in BUFFER_OPTIONS)
     return Distributed(
         model, share_buffers, **{name: each for name, each in options.items() if name not in BUFFER_OPTIONS}

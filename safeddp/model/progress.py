@@ -1,7 +1,7 @@
 """Counting the training that a process has done, in a way that is equal on all ranks.
 
 On several ranks a backward counts if it reaches the output of a DDP that spans them all, so Grad-CAM on one rank does
-not. In a plain process any backward counts. Where no backward is seen, as with FSDP2, each optimizer step stands for one.
+not. In a plain process any backward counts. Where no backward is seen, as with FSDP2, an optimizer step does.
 """
 
 import weakref

@@ -1,6 +1,6 @@
 """Batch normalization with the statistics of all ranks' batches together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,7 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from safeddp.compat.torch_distributed import all_gather_single
-from safeddp.errors import SafeDDPError
+from safeddp.model.derivatives import first_derivative_only
 
 
 def synced_batch_norm(
@@ -103,31 +103,10 @@ def _normalize(
     return torch.native_batch_norm(input, scale, shift, mean, var, False, 0.0, eps)[0]
 
 
-class _NoSecondDerivative(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, gradient: Tensor, *sources: Tensor | None) -> Tensor:
-        return gradient.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Any:
-        raise SafeDDPError(
-            "Synchronized batch norm has no second derivative, which a gradient penalty needs. Use instance or group "
-            "norm in this network, or pass sync_batchnorm=False."
-        )
-
-
-def _first_derivative_only(backward: Callable[..., Any]) -> Callable[..., Any]:
-    """torch's once_differentiable cuts the gradients off from the saved input, so a second pass can miss its error."""
-
-    def checked(ctx: Any, grad: Tensor) -> Any:
-        saved = ctx.saved_tensors  # once, which is all that activation checkpointing allows
-        with torch.no_grad():
-            gradients = backward(ctx, grad, saved)
-        if not torch.is_grad_enabled():
-            return gradients
-        return tuple(each if each is None else _NoSecondDerivative.apply(each, grad, *saved[:2]) for each in gradients)
-
-    return checked
+_first_derivative_only = first_derivative_only(
+    "Synchronized batch norm has no second derivative, which a gradient penalty needs. Use instance or group norm in "
+    "this network, or pass sync_batchnorm=False."
+)
 
 
 class _OnCPU(torch.autograd.Function):

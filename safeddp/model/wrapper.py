@@ -14,12 +14,11 @@ from safeddp import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.model import steps
 from safeddp.model.inputs import start_moving
-from safeddp.model.plain import as_plain
+from safeddp.model.plain import finish_writes, follow_writes, strip
 from safeddp.patching.dynamo import graph_break, runs_eagerly
-from safeddp.utils.tree import replaced_in_place
 
 _OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module), "module"}
-_NOT_PICKLED = ("_is_built", "_gradients", "_joining")
+_NOT_PICKLED = ("_is_built", "_gradients", "_joining", "_shared_buffers", "_went_around")
 
 
 class Wrapper(nn.Module):
@@ -119,8 +118,11 @@ def _call_method(
         return method(*args, **kwargs)
     if not wrapper.module.training:  # for inference a method may need the metadata, to resample or to save
         return wrapper._run_with_grad(functools.partial(method, *args, **kwargs))
-    with replaced_in_place(as_plain, (args, kwargs)) as (args, kwargs):  # since a method may write to its batch
-        return wrapper._run_with_grad(functools.partial(method, *args, **kwargs))
+    passed, sources = strip((args, kwargs))
+    write = follow_writes((args, kwargs), passed) if sources else None
+    output = wrapper._run_with_grad(functools.partial(method, *passed[0], **passed[1]))
+    finish_writes(write)
+    return output
 
 
 @functools.cache

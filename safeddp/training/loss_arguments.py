@@ -24,13 +24,13 @@ def _leaves(value: object, name: str) -> dict[str, object]:
     return found if inner else {name: value}
 
 
-def _holds_cases(value: object) -> bool:
+def holds_cases(value: object) -> bool:
     return isinstance(value, Tensor) and value.ndim > 0 and not isinstance(value, nn.Parameter)
 
 
 def _describe(name: str, value: Any) -> Layout | str:
     """Return the layout of what is joined, or else a text that must be the same on all ranks."""
-    if _holds_cases(value):
+    if holds_cases(value):
         return Layout.of(value)
     if isinstance(value, nn.Parameter) or callable(value):
         return f"a {type(value).__name__}"

@@ -14,8 +14,9 @@ from safeddp.compat import torch_core
 from safeddp.errors import SafeDDPError
 from safeddp.model.plain import to_tensor
 from safeddp.patching.dynamo import graph_break, runs_eagerly
-from safeddp.training import loss_arguments
+from safeddp.training import loss_arguments, row_order
 from safeddp.training.loss_sums import Sums, has_sums, sums_of
+from safeddp.utils.tree import map_tensors
 
 batch_is_joined = ContextVar("batch_is_joined", default=False)  # so a synced loss inside another joins nothing again
 
@@ -32,6 +33,7 @@ class SyncedLoss(nn.Module):
     """Stands in for a loss: its attributes, parts and state dict are the loss's own. Users' pickles name this class."""
 
     _loss: Callable[..., Any]
+    _order_trials = 8  # batches left to find one that shows whether the order of its rows matters
 
     def __init__(self, loss: Callable[..., Any]) -> None:
         super().__init__()
@@ -71,10 +73,18 @@ class SyncedLoss(nn.Module):
     def _over_all_ranks(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         args, kwargs = to_tensor((args, kwargs))
         if isinstance(self._loss, nn.Module) and has_sums(self._loss):
-            return _from_all_ranks(sums_of(self._loss, *args, **kwargs))
-        args, kwargs = loss_arguments.joined(args, kwargs)
+            value = _from_all_ranks(sums_of(self._loss, *args, **kwargs))
+        else:
+            value = self._on_gathered(*loss_arguments.joined(args, kwargs))
+        return map_tensors(lambda each: on_device.with_mean_gradient(each, loss_arguments.OPERATION), value)
+
+    def _on_gathered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         token = batch_is_joined.set(True)
         try:
+            if self._order_trials:
+                if verdict := row_order.depends_on_order(self._loss, (args, kwargs)):
+                    raise SafeDDPError(row_order.REFUSAL)
+                self._order_trials = self._order_trials - 1 if verdict is None else 0
             return self._loss(*args, **kwargs)
         finally:
             batch_is_joined.reset(token)
@@ -92,14 +102,16 @@ class SyncedLossWithExtraState(SyncedLoss):
         self._loss.set_extra_state(state)
 
 
-def sync_loss(loss: Callable[..., Any]) -> nn.Module:
+def sync_loss(loss: Callable[..., Any], *, check_order: bool = True) -> nn.Module:
     """Return a loss whose value, and whose gradients after DDP's averaging, are `loss`'s on all ranks' batches joined.
 
-    Its call is collective. With grad off it is `loss` itself, so the ranks may validate on uneven shares. MONAI's Dice
-    family and torch's common losses exchange a few sums. Any other gets all ranks' batch-first tensors.
+    Its call and its backward are collective. With grad off it is `loss` itself, so validation may be uneven. MONAI's
+    Dice family and torch's common losses exchange a few sums. Any other gets all ranks' batch-first tensors.
 
     Args:
         loss: A loss module or function.
+        check_order: Refuse a gathered loss that depends on the order of its rows, as with `arange` labels or
+            `chunk(2)`. It is tried once, on copies.
 
     Example:
         dice_loss = safeddp.sync_loss(DiceCELoss(to_onehot_y=True, softmax=True, batch=True))
@@ -108,7 +120,9 @@ def sync_loss(loss: Callable[..., Any]) -> nn.Module:
     if isinstance(loss, (type, Tensor)) or not callable(loss):
         kind = f"the class {loss.__name__}" if isinstance(loss, type) else f"a {type(loss).__name__}"
         raise SafeDDPError(f"sync_loss() takes a loss module or function, as in sync_loss(DiceLoss()), but got {kind}.")
-    if isinstance(loss, SyncedLoss):
-        return loss
     has_extra_state = isinstance(loss, nn.Module) and type(loss).get_extra_state is not nn.Module.get_extra_state
-    return SyncedLossWithExtraState(loss) if has_extra_state else SyncedLoss(loss)
+    kind_of_module = SyncedLossWithExtraState if has_extra_state else SyncedLoss
+    synced = loss if isinstance(loss, SyncedLoss) else kind_of_module(loss)
+    if not check_order:
+        synced._order_trials = 0
+    return synced

@@ -73,7 +73,7 @@ def _exception_of(kind: type[BaseException], args: tuple[object, ...]) -> BaseEx
     return error
 
 
-class _ExceptionPickler(Pickler):
+class ExceptionPickler(Pickler):
     def reducer_override(self, obj: object) -> Any:
         # pickle would call the class with `args`, which an __init__ of the script's own may not take.
         has_own_init = isinstance(type(obj).__init__, FunctionType)
@@ -85,7 +85,7 @@ class _ExceptionPickler(Pickler):
 def dump_exception(error: BaseException) -> bytes:
     """Return nothing for one that cannot be pickled. The caller has its text in any case."""
     try:
-        return dumps(error, _ExceptionPickler)
+        return dumps(error, ExceptionPickler)
     except Exception as reason:
         log.debug("the exception cannot be sent: %s", reason)
         return b""

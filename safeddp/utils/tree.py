@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterator, MutableMapping
-from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -27,7 +26,7 @@ def _map(function: Callable[[Any], Any], data: object, leaves: tuple[type, ...])
         result, changed = _map(function, value, leaves)
         if changed:
             changes[key] = result
-    return (_with(data, changes), True) if changes else (data, False)
+    return (with_children(data, changes), True) if changes else (data, False)
 
 
 def children(data: Any) -> list[tuple[Any, Any]]:
@@ -40,7 +39,7 @@ def children(data: Any) -> list[tuple[Any, Any]]:
     return []
 
 
-def _with(data: object, changes: dict[Any, Any]) -> Any:
+def with_children(data: object, changes: dict[Any, Any]) -> Any:
     if isinstance(data, (list, tuple)):
         items = [changes.get(index, item) for index, item in enumerate(data)]
         return type(data)(*items) if hasattr(data, "_fields") else type(data)(items)
@@ -59,41 +58,49 @@ def _with(data: object, changes: dict[Any, Any]) -> Any:
     return instance
 
 
-def _put(data: object, key: Any, value: Any) -> None:
-    if isinstance(data, (list, MutableMapping)):
-        data[key] = value
-    else:
-        object.__setattr__(data, key, value)
+def _contents(container: Any) -> dict[Any, Any]:
+    return dict(children(container)) if isinstance(container, (list, MutableMapping)) else dict(vars(container))
 
 
-@contextmanager
-def replaced_in_place(function: Callable[[Any], Any], data: object) -> Iterator[Any]:
-    """Like `map_tensors`, but mutable containers stay themselves, and get their tensors back after the block."""
-    originals: dict[int, tuple[Any, Any]] = {}  # by the replacement's id, which keeping it reserves
-    changed = []
+def _pairs(original: object, copied: object) -> Iterator[tuple[Any, Any]]:
+    if original is not copied:
+        yield original, copied
+        for (_, ours), (_, theirs) in zip(children(original), children(copied), strict=True):
+            yield from _pairs(ours, theirs)
 
-    def visit(value: object) -> Any:
-        if isinstance(value, torch.Tensor):
-            result = function(value)
-        else:
-            changes = {key: new for key, child in children(value) if (new := visit(child)) is not child}
-            result = _with(value, changes) if changes and isinstance(value, tuple) else value
-            if changes and result is value:
-                changed.append(value)
-                for key, new in changes.items():
-                    _put(value, key, new)
-        originals[id(result)] = value, result
-        return result
 
-    try:
-        yield visit(data)
-    finally:
-        for container in changed:
-            for key, child in children(container):
-                if id(child) in originals:
-                    _put(container, key, originals[id(child)][0])
-        originals.clear()  # `visit` refers to itself, and would keep each batch until the next garbage collection
-        changed.clear()
+def write_back(original: object, copied: object) -> Callable[..., None]:
+    """`copied` is from `map_tensors`. Return a function that repeats in `original` what was since written into it.
+
+    That function may be given another, which it applies to each new value.
+    """
+    pairs = list(_pairs(original, copied))
+    originals = {id(theirs): ours for ours, theirs in pairs}
+    mutable = [each for each in pairs if isinstance(each[0], (list, MutableMapping)) or _is_plain_dataclass(each[0])]
+    snapshots = [_contents(theirs) for _, theirs in mutable]
+
+    def write(finish: Callable[[Any], Any] = lambda value: value) -> None:
+        for (ours, theirs), before in zip(mutable, snapshots, strict=True):
+            now, kept = _contents(theirs), set(map(id, before.values()))
+            if now.keys() == before.keys() and all(now[key] is before[key] for key in now):
+                continue
+            now = {
+                key: originals.get(id(each), each) if id(each) in kept else finish(each) for key, each in now.items()
+            }
+            if isinstance(ours, list):
+                ours[:] = now.values()
+            else:
+                table = ours if isinstance(ours, MutableMapping) else vars(ours)
+                for key in before.keys() - now.keys():
+                    del table[key]
+                table.update(now)
+        pairs.clear()  # which has kept the ids apart
+
+    return write
+
+
+def _is_plain_dataclass(value: object) -> bool:
+    return dataclasses.is_dataclass(value) and hasattr(value, "__dict__")
 
 
 def to_device(data: object, device: torch.device) -> Any:

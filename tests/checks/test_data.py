@@ -133,7 +133,7 @@ def test_broadcast_is_a_remedy(two_ranks):
 
 OWN_FOLDERS = {
     "a root": lambda: files(f"/scratch/node{rank()}" + "/copy" * rank()),
-    "in the middle": lambda: [f"/data/case{index}/rank{rank()}/image.nii.gz" for index in range(9)],
+    "in the middle": lambda: [f"/data/case{index}/rank{rank()}/image.nii.gz" for index in range(8)],
     "for the output": lambda: [{**each, "out": f"/scratch/rank{rank()}"} for each in files()],
 }
 

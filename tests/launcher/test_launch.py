@@ -83,7 +83,7 @@ def test_one_job_from_end_to_end(tmp_path, monkeypatch, capsys):
     assert found["env"].items() >= {**expected, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}.items()
     assert (found["rank_at_import"], found["threads"]) == ("0", 1)
     assert (found["listening"], found["folder_mode"]) == ({"127.0.0.1"}, 0o700)
-    assert found["off"] == {"thread_gpu", "stop_signals", "mp_spawn"}  # for should_stop(), and for the command
+    assert found["off"] == {"thread_gpu", "training_count", "stop_signals", "mp_spawn"}  # the last three on demand
     assert "inside a rank" in found["nested"]
 
     assert sorted(queue.get(timeout=5) for _ in range(3)) == [0, 1, 2]
@@ -92,7 +92,7 @@ def test_one_job_from_end_to_end(tmp_path, monkeypatch, capsys):
 
     assert rest == [None, None]
     assert len(caught) == 2
-    assert "Rank 1 finished, but its result cannot be pickled" in caught[0]
+    assert "Rank 1 finished, but None stands for what cannot be pickled: result (" in caught[0]
 
     shown = capsys.readouterr()
     for rank in range(3):

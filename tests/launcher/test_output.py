@@ -3,7 +3,9 @@
 import itertools
 import logging
 import logging.handlers
+import os
 import re
+import signal
 import sys
 import time
 
@@ -41,7 +43,7 @@ def prints(rank):
         print(letter, letter * 3)
         print(letter * 20_000, file=sys.stderr)
     for _ in range(3):
-        print(letter, end="", flush=True)
+        print(letter, end="")
         dist.barrier()
         print(letter)
     list(torch.utils.data.DataLoader(Prints(letter), num_workers=1, multiprocessing_context="fork"))
@@ -81,6 +83,18 @@ def test_lines_stay_whole_and_a_bar_still_draws(tmp_path, way):
     assert {found[1] for line in lines if (found := re.match(r" *\d+%.* (\d)/3", line))} == set("0123")
     if way == "relayed":
         assert "[rank" not in (tmp_path / "rank1.log").read_text()
+
+
+def is_killed(rank):
+    print("loading case17 ...", end="", flush=True)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.parametrize("way", ["direct", "unbuffered", "relayed"])
+def test_flushed_text_outlasts_a_kill(tmp_path, way):
+    options, env = [f"log_dir={tmp_path}"] * (way == "relayed"), {"PYTHONUNBUFFERED": "1" * (way == "unbuffered")}
+    status, output = run_python("-m", __name__, "is_killed", *options, env=env)
+    assert (status, output.startswith("loading case17 ...")) == (1, True), output
 
 
 def writers(count):

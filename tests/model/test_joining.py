@@ -24,7 +24,7 @@ pytestmark = pytest.mark.internals
 STEPS = 7
 OPTIONS = {
     "default": {},
-    "copied gradients": {"gradient_as_bucket_view": False},
+    "bucket views": {"gradient_as_bucket_view": True},
     "unused allowed": {"find_unused_parameters": True},
     "small buckets": {"bucket_cap_mb": 1e-5},
 }
@@ -195,7 +195,7 @@ def test_a_changed_model_trains_as_in_one_process(two_ranks, name, options):
 
 
 def test_gradients_stay_in_their_buckets_when_the_memory_format_changes(two_ranks):
-    assert_as_one_process(two_ranks, change_the_layout)
+    assert_as_one_process(two_ranks, change_the_layout, gradient_as_bucket_view=True)
 
 
 @pytest.mark.parametrize("name", ["taking turns", "round trips on rank 0"])

@@ -4,6 +4,8 @@ import contextlib
 import copy
 import inspect
 import pickle
+import re
+from unittest import mock
 
 import pytest
 import torch
@@ -19,7 +21,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import safeddp
-from tests.helpers import caught_warnings, failure
+from tests.helpers import caught_warnings, failure, run_python, write_script
 
 pytestmark = pytest.mark.internals
 
@@ -45,6 +47,9 @@ class Autoencoder(nn.Module):
 
     def loss(self, x):
         return {"total": error(self(x))}
+
+    def keep_loss(self, x):
+        self.kept = error(self(x))
 
     def fit(self, x):
         error(self(x)).backward()
@@ -98,6 +103,9 @@ STEPS = {
     "its own backward": lambda model, x: model.fit(x),
     "accumulated": accumulated,
     "two backwards": two_backwards,
+    "a weight penalty": lambda model, x: [
+        each.backward() for each in (error(model(x)), model.decoder[0].weight.norm())
+    ],
     "gradient penalty": with_penalty,
     "a distribution": lambda model, x: model.posterior(x).log_prob(x).mean().backward(),
     "a view changed in place": lambda model, x: error(model.as_grid(x).mul_(2)).backward(),
@@ -133,7 +141,7 @@ def assert_as_one_process(two_ranks, name, wrap=safeddp.prepare, **options):
     expected = train(name, lambda model: model)[0]
     for weights, caught in two_ranks(lambda: train(name, wrap, **options)):
         assert_close(weights, expected, atol=1e-9, rtol=0)
-        assert caught == []
+        assert caught == two_ranks.findings == []
 
 
 @pytest.mark.parametrize("name", [*STEPS, *RECOMPUTED])
@@ -147,7 +155,7 @@ def test_they_do_with_unused_parameters_allowed(two_ranks, name):
 
 
 def with_hook(network):
-    model = safeddp.prepare(network, gradient_as_bucket_view=False)
+    model = safeddp.prepare(network, gradient_as_bucket_view=True)
     model.register_comm_hook(None, default_hooks.allreduce_hook)
     return model
 
@@ -268,6 +276,7 @@ AROUND = {
     "module": lambda model, x: error(model.module(x)).backward(),
     "after a joined backward": lambda model, x: [error(each(x)).backward() for each in (model, model.encoder)],
     "a second backward": twice,
+    "a loss in an attribute": lambda model, x: (model.keep_loss(x), model.kept.backward()),
 }
 
 
@@ -282,11 +291,45 @@ def first_step(name):
 
 
 @pytest.mark.parametrize("name", AROUND)
-def test_a_step_on_gradients_that_went_around_ddp_earns_a_warning_at_once(two_ranks, name):
-    ((message,), first), (_, second) = two_ranks(first_step, name)
+def test_a_step_on_gradients_that_went_around_ddp_ends_the_job(two_ranks, name):
+    (caught, first), (_, second) = two_ranks(first_step, name)
+    (finding,) = two_ranks.findings
     assert not torch.equal(first, second)
-    line = inspect.getsourcelines(first_step)[1] + 6
-    assert message.startswith(f"test_methods.py:{line}: This step uses gradients that went around DDP, for encoder.0")
+    assert (caught, finding.name, finding.is_error) == ([], "replica_check", True)
+    # One step after no_sync may be the start of local SGD.
+    when = "the last optimizer step, 1" if name == "after no_sync" else "optimizer step 1"
+    assert re.search(rf"after {when}: encoder.0(?s:.*)went around DDP", finding.text)
+    assert finding.line.number == inspect.getsourcelines(first_step)[1] + 6
+
+
+def with_no_check(name):
+    with mock.patch.object(safeddp.ranks.session().checks.observer, "is_on", False):
+        return first_step(name)
+
+
+def test_where_no_check_runs_it_earns_a_warning_at_once(two_ranks):
+    for (message,), _ in two_ranks(with_no_check, "submodules"):
+        line = inspect.getsourcelines(first_step)[1] + 6
+        assert message.startswith(f"test_methods.py:{line}: This step uses gradients that went around DDP, for encoder")
+
+
+@pytest.mark.preloaded("monai")
+def test_the_caller_gets_that_error_unless_the_check_is_off(tmp_path):
+    source = """
+    import safeddp
+    from tests.helpers import failure
+    from tests.model.test_methods import first_step
+
+    def worker(rank):
+        return first_step("submodules")[0]
+
+    if __name__ == "__main__":
+        print(failure(safeddp.launch, worker, nprocs=2))
+        print(safeddp.launch(worker, nprocs=2, disable=["replica_check"])[0])
+    """
+    status, output = run_python(write_script(tmp_path, source))
+    assert status == 0, output
+    assert re.search(r"SafeDDPError: the ranks' weights differ(?s:.*)disable=(?s:.*)This step uses gradients", output)
 
 
 class Stashing(nn.Linear):

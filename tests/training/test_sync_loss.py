@@ -186,13 +186,13 @@ def traffic(name):
     before = sum(safeddp.ranks.session().collective_counts().values())
     with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as spy:
         safeddp.sync_loss(make())(*arguments(y, t)).backward()
-    return sum(safeddp.ranks.session().collective_counts().values()) - before, spy.call_args.args[1].numel()
+    return sum(safeddp.ranks.session().collective_counts().values()) - before, spy.call_args_list[0].args[1].numel()
 
 
-def test_known_losses_exchange_a_few_sums_in_one_collective(two_ranks):
+def test_known_losses_exchange_a_few_sums_in_one_collective_and_one_number_in_backward(two_ranks):
     for name in {**SUMMED, **IN_FLOAT32}:
         count, numbers = two_ranks(traffic, name)[0]
-        assert (count, numbers <= 16) == (1, True), name
+        assert (count, numbers <= 16) == (2, True), name
 
 
 def test_an_option_that_a_later_monai_adds_is_not_missed():

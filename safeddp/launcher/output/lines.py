@@ -75,7 +75,7 @@ class OpenLines:
 
 
 class LineWriter:
-    """One stream of one rank. An unfinished line waits a moment for its end, unless it redraws a progress bar."""
+    """One stream of one rank. An unfinished line waits a moment for its end, unless it is flushed or is a bar."""
 
     def __init__(
         self, write: Callable[[bytes], object], output: int, open_lines: OpenLines, rank: Callable[[], int]
@@ -159,6 +159,7 @@ def intercept(patch: Patcher, open_lines: OpenLines, rank: Callable[[], int]) ->
             patch.callback(_set_line_buffering, stream, bool(stream.line_buffering))
             _set_line_buffering(stream, True)
             patch.replace(stream.buffer, "write", writer.write)
+            patch.replace(stream.buffer, "flush", writer.release)  # flushed text must outlast a kill
             patch.callback(writer.close)
     return writers
 
@@ -169,11 +170,11 @@ def _set_line_buffering(stream: Any, is_on: bool) -> None:
 
 
 def _writing_to(buffer: Any) -> Callable[[bytes], None]:
-    write = buffer.write
+    write, flush = buffer.write, buffer.flush
 
     def write_all(data: bytes) -> None:
         while data:  # under `python -u` a signal may cut a write short
             data = data[write(data) or len(data) :]
-        buffer.flush()
+        flush()
 
     return write_all

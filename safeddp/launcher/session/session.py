@@ -11,6 +11,7 @@ from typing import NoReturn, Protocol
 
 import torch
 import torch.distributed as dist
+from torch.nn.parallel import DistributedDataParallel
 
 from safeddp import findings, ranks
 from safeddp.checkpoint.pending import answering_waiting_loads
@@ -224,6 +225,14 @@ class Session:
     def report(self, finding: findings.Finding) -> None:
         self.checks.report(finding)
         self.checks.poll()
+
+    def compares_weights(self, ddp: DistributedDataParallel) -> bool:
+        """Tell whether `replica_check` would see if this optimizer step made the ranks' weights differ."""
+        observer = self.checks.observer
+        if not (protections.is_on("replica_check") and observer.is_watching) or observer.latest_share == "evaluation":
+            return False
+        model = observer.model_of(ddp)
+        return not (model.is_uneven or model.is_local) and self.checks.senders.issuperset(model.peers)
 
     def saving(self, file: Path, state: object, is_collective: bool) -> contextlib.AbstractContextManager[None]:
         return self.checks.observer.saving(Save(file, state, "collective" if is_collective else "rank 0"))

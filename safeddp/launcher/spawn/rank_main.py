@@ -15,6 +15,7 @@ from safeddp.errors import LaunchError
 from safeddp.launcher.cluster.endpoints import Endpoint, endpoint_for_job
 from safeddp.launcher.session import crashes
 from safeddp.launcher.session.session import Session
+from safeddp.launcher.spawn import results
 from safeddp.launcher.spawn.channel import RankSpec, Refusal, SupervisorPipe, crash_file
 from safeddp.launcher.spawn.payload import MISSING_GUARD
 from safeddp.monitor.job_errors import Failure, is_clean
@@ -53,7 +54,7 @@ def main(spec: RankSpec, payload: bytearray) -> None:
                     raise
                 result = None
             session.monitor.await_collectives()  # the result is right only if they have succeeded
-            _send_result(supervisor, result)
+            supervisor.tell("result", results.pack(result))
     except Exception as error:  # of the set-up or the shutdown, since the session has reported any other
         supervisor.end_job(Failure.of_job(LaunchError(str(error))) if isinstance(error, LaunchError) else error)
 
@@ -102,12 +103,3 @@ def _run_worker(spec: RankSpec, payload: bytearray, device: torch.device, superv
     gc.enable()
     log.debug("calling the worker")
     return worker(spec.place.local_rank, *args)
-
-
-def _send_result(supervisor: SupervisorPipe, result: object) -> None:
-    try:
-        data = pickling.dumps(result)
-    except Exception as error:
-        supervisor.tell("unpicklable", f"{type(error).__name__}: {error}")
-    else:
-        supervisor.tell("result", data)

@@ -10,7 +10,7 @@ from safeddp.launcher.spawn.channel import Inbox
 from safeddp.launcher.spawn.failures import Outcome
 from safeddp.monitor.remote.store import StatusStore
 from safeddp.utils import pickling
-from safeddp.utils.messages import warn
+from safeddp.utils.messages import some, warn
 
 
 class RankProcess:
@@ -25,14 +25,12 @@ class RankProcess:
         self.findings: list[Finding] = []
         self._inbox = Inbox()
         self._result = b""
-        self._unpicklable: str | None = None
+        self._lost: list[str] = []  # parts of the result
 
     def receive(self, chunk: bytes) -> None:
         for kind, content in self._inbox.feed(chunk):
             if kind == "result":
-                self._result, self.outcome.finished = content, True
-            elif kind == "unpicklable":
-                self._unpicklable, self.outcome.finished = content, True
+                (self._result, self._lost), self.outcome.finished = content, True
             elif kind == "failed":
                 if self.outcome.failure is None or self.outcome.failure.verdict is None:  # the monitor's comes first
                     self.outcome.failure = content
@@ -57,11 +55,10 @@ class RankProcess:
                 self.status_store = content
 
     def result(self) -> object:
-        problem = self._unpicklable
-        if problem is None:
-            try:
-                return pickling.loads(self._result) if self._result else None
-            except Exception as error:
-                problem = f"{type(error).__name__}: {error}"
-        warn(f"Rank {self.outcome.rank} finished, but its result cannot be pickled and is None: {problem}")
-        return None
+        try:
+            result, lost = pickling.loads(self._result) if self._result else None, self._lost
+        except Exception as error:
+            result, lost = None, [f"result ({type(error).__name__}: {error})"]
+        if lost:
+            warn(f"Rank {self.outcome.rank} finished, but None stands for what cannot be pickled: {some(lost, 4)}")
+        return result
