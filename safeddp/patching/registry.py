@@ -68,7 +68,7 @@ TABLE = {
     ),
     "unjoined_step_warning": Entry(
         "every optimizer's `step`",
-        "A step on a prepared model's gradients that went around DDP earns a warning. "
+        "A step on a prepared model's gradients that went around DDP warns, or tells `replica_check`. "
         "One on a group that `accumulate` has not joined is an error.",
         "model.steps:check_steps",
     ),
