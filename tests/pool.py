@@ -14,6 +14,7 @@ import torch
 import safeddp
 from safeddp import ranks
 from safeddp.data.position import Position
+from safeddp.data.samplers import EvalSampler
 from safeddp.model import progress
 from safeddp.patching import protections
 from safeddp.utils import pickling, timing
@@ -23,6 +24,8 @@ def forget_training():
     """As in a new process, where no earlier training changes a train_loader's default seed."""
     protections.undo("training_count")
     progress.listeners.clear()
+    progress._shared_models.clear()
+    EvalSampler.made = 0
     progress.total, Position.highest_of_all = progress.Count(), 0
 
 

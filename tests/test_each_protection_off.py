@@ -32,7 +32,7 @@ CASES = [MetaTensor(torch.arange(16.0).add(index).sin().reshape(1, 4, 4)) for in
 def work(path):
     torch.manual_seed(0)
     dataset = safeddp.SharedCacheDataset(CASES, [T.ScaleIntensity(), T.RandFlip(0.5)], progress=False)
-    options = {"num_workers": 1, "multiprocessing_context": "fork"}
+    options = {"seed": 0, "num_workers": 1, "multiprocessing_context": "fork"}
     loader = safeddp.train_loader(dataset, 4 // safeddp.context().world_size, **options)
     model = safeddp.prepare(nn.Sequential(nn.Conv2d(1, 1, 1), nn.BatchNorm2d(1)).double())
     optimizer, metric = torch.optim.SGD(model.parameters(), 0.1), MSEMetric()

@@ -28,7 +28,7 @@ def test_the_log_tells_a_jobs_story_for_each_rank(monkeypatch, capfd):
             f"(?s)rank {rank} .* bound to cpu.*gloo group through a FileStore.*shutdown is complete", story
         )
         named = set(re.findall(r"protection (\w+) (?:is on|waits)", story))
-        assert set(registry.TABLE) - named == {"own_gpu", "stop_signals", "mp_spawn"}
+        assert set(registry.TABLE) - named == {"own_gpu", "training_count", "stop_signals", "mp_spawn"}
         assert "switched off: own_gpu" in story
 
 

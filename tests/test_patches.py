@@ -39,14 +39,19 @@ def originals():
     ]
 
 
+def use_what_is_on_demand():
+    safeddp.should_stop()
+    safeddp.train_loader([0])
+
+
 @pytest.mark.parametrize("name", UNDER_INIT)
 def test_each_entry_applies_on_this_torch_and_can_be_switched_off(name):
     before = originals()
     with safeddp.init():
-        safeddp.should_stop()
+        use_what_is_on_demand()
         assert name in protections.applied()
     with safeddp.init(disable=[name]):
-        safeddp.should_stop()
+        use_what_is_on_demand()
         assert set(protections.applied()) == set(UNDER_INIT) - {name}
     assert protections.applied() == []
     assert originals() == before
@@ -55,7 +60,7 @@ def test_each_entry_applies_on_this_torch_and_can_be_switched_off(name):
 def test_the_environment_switches_entries_off(monkeypatch):
     monkeypatch.setenv("SAFEDDP_DISABLE", "own_gpu, load_location")
     with safeddp.init():
-        safeddp.should_stop()
+        use_what_is_on_demand()
         assert set(UNDER_INIT) - set(protections.applied()) == {"own_gpu", "load_location"}
     monkeypatch.setenv("SAFEDDP_DISABLE", "own_gpus")
     with pytest.raises(safeddp.LaunchError, match=r"SAFEDDP_DISABLE names 'own_gpus'.*mean 'own_gpu'"):
@@ -65,7 +70,7 @@ def test_the_environment_switches_entries_off(monkeypatch):
 def test_a_moved_private_name_costs_one_protection_and_one_warning(monkeypatch):
     monkeypatch.delattr(torch.serialization, "_get_restore_location")
     with caught_warnings() as caught, safeddp.init():
-        safeddp.should_stop()
+        use_what_is_on_demand()
         assert set(UNDER_INIT) - set(protections.applied()) == {"load_location"}
     assert len(caught) == 1
     assert "'load_location' is off" in caught[0]
@@ -171,7 +176,7 @@ ROOT_LOGGER = records._Logger(logging.WARNING, True, [records._Handler(0, "elsew
 
 
 def switch_everything_on():
-    safeddp.should_stop()
+    use_what_is_on_demand()
     run.take_over_spawn()
     protections.apply("caller_logging", records.Setup({"": ROOT_LOGGER}, 0, 2, False))
     assert set(protections.applied()) == set(registry.TABLE)

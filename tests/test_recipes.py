@@ -262,8 +262,8 @@ def denoising():
         made = follow(NOISE, seed=7, dataset=cases(15), model=model, optimizer=sgd(model))
     finally:
         monai.utils.set_determinism(None)
-    made.loader.sampler.set_epoch(0)
-    return made.train_set.indices, [batch["image"] for batch in made.loader], inputs, weights_of(model)
+    again = safeddp.train_loader(made.train_set, batch_size=2, seed=7)
+    return made.train_set.indices, [batch["image"] for batch in again], inputs, weights_of(model)
 
 
 def test_different_noise_on_each_rank(two_ranks):

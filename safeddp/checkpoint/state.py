@@ -120,9 +120,19 @@ def _save_collectively(file: Path, state: Mapping[str, Any]) -> None:
             convert([name for name in state if name in names])
         return {where: sharding.describe(shard) for where, shard in shards.items()}
 
+    loaders = {name: each for name, each in state.items() if hasattr(type(each), "peeks_by_rank")}
     # The random state comes first, in case a state_dict() draws from it.
-    found = on_all(lambda: (_random_state(), convert(state) if is_main else []))
-    own = {**_own_entry(), "random": [random_state for random_state, _ in found]}
+    found = on_all(
+        lambda: (
+            _random_state(),
+            convert(state) if is_main else [],
+            {name: each.peeks_by_rank() for name, each in loaders.items()},
+        )
+    )
+    own = {**_own_entry(), "random": [each[0] for each in found]}
+    for name, peeks in ((name, peeks) for each in found for name, peeks in each[2].items()):
+        if peeks and name in content:
+            content[name].setdefault("peeks", {}).update(peeks)
     wholes = {}
     if sharded := found[0][1]:
         _require_same_shards(on_all(lambda: list_shards(sharded)))

@@ -55,10 +55,13 @@ class CaseLists(Check):
         if count.bit_count() == 1 and self._samplers[started.site] <= _LOADERS_PER_SITE:  # passes 1, 2, 4 and so on
             kinds = {TrainSampler: "train_loader()", EvalSampler: "eval_loader()"}
             user = next((name for kind, name in kinds.items() if isinstance(sampler, kind)), "a DistributedSampler")
-            self.post([key, count], [CaseList.of(started.dataset), _order_of(sampler), user, started.line])
+            number = sampler.number if isinstance(sampler, EvalSampler) else None
+            self.post([key, count], [CaseList.of(started.dataset), _order_of(sampler), number, user, started.line])
 
     def compare(self, values: dict[int, Any]) -> None:
         *_, user, line = next(iter(values.values()))
+        if len({each[2] for each in values.values()}) > 1:  # other loaders, as when a rank skips an empty share
+            return
         orders = {rank: order for rank, (_, order, *_) in values.items()}
         if found := case_lists.difference({rank: CaseList(*each[0]) for rank, each in values.items()}, user):
             self.report(found.text, line, found.topic, is_error=found.is_certain and user.endswith("_loader()"))

@@ -130,9 +130,12 @@ def _cause(samples: Mapping[int, Sample], names: Sequence[str]) -> tuple[Callabl
         shown = uneven[: 2 if uneven[0] is _UNEVEN[0] else 1]
         return lambda each: "; ".join(show(each) for _, show, _ in shown), " Or: ".join(each[2] for each in shown)
     if went_around(samples):
-        return None, (
+        around = (
+            (lambda each: f"{each.steps_around} step(s) with no forward through DDP") if first.steps_around else None
+        )
+        return around, (
             "Their gradients went around DDP, so each rank trains its own model. Compute each backward()'s loss from "
-            "what the prepared model or one of its methods returns: not from its .module, a submodule such as "
+            "what the prepared model or one of its methods returns, not its .module, a submodule such as "
             "model.encoder, or an attribute that a method has set."
         )
     if any(each.steps_around for each in every):

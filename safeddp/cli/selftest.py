@@ -82,6 +82,7 @@ def _cache_is_shared() -> bool:
 def _worker(local_rank: int, answer: str) -> None:
     _train_a_step()
     safeddp.should_stop()
+    safeddp.train_loader(range(2))
     broken = {} if _transport_works() else {"batch_transport": "kept batches cost descriptors."}
     found: dict[str, Any] = {"shared_cache": "works" if _cache_is_shared() else "one copy for each rank"}
     found["devices"] = " ".join(safeddp.gather([str(safeddp.context().device)]))

@@ -92,6 +92,7 @@ class _Concatenate(torch.autograd.Function):
     def forward(ctx: Any, tensor: Tensor, lengths: list[int], operation: str, used_alike: bool) -> Tensor:
         start = sum(lengths[: ranks.world()[0]])
         ctx.known = slice(start, start + len(tensor)), len(lengths), operation, used_alike
+        ctx.source = None if used_alike else tensor  # with_mean_gradient keeps a smaller one
         return all_gather(tensor, lengths, operation).detach()  # not a view, which could not be changed in place
 
     @staticmethod
@@ -140,7 +141,7 @@ def add_up(tensor: Tensor, operation: str) -> Tensor:
 class _AverageGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, operation: str) -> Tensor:
-        ctx.operation = operation
+        ctx.operation, ctx.source = operation, tensor
         return tensor.clone()
 
     @staticmethod

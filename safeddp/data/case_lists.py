@@ -109,7 +109,7 @@ class CaseList(NamedTuple):
     in_order: str  # a hash
     as_set: str
     start: str  # its first cases, to show
-    names: list[str]  # a hash for each field whose file names alone tell the cases apart
+    names: list[str]  # a hash of each field's file names, and of its shortened paths, unless they are a few classes
     places: dict[str, int]  # of the cases with the lowest hashes, which another rank that has them picks too
 
     @classmethod
@@ -118,29 +118,33 @@ class CaseList(NamedTuple):
         count = min(length, COMPARED)
         cases = [case_at(dataset, position * length // count) for position in range(count)]
         names = [names_in(each) for each in cases]
-        fields = [cases] if cases and all(isinstance(each, Index) for each in cases) else []
+        fields: list[Any] = [cases] if cases and all(isinstance(each, Index) for each in cases) else []
         for field in range(max(map(len, names), default=0)):
             rows = [each for each in names if len(each) > field]
             fields.append([os.path.basename(each[field]) for each in rows])
-            for row, name in zip(rows, _without_folders([each[field] for each in rows]), strict=True):
+            shortened = _without_folders([each[field] for each in rows])
+            fields += [shortened] * (not all(each.startswith("tmp") for each in shortened))  # as from mkdtemp
+            for row, name in zip(rows, shortened, strict=True):
                 row[field] = name
         rows = [list(filter(None, each)) or _values_in(case) for each, case in zip(names, cases, strict=True)]
         texts = [" ".join(each) for each in rows]
         start = ", ".join(f"{each[0]:.40}" if each else "?" for each in rows[:3])
-        telling = [_hash(each) for each in fields[:_VALUES] if len(set(each)) == count > 1]
+        varying = [_hash(each) for each in fields if len(set(each)) > max(1, min(4, count - 1))][: 2 * _VALUES]
         counts = Counter(texts)
         places = sorted((_hash(text), place) for place, text in enumerate(texts) if counts[text] == 1)
-        return cls(length, _hash(texts), _hash(sorted(texts)), start, telling, dict(places[:_MARKS]))
+        return cls(length, _hash(texts), _hash(sorted(texts)), start, varying, dict(places[:_MARKS]))
 
 
 def _surely_differ(one: CaseList, other: CaseList) -> bool:
     """Folders may be a rank's own, and so may values, such as random stand-ins for images."""
     if one.length != other.length:
         return True
-    if one.in_order == other.in_order or set(one.names) & set(other.names):
+    if one.in_order == other.in_order:
         return False
+    if one.names and other.names and set(one.names).isdisjoint(other.names):
+        return True
     moved = sum(other.places.get(case, place) != place for case, place in one.places.items())
-    return bool(one.names and other.names) or one.as_set == other.as_set or moved > len(one.places) / 8
+    return one.as_set == other.as_set or moved > len(one.places) / 8
 
 
 class Difference(NamedTuple):

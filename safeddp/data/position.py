@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from safeddp.data.seeding.transforms import mix
+from safeddp.errors import SafeDDPError
 from safeddp.model import progress
 from safeddp.model.progress import Count
 
@@ -34,6 +35,7 @@ class Cursor:
     taken: int = 0
     trained: int = 0  # those that had been taken at the last backward
     is_open: bool = True
+    peeks: int = 0  # the passes that came before it in its epoch of `epochs`
     is_spent: bool = False  # the loop that was saved had come to its end, although this pass had not
 
 
@@ -53,6 +55,7 @@ class Position:
 
     seed: int
     epoch: int
+    rank: int
     highest_of_all = 0  # the highest epoch that any loader of this process has trained in
 
     def __init__(self) -> None:
@@ -78,6 +81,9 @@ class Position:
         self._has_resumed = False
         self._cycled: tuple[threading.Thread, Plan] | None = None
         self._begins_late = False
+        # A run that was saved at a pass's last step resumes with an empty pass, which a peek must not use up.
+        self._passes = 0  # that have given a batch in this epoch of `epochs`
+        self.peeks_due = 0  # as many as the saved run made on this rank
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "cursor": None, "fresh": {}, "_cycled": None}
@@ -114,14 +120,16 @@ class Position:
         if not self.is_held:
             if self.origin.has_trained_an_epoch:
                 self._reseed()
+            due = self.peeks_due
             self.move_to(self.origin.epoch, self.origin.resume, self.origin.trained)
+            self.peeks_due = due if self.resume else 0
         elif self.is_epoch_done():
             self.move_to(self.epoch + 1)
         self.is_held = self.is_waiting = True
 
     def next_plan(self) -> Plan:
         if self.resume is not None and not self.is_waiting:
-            return self.resume
+            return self.resume._replace(start=0) if self._passes < self.peeks_due else self.resume
         # A thread that cycles through the loader runs ahead of the training by a different amount on each rank.
         if self._cycled is not None and self._cycled[0] is threading.current_thread():
             return Plan(mix(*self._cycled[1][:2]), self.epoch)
@@ -131,11 +139,16 @@ class Position:
     def note_batch(self, cursor: Cursor) -> None:
         cursor.taken += 1
         self.fresh[cursor] = None
+        if cursor.taken == 1 and self.is_in_epochs:
+            cursor.peeks, self._passes = self._passes, self._passes + 1
         if not self.has_trained and cursor.taken > 1:  # one batch is a peek
             self.cursor = cursor
         self._has_resumed |= cursor.plan == self.resume
         if self._begins_late and cursor.plan.epoch == self.epoch:
             self.trained, self._begins_late = Count(), False
+
+    def _is_due_peek(self, cursor: Cursor) -> bool:
+        return self.resume is not None and cursor.taken > 0 and cursor.peeks < self.peeks_due
 
     def note_training(self, is_step: bool) -> None:
         self.trained, self.origin.trained = self.trained.after(is_step), self.origin.trained.after(is_step)
@@ -146,6 +159,12 @@ class Position:
         self.highest = max(self.highest, self.epoch)
         if self.fresh or self.origin.was_given:  # and not for a loader that only waits for the garbage collector
             Position.highest_of_all = max(Position.highest_of_all, self.epoch if self.fresh else self.origin.epoch)
+        if any(map(self._is_due_peek, self.fresh)):
+            raise SafeDDPError(
+                f"This run was saved at the last step of epoch {self.epoch}, in which the script first read from the "
+                "loader without training. It has not done so now, and would train that epoch again. Repeat the peek, "
+                f"or call loader.sampler.set_epoch({self.epoch + 1}) after the load."
+            )
         if self._has_resumed:
             self.resume = self.origin.resume = None
         fresh, self.fresh = list(self.fresh), {}
@@ -166,7 +185,7 @@ class Position:
     def finish(self, cursor: Cursor, in_background: bool = False) -> None:
         was_open, cursor.is_open = cursor.is_open, False
         self.fresh.pop(cursor, None)
-        if not was_open or self.is_waiting:
+        if not was_open or self.is_waiting or self._is_due_peek(cursor):
             return
         if self.cursor is cursor:
             self.cursor = None
@@ -224,6 +243,7 @@ class Position:
         progress.total = Count(*state.get("trained_in_all", progress.total))
         self.move_to(state["epoch"], plan_in(state), Count(*state.get("trained", ())))
         self.origin = Origin(self.epoch, self.resume, self.trained)
+        self.peeks_due = state.get("peeks", {}).get(self.rank, 0)
 
 
 def plan_in(state: Mapping[str, Any]) -> Plan | None:

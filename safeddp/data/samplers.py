@@ -52,6 +52,11 @@ class RankSampler(DistributedSampler[int]):
 
 class EvalSampler(RankSampler):
     pads = False
+    made = 0  # in this process
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.number = EvalSampler.made = EvalSampler.made + 1
 
     def _share(self) -> range:
         return eval_share(len(self.dataset), self.rank, self.num_replicas)  # type: ignore[arg-type]

@@ -91,6 +91,8 @@ class TrainLoader(DataLoader):
     def batches_done(self) -> int:
         """How many of this pass's batches are behind this rank, restored ones included. 0 once the pass has ended."""
         sampler, self._is_numbered = self.sampler, True
+        if sampler.is_in_epochs:  # the loop is next, or the script skips its peeks by this number
+            sampler.peeks_due = 0
         cursor = sampler.open_cursor() or (self._cursor_for(sampler.resume) if sampler.resume else None)
         return cursor.skipped + cursor.taken if cursor else 0
 
@@ -171,7 +173,14 @@ class TrainLoader(DataLoader):
             )
         is_left = sampler.cursor is not None and not sampler.cursor.is_open
         self._saved_after_leaving = sampler.epoch if is_left else None
-        return {**sampler.state(plan), "length": size}
+        return {**sampler.state(plan), "length": size, **({"peeks": peeks} if (peeks := self.peeks_by_rank()) else {})}
+
+    def peeks_by_rank(self) -> dict[int, int]:
+        """The only part of the state that differs between ranks. It matters at a pass's last step."""
+        cursor = self.sampler.cursor
+        if cursor is None or cursor.trained < cursor.length or cursor.plan.seed != self.sampler.seed:
+            return {}
+        return {self.sampler.rank: cursor.peeks} if cursor.peeks else {}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, without loading what was done."""

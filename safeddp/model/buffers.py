@@ -26,6 +26,7 @@ class Buffers:
 
     def __init__(self, model: nn.Module, ignored: Collection[str]) -> None:
         self._model, self._ignored = model, ignored
+        self.is_due = True  # to be broadcast before the next forward
         self._find()
 
     def _find(self) -> None:

@@ -21,7 +21,7 @@ class _Refusal(torch.autograd.Function):
 
 
 def first_derivative_only(message: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorate a `backward(ctx, grad, saved_tensors)`.
+    """Decorate a `backward(ctx, grad, saved_tensors)`. A forward that saves no tensor keeps its input as `ctx.source`.
 
     torch's once_differentiable cuts the result off from the graph, so `autograd.grad` goes around its error.
     """
@@ -33,7 +33,8 @@ def first_derivative_only(message: str) -> Callable[[Callable[..., Any]], Callab
                 gradients = backward(ctx, grad, saved)
             if not torch.is_grad_enabled():
                 return gradients
-            return tuple(each if each is None else _Refusal.apply(message, each, grad, *saved) for each in gradients)
+            sources = grad, *saved, getattr(ctx, "source", None)
+            return tuple(each if each is None else _Refusal.apply(message, each, *sources) for each in gradients)
 
         return checked
 

@@ -94,6 +94,9 @@ def call_plainly(call: Callable[[Any, Any], Any], args: Any, kwargs: Any, is_tra
     write = follow_writes((args, kwargs), passed)
     output = call(*passed)
     finish_writes(write, () if is_training else sources)
+    for ours, theirs in zip((*passed[0], *passed[1].values()), (*args, *kwargs.values()), strict=True):
+        if output is ours and isinstance(output, (dict, list)):  # it has returned its batch
+            return theirs
     return output if is_training else with_metadata(output, sources)
 
 

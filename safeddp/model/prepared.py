@@ -111,6 +111,7 @@ class Distributed(Wrapper, DistributedDataParallel):
         # As in DDP, a model that begins with no buffers never shares any.
         shares = self.modules_buffers and all(vars(self).get(name) is not False for name in BUFFER_OPTIONS)
         self._shared_buffers = Buffers(self.module, self.parameters_to_ignore) if shares else None
+        progress.note_model(self)
 
     def _register_builtin_comm_hook(self, comm_hook_type: object) -> None:
         super()._register_builtin_comm_hook(comm_hook_type)
@@ -129,7 +130,7 @@ class Distributed(Wrapper, DistributedDataParallel):
                 return self.module(*args, **kwargs)
             self._joining.before_call()
             self._joining.follow_cast()
-            self._share_new_buffers()
+            self._share_before_forward()
             return super().forward(*args, **kwargs)
         finally:
             finish_moving()
@@ -152,12 +153,15 @@ class Distributed(Wrapper, DistributedDataParallel):
         self._gradients.forward_ran()
         self._joining.after_call(partial(_with_graph, output))
         if self._shared_buffers and self.require_backward_grad_sync:
-            # Buffers are broadcast after backward. Now is too early, since backward may read them. Before the next
-            # forward, as in DDP, is too late for an evaluation in between.
-            when_reached([each for each in tensors_in(output) if each.requires_grad], self._share_after_backward)
+            # After backward too, for an evaluation before the next forward. Now is too early: backward may read them.
+            outputs = [each for each in tensors_in(output) if each.requires_grad]
+            self._shared_buffers.is_due = not outputs
+            when_reached(outputs, self._share_after_backward)
         return output
 
     def _share_after_backward(self) -> None:
+        if self._shared_buffers:
+            self._shared_buffers.is_due = True
         after_backward(self._share_buffers)
 
     @runs_eagerly(callees_too=True)
@@ -167,8 +171,10 @@ class Distributed(Wrapper, DistributedDataParallel):
             torch_core.broadcast_coalesced(self, buffers, self.broadcast_bucket_size)
 
     @runs_eagerly(callees_too=True)
-    def _share_new_buffers(self) -> None:
-        if self._shared_buffers and self.module.training and self._shared_buffers.refresh():
+    def _share_before_forward(self) -> None:
+        """As DDP does, since the script may have changed them. But not between two forwards of one backward."""
+        if (buffers := self._shared_buffers) and self.module.training and (buffers.refresh() or buffers.is_due):
+            buffers.is_due = False
             self._share_buffers()
 
     @runs_eagerly(callees_too=False)

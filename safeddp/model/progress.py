@@ -42,6 +42,12 @@ _open_forwards = 0  # of those models; Lightning's manual optimization calls bac
 _was_reached = False  # the output of one, by the backward that is running
 
 
+def note_model(ddp: DistributedDataParallel) -> None:
+    """From now on, an optimizer of another model does not count, since one rank may step it alone."""
+    if 1 < ddp.process_group.size() == ranks.world()[1]:
+        _shared_models.add(ddp)
+
+
 def _note(is_step: bool) -> None:
     global total
     total = total.after(is_step)
@@ -111,7 +117,8 @@ class _Counter:
             return
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         if _shared_models and optimizer not in self._shared_optimizers:
-            if {id(each) for model in _shared_models for each in model.parameters()}.isdisjoint(map(id, parameters)):
+            shared = {id(each) for model in _shared_models for each in model.parameters()}
+            if not any(id(each) in shared or hasattr(each, "placements") for each in parameters):  # or FSDP2's
                 return  # it may run on one rank alone
             self._shared_optimizers.add(optimizer)
         had_no_backward = self._at_last_step.get(optimizer, 0) == self._backwards

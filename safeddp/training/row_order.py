@@ -89,6 +89,20 @@ def orders_keeping_ties(keys: Sequence[Sequence[object]], count: int) -> list[li
     return [each for each in found if each != sorted(each)]
 
 
+class _CopyingResults(TorchFunctionMode):
+    """deepcopy refuses a tensor that was computed from a parameter, such as CLIP's `logit_scale.exp()`."""
+
+    def __torch_function__(self, func: Any, types: tuple[type, ...], args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.__deepcopy__ and not args[0].is_leaf:
+            return args[0].detach().clone()
+        return func(*args, **kwargs or {})
+
+
+def _copy_of(loss: Callable[..., Any]) -> Any:
+    with _CopyingResults():
+        return _copy(loss, {})
+
+
 class _StableSorts(TorchFunctionMode):
     """By default CUDA may put ties in any order."""
 
@@ -150,7 +164,7 @@ def _depends_on_order(
         other_value, other = _evaluate(callee, arguments, order)
         return float((other - gradient).norm() / gradient.norm()) * (abs(other_value - value) > 1e-6 * abs(value))
 
-    changes = [change(_copy(loss, {}), order) for order in orders]
+    changes = [change(_copy_of(loss), order) for order in orders]
     if sum(each > GROSS for each in changes) < max(2, len(orders) / 2):
         return False
     # A loss with a generator of its own changes from call to call too.
@@ -163,7 +177,7 @@ def depends_on_order(loss: Callable[..., Any], arguments: object) -> bool | None
     verdict: bool | None = False
     with _generators_restored(sorted({each.device.index for each in tensors_in(arguments) if each.is_cuda})) as drawn:
         with contextlib.suppress(Exception):  # what cannot be copied is not tried
-            trial = _copy(loss, {})
+            trial = _copy_of(loss)
         if all(collectives.exchange(lambda: trial is not None, OPERATION)):  # since the loss may communicate
             with contextlib.suppress(Exception):  # the real call raises the loss's own errors
                 verdict = _depends_on_order(loss, trial, arguments, drawn)

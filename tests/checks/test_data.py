@@ -70,7 +70,7 @@ LISTS = {
     "an unsorted glob": (lambda: Dataset(shuffled(files())), "same cases in different orders", True),
     "a dataset of the script's own": (lambda: Scans(shuffled(files())), "same cases in different orders", True),
     "partitioned already": (lambda: partitioned([f"/data/{index}.nii" for index in range(8)]), "not partition", True),
-    "partitioned by folder": (lambda: partitioned(files()), "do not partition", False),
+    "partitioned by folder": (lambda: partitioned(files()), "do not partition", True),
     "arrays": (lambda: shuffled(list(torch.arange(40.0).reshape(10, 4))), "same cases in different orders", True),
     "random stand-ins": (lambda: list(torch.randn(10, 4) + rank()), "different cases", False),
     "names of a rank's own beside the cases'": (
@@ -143,6 +143,31 @@ OWN_FOLDERS = {
 def test_folders_may_differ(two_ranks, loader, folder):
     two_ranks(read, lambda: Dataset(OWN_FOLDERS[folder]()), LOADERS[loader])
     assert two_ranks.findings == []
+
+
+def validate_on_several_sets():
+    for count in 6, 1, 8:
+        if len(loader := safeddp.eval_loader(files()[:count])):
+            list(loader)
+
+
+def test_a_rank_may_skip_its_empty_share(two_ranks):
+    two_ranks(validate_on_several_sets)
+    assert two_ranks.findings == []
+
+
+CERTAINTIES = {
+    "a folder for each case, partitioned": (lambda rank: [f"/d/c{each}/t1.nii" for each in range(rank, 20, 2)], True),
+    "slices, partitioned": (lambda rank: [f"/d/c{each // 8 * 2 + rank}.nii" for each in range(80)], True),
+    "temporary folders": (lambda rank: [f"/tmp/tmp{rank}x{each}/t1.nii" for each in range(20)], False),
+    "outputs": (lambda rank: [(f"/d/c{each}/t1.nii", f"/o/c{each}_{rank}.nii") for each in range(20)], False),
+}
+
+
+@pytest.mark.parametrize("name", CERTAINTIES)
+def test_which_differences_are_certain(name):
+    make, is_certain = CERTAINTIES[name]
+    assert difference({rank: CaseList.of(make(rank)) for rank in range(2)}, "").is_certain == is_certain
 
 
 def test_samplers_with_different_seeds_are_found(two_ranks):

@@ -366,3 +366,45 @@ def test_epochs_after_a_warm_up_start_from_0_with_new_batches(passes):
         epochs.append(epoch)
         seen += [(batch.sum().item(), backward()) for batch in loader]
     assert (epochs, len(set(seen))) == ([0, 1, 2], 5 * (passes + 3))
+
+
+def with_peeks(path, peeker, resumes):
+    forget_training()
+    model, loader, seen = safeddp.prepare(torch.nn.Linear(1, 1).double()), make(12, seed=1), []
+    if resumes:
+        safeddp.load_checkpoint(path, into={"loader": loader})
+    for epoch in loader.epochs(2):
+        if safeddp.context().rank in peeker:
+            next(iter(loader)), list(loader)
+        for index, batch in enumerate(loader):
+            model(batch).mean().backward()
+            seen += [batch.tolist()] * (resumes or epoch)
+            if (epoch, index, resumes) == (0, len(loader) - 1, False):
+                safeddp.save_checkpoint(path, {"loader": loader}, collective=True)
+    return seen
+
+
+@pytest.mark.parametrize("peeker", [[0], [1], [0, 1]], ids=str)
+def test_peeks_do_not_use_up_the_empty_pass_after_a_save_at_the_last_step(two_ranks, tmp_path, peeker):
+    whole, resumed = (two_ranks(with_peeks, tmp_path / "last.pt", peeker, resumes) for resumes in (False, True))
+    assert (resumed, len(whole[0])) == (whole, 2)
+
+
+def test_a_resumed_run_that_leaves_out_those_peeks_is_stopped(tmp_path):
+    with_peeks(tmp_path / "last.pt", [0], False)
+    with pytest.raises(safeddp.SafeDDPError, match=r"set_epoch\(1\)"):
+        with_peeks(tmp_path / "last.pt", [], True)
+
+
+def after_a_search_for_the_learning_rate(searches):
+    model, loader, spare = safeddp.prepare(torch.nn.Linear(1, 1)), make(), torch.nn.Linear(1, 1)
+    if searches and safeddp.context().rank == 0:
+        spare(torch.ones(1)).backward()
+        torch.optim.SGD(spare.parameters(), 1).step()
+    return [batch.tolist() for batch in loader], model.module.in_features
+
+
+def test_a_step_of_another_model_on_rank_0_changes_no_order(two_ranks):
+    assert two_ranks(after_a_search_for_the_learning_rate, True) == two_ranks(
+        after_a_search_for_the_learning_rate, False
+    )

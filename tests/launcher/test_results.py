@@ -1,5 +1,6 @@
 """What a worker returns reaches the caller, as far as it can."""
 
+import argparse
 import threading
 
 import pytest
@@ -54,3 +55,11 @@ def test_a_part_that_cannot_be_pickled_costs_no_other():
     assert (copy[0].lock, numbers, table) == (None, [1, None], {"dice": 0.9, "batches": None})
     assert [each.split(" (")[0][-8:] for each in lost] == ["['lock']", "lt[1][1]", "atches']"]
     assert model[0].lock is not None
+
+
+def test_an_object_and_a_model_with_a_hook_keep_what_they_can():
+    model, lock = nn.Linear(2, 2), threading.Lock()
+    model.register_forward_hook(lambda *args: lock and None)
+    data, lost = results.pack(argparse.Namespace(model=model, lock=lock))
+    assert_close(pickling.loads(data).model(INPUT), model(INPUT))
+    assert len(lost) == 2

@@ -67,6 +67,37 @@ def test_a_buffer_that_is_set_or_registered_later_is_shared(two_ranks, is_set_ou
     assert_as_stock(two_ranks, late_buffers, is_set_outside)
 
 
+class Centered(Net):
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("center", torch.zeros(1))
+
+    def forward(self, given):
+        given["output"] = super().forward(given["image"] - self.center)
+        return given if given["returns"] else None
+
+
+def changed_buffers(wrap, returns):
+    model, outputs = wrap(Centered()), []
+    model.module.center += rank()
+    for step in range(3):
+        model(given := {"image": batch(step), "returns": returns})
+        given["output"].sum().backward()
+        model.module.center += batch(step).mean()
+        outputs.append(given["output"].detach())
+    return outputs
+
+
+@pytest.mark.parametrize("returns", [False, True])
+def test_a_buffer_that_the_script_changes_is_shared_before_the_forward(two_ranks, returns):
+    assert_as_stock(two_ranks, changed_buffers, returns)
+
+
+def test_a_forward_that_returns_its_batch_returns_the_callers():
+    given = {"image": MetaTensor(torch.ones(2, 4)), "returns": True}
+    assert safeddp.prepare(Centered())(given) is given
+
+
 def own_cache(wrap):
     model = wrap(Net())
     model.module.register_buffer("cache", torch.ones(1 + rank()))

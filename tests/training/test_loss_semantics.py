@@ -38,7 +38,16 @@ def simclr(views):
     return clip(*F.normalize(views).chunk(2))
 
 
+def with_computed_scale():
+    scale = torch.zeros((), requires_grad=True).exp()
+    return lambda a, b, labels: clip(a * scale, b, labels)
+
+
 WRONG = {
+    "with a tensor that cannot be deep-copied": (
+        with_computed_scale,
+        lambda loss, model, x, y: loss(model(x), y, torch.arange(len(x))),
+    ),
     "arange labels": (lambda: clip, lambda loss, model, x, y: loss(model(x), y, torch.arange(len(x)))),
     "chunk(2)": (lambda: simclr, lambda loss, model, x, y: loss(model(torch.cat([x, y])))),
     "chunk(2) of features that are nearly equal": (
@@ -159,6 +168,8 @@ SECOND = {
     "a squared sum": (lambda output: of_zeros(safeddp.sync_loss(nn.MSELoss()))(output) ** 2, nn.Identity),
     "batch norm": (lambda output: output.tanh().mean(), lambda: nn.BatchNorm1d(4)),
     "batch norm with no weights": (lambda output: output[:, 0].exp().mean(), lambda: nn.BatchNorm1d(4, affine=False)),
+    "a gathered sum": (lambda output: safeddp.gather(output, grad=True).sum(), nn.Tanh),
+    "no mean": (of_zeros(safeddp.sync_loss(nn.MSELoss(reduction="sum"))), nn.Tanh),
     "a plain sum": (of_zeros(safeddp.sync_loss(nn.MSELoss())), nn.Tanh),
 }
 

@@ -46,9 +46,14 @@ def _pruned(value: Any, path: str, lost: list[str], around: tuple[int, ...]) -> 
                 key: _pruned(each, f"{path}[{key!r}]", lost, around) for key, each in parts if id(each) not in around
             }
             result = with_children(value, inner)
-        elif isinstance(value, nn.Module) and not isinstance(value, torch.jit.ScriptModule):
-            result = copy.copy(unwrap(value))
+        elif vars(value) and not isinstance(value, torch.jit.ScriptModule):
+            result = copy.copy(unwrap(value) if isinstance(value, nn.Module) else value)
+            if result is value:  # a function or a class
+                raise TypeError
             vars(result).update(_pruned(vars(result).copy(), path, lost, around))  # type: ignore[call-overload]
+            for name, hooks in vars(result).items() if isinstance(result, nn.Module) else ():
+                if name.endswith("_hooks") and isinstance(hooks, dict):
+                    vars(result)[name] = type(hooks)(each for each in hooks.items() if each[1] is not None)
         else:
             raise TypeError
         _checked(result)
