@@ -10,6 +10,7 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import blosc2
 import nibabel as nib
@@ -127,6 +128,8 @@ def samples(folder, rounds):
         "in memory": shared(cases, pipeline()),
         "on disk": shared(cases, pipeline(), cache_dir=stores / "safeddp"),
     }
+    with mock.patch("safeddp.system.mounts.file_system_of", return_value="nfs"):  # its way of reading, on this disk
+        datasets["plain reads"] = shared(cases, pipeline(), cache_dir=stores / "safeddp")
     list(datasets["PersistentDataset"])
     print(f"Disk / PersistentDataset's: {disk_use(stores / 'safeddp') / disk_use(stores / 'persistent'):.2f}")
     works = {name: partial(sample, each) for name, each in datasets.items()}
@@ -134,6 +137,7 @@ def samples(folder, rounds):
     found = compare(works, rounds)
     show("A sample", found, "CacheDataset", "in memory")
     show("A sample, warm", found, "PersistentDataset", "on disk")
+    show("A sample, warm", found, "PersistentDataset", "plain reads")
 
     crops, files = shared(cases, pipeline(augments=False), cache_dir=stores / "safeddp"), {".npy": [], ".b2nd": []}
     for index, item in enumerate(CacheDataset(cases, pipeline().transforms[:3], progress=False)):
@@ -152,10 +156,11 @@ def samples(folder, rounds):
     show("The crops alone, warm", compare(alone, 4 * rounds), "safeddp", "memmap")
     opened = partial(blosc2.open, mode="r", mmap_mode="r", dparams={"nthreads": 1})
     alone["blosc2"] = partial(bare_crops, opened, files[".b2nd"], places)
-    cold = {**alone, **{name: works[name] for name in ("PersistentDataset", "on disk")}}
+    cold = {**alone, **{name: works[name] for name in ("PersistentDataset", "on disk", "plain reads")}}
     found = compare(cold, rounds, partial(drop_from_page_cache, stores))
     for column in range(2):
         show("A sample, cold", found, "PersistentDataset", "on disk", column)
+        show("A sample, cold", found, "PersistentDataset", "plain reads", column)
         show("The crops alone, cold", found, "blosc2", "safeddp", column)
         show("The crops alone, cold", found, "memmap", "safeddp", column)
 
@@ -185,18 +190,31 @@ def reopening(folder, count=7000):
     print(f"Reopening {count} cases: {seconds:.2f} s. More descriptors and mappings after reading all: {more}")
 
 
+def filling(folder, count):
+    """Each case names the data folder, and its own file in it."""
+    (root := Path(folder, f"data{count}")).mkdir()
+    cases = [{"root": str(root), "image": f"{index}.png"} for index in range(count)]
+    for case in cases:
+        (root / case["image"]).touch()
+    step, start = T.Identityd("image"), time.perf_counter()
+    safeddp.SharedCacheDataset(cases, step, cache_dir=f"{root}_cache", progress=False)
+    print(f"Filling {count} cases that name their folder: {1000 * (time.perf_counter() - start) / count:.2f} ms each")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=60)
-    parser.add_argument("--only", choices=["samples", "reopening"])
+    parser.add_argument("--only", choices=["samples", "many"])
     parser.add_argument("--folder", help="on the disk to measure; it needs 5 GiB")
     args = parser.parse_args()
     torch.set_num_threads(1)
     with tempfile.TemporaryDirectory(dir=args.folder) as folder:
-        if args.only != "reopening":
+        if args.only != "many":
             samples(folder, args.rounds)
         if args.only != "samples":
             reopening(folder)
+            for count in 7000, 70_000:
+                filling(folder, count)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-import psutil
 from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -15,6 +14,7 @@ from safeddp import collectives, ranks
 from safeddp.checks import probes, sources
 from safeddp.checks.check import Check
 from safeddp.checks.events import Forward, Model, Optimization, Save
+from safeddp.system.mounts import file_system_of
 from safeddp.system.network import Host
 from safeddp.utils.messages import Line, by_rank, call_site, calling_line, name_ranks
 from safeddp.utils.tree import children
@@ -23,9 +23,7 @@ _NETWORK_FILE_SYSTEMS = ("nfs", "lustre", "gpfs", "beegfs", "ceph", "cifs", "smb
 _NOTED_PER_SITE = 32  # and then one in each doubling, since a script may save a file for every case
 
 
-@cache
-def _mounts() -> list[tuple[str, str]]:
-    return [(each.mountpoint, each.fstype) for each in psutil.disk_partitions(all=True)]
+_file_system_of = cache(file_system_of)
 
 
 def identity(file: Path) -> object:
@@ -37,8 +35,7 @@ def identity(file: Path) -> object:
             return None
     except OSError:  # the save itself will say what is wrong
         return None
-    mounts = [each for each in reversed(_mounts()) if real.is_relative_to(each[0])]
-    if mounts and max(mounts, key=lambda each: len(each[0]))[1].startswith(_NETWORK_FILE_SYSTEMS):
+    if _file_system_of(real.parent).startswith(_NETWORK_FILE_SYSTEMS):
         return str(real)
     # The inode tells containers' folders apart, and the path a new folder from a deleted one whose inode it has got.
     return [Host.here().identity.split()[0], folder.st_dev, folder.st_ino, str(real)]

@@ -107,12 +107,15 @@ class MemFile:
         return start
 
     def read(self, start: int, size: int) -> np.ndarray:
-        copy, done = np.empty(size, np.uint8), 0
-        while done < size:
-            if not (count := os.preadv(self.fd, [copy[done:].data], start + done)):
+        return self.read_into(np.empty(size, np.uint8), start)
+
+    def read_into(self, target: np.ndarray, start: int) -> np.ndarray:
+        done = 0
+        while done < len(target):
+            if not (count := os.preadv(self.fd, [target[done:].data], start + done)):
                 raise EOFError("it ends early")
             done += count
-        return copy
+        return target
 
     def map(self, size: int, *, private: bool = False, populate: bool = True, offset: int = 0) -> np.ndarray:
         """Return bytes as an array, which stays mapped while it or a view lives. `private` is copy-on-write."""

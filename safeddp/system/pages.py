@@ -12,11 +12,13 @@ _SMALL_GAP = 4 * mmap.PAGESIZE  # which is quicker to read than to skip
 _MOST = 128 * 1024  # that one call is sure to read; the kernel stops at the device's read-ahead size
 
 
-def spans(shape: tuple[int, ...], strides: tuple[int, ...], item_size: int) -> tuple[list[int], int]:
+def spans(
+    shape: tuple[int, ...], strides: tuple[int, ...], item_size: int, gap: int = _SMALL_GAP
+) -> tuple[list[int], int]:
     """Return the offsets and the common length of byte ranges that cover an array. The strides are in bytes."""
     offsets, length = np.zeros(1, np.int64), item_size
     for stride, size in sorted((stride, size) for stride, size in zip(strides, shape, strict=True) if size > 1):
-        if len(offsets) == 1 and stride - length <= _SMALL_GAP:
+        if len(offsets) == 1 and stride - length <= gap:
             length += (size - 1) * stride
         else:
             offsets = (np.arange(size)[:, None] * stride + offsets).ravel()

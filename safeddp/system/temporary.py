@@ -3,6 +3,7 @@
 import contextlib
 import os
 import secrets
+import shutil
 import zlib
 from pathlib import Path
 
@@ -34,4 +35,4 @@ def remove_leftovers(folder: Path, now: float) -> None:
         with contextlib.suppress(OSError, OverflowError):
             is_old = now - leftover.lstat().st_mtime > timing.ABANDONED_FILE_AGE
             if is_old or (pid.isdecimal() and not psutil.pid_exists(int(pid))):
-                leftover.unlink()
+                (shutil.rmtree if leftover.is_dir() else os.unlink)(leftover)

@@ -343,8 +343,8 @@ def own_items(make):
 def test_ranks_whose_items_may_differ_keep_their_own_and_are_told(two_ranks, name):
     (first, (message,)), second = two_ranks(own_items, DIFFERENT[name])
     assert (first, second) == (1, (1, []))
-    what = "the cases" if name == "plain class" else r"the options of transform \d \(\w+\)"
-    assert re.search(f"{what} differ between rank 0 and rank 1", message)
+    what = "the list of cases" if name == "plain class" else r"transform \d \(\w+\).*"
+    assert re.search(f"{what} differs between rank 0 and rank 1", message)
 
 
 @pytest.mark.parametrize("name", ALIKE)

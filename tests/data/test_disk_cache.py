@@ -33,6 +33,7 @@ from monai.utils import MetaKeys
 
 import safeddp
 from safeddp.data.cache.disk import entries, filling
+from safeddp.data.cache.disk.trial import FEW
 from tests.data.test_cache import KEYS, Apply, assert_same, cases, pipeline  # noqa: F401
 from tests.helpers import caught_warnings, failure, python, wait_until, write_script
 
@@ -41,7 +42,7 @@ FORMAT_1 = Path(__file__).with_name("files") / "format_1.case"
 
 
 class Noted(T.Transform):
-    """It notes each case that it computes in a file, which the cache's key does not see."""
+    """It notes each case that it computes in a file."""
 
     def __init__(self, log, offset=0):
         self.log, self.offset = log, offset
@@ -96,9 +97,9 @@ def fill(data, log, folder):
 def test_the_ranks_share_the_filling_with_one_bar_and_another_fold_reuses_it(three_ranks, tmp_path):
     log, folder = tmp_path / "log", tmp_path / "cache"
     assert three_ranks(fill, range(7), log, folder) == [(list(range(7)), bar) for bar in (["7/7"], [], [])]
-    assert computed(log) == [3, 2, 2]
+    assert sum(computed(log)) == 7 + 2  # two ranks try what the first has written
     assert three_ranks(fill, [8, 5, 3, 8], log, folder)[0] == ([8, 5, 3, 8], ["1/1"])
-    assert computed(log) == [1]
+    assert sum(computed(log)) == 3 + 1
 
 
 def test_a_folder_that_is_local_to_each_rank_is_filled_whole(two_ranks, tmp_path):
@@ -126,8 +127,10 @@ def test_what_rebuilds_an_entry_and_what_does_not(tmp_path, monkeypatch):
         file.write_text(str(index))
 
     def rebuilt(first=None, *augmentation, **options):
-        dataset = cached(files, [first or Noted(log), *augmentation], tmp_path / "cache", **options)
-        return sum(computed(log)), None if augmentation else numbers(dataset)
+        before = set(tmp_path.glob("cache/*/*.case"))
+        with caught_warnings():
+            dataset = cached(files, [first or Noted(log), *augmentation], tmp_path / "cache", **options)
+        return len(set(tmp_path.glob("cache/*/*.case")) - before), None if augmentation else numbers(dataset)
 
     assert [rebuilt(), rebuilt()] == [(3, [0, 1, 2]), (0, [0, 1, 2])]
     for crop in T.RandCropByPosNegLabeld(KEYS, "label", 8), T.RandCropByLabelClassesd(KEYS, "label", 8, num_classes=2):
@@ -196,6 +199,7 @@ DAMAGE = {
     "truncated": lambda file: os.truncate(file, file.stat().st_size // 2),
     "emptied": lambda file: file.write_bytes(b""),
     "deleted": Path.unlink,
+    "zeros at the end": lambda file: file.write_bytes(file.read_bytes()[:-20] + bytes(20)),
     "garbled": lambda file: file.write_bytes(file.read_bytes()[:40] + b"garbage" + file.read_bytes()[47:]),
     "a pickle": lambda file: file.write_bytes(pickle.dumps(np.zeros(100))),
 }
@@ -250,7 +254,7 @@ def test_jobs_may_fill_one_folder_and_be_killed_at_any_moment(tmp_path):
     (folder,) = (tmp_path / "cache").iterdir()
     assert sum(computed(tmp_path / "log")) < 200
     assert numbers(cached(range(151), Noted(tmp_path / "log"), tmp_path / "cache")) == list(range(151))
-    assert computed(tmp_path / "log") == [1]
+    assert computed(tmp_path / "log") == [FEW + 1]
     assert len(list(folder.iterdir())) == 151 + 1  # with the recipe, and no leftover
 
 
@@ -288,7 +292,7 @@ def test_a_read_only_folder_serves_what_it_has_and_names_what_it_lacks(tmp_path,
             cached(range(3), [noted, T.RandCropByPosNegLabeld(KEYS, "label", 8)], folder)[0][0]["image"].numel() == 64
         )
     assert ["each sample scans its volume" in each for each in caught] == [True]
-    assert computed(tmp_path / "log") == [3]
+    assert len(list(folder.glob("*/*"))) == 3 + 1  # with the recipe
 
 
 def test_a_write_that_fails_is_named_on_all_ranks_and_loses_nothing(two_ranks, tmp_path):
@@ -310,8 +314,8 @@ def test_a_write_that_fails_is_named_on_all_ranks_and_loses_nothing(two_ranks, t
 def test_a_cache_that_will_not_fit_is_refused_early_with_its_size(tmp_path, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=2**29))
     message = failure(cached, range(1000), Noted(tmp_path / "log"), tmp_path / "cache")
-    assert re.search(r"1000 more cases needs about 1\.[45]\d? GiB, but .* had 0.5 GiB free", message), message
-    assert computed(tmp_path / "log") == [filling.SAMPLE]
+    assert re.search(r"997 more cases needs about 1\.[45]\d? GiB, but .* had 0.5 GiB free", message), message
+    assert computed(tmp_path / "log") == [FEW + filling.SAMPLE]
 
 
 def slow_fill(rank, folder):

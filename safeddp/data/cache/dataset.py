@@ -35,7 +35,7 @@ class SharedCacheDataset(CacheDataset):
         data: The whole list of cases, in the same order on every rank.
         transform: The same transforms on every rank. What comes before the first random one is cached.
         cache_dir: A folder for the cache, which may then exceed memory, and lasts between runs.
-        cache_version: Any plain value. Change it when something that the cache's key cannot see has changed.
+        cache_version: Any plain value. Changing it rebuilds the cache.
 
     The others are `CacheDataset`'s, such as `cache_rate` and `num_workers`. `runtime_cache` is refused.
 
@@ -104,7 +104,7 @@ class SharedCacheDataset(CacheDataset):
             if any(reasons) and ranks.world()[0] == 0:
                 warn(f"{NAME} keeps a whole copy for each rank, because {next(filter(None, reasons))}")
             return super()._fill_cache(indices)
-        source = Source(self, range(self.cache_num) if indices is None else indices)
+        source = Source(self, range(self.cache_num) if indices is None else indices, copies=is_on_disk)
         kinds = pipeline.kinds_of(pipeline.leading_crop(self.transform))
         cache = (
             filling.fill(source, self.cache_dir, self.cache_version, kinds)
@@ -127,6 +127,6 @@ class SharedCacheDataset(CacheDataset):
         crop = pipeline.leading_crop(self.transform)
         if crop is None or not isinstance(cache, (Items, Folder)) or (position := self._position_of(index)) is None:
             return super()._transform(index)
-        item, counts = cache.with_counts(position)
+        sample = cache.sample(position, lambda: pipeline.cut_keys(self.transform))
         is_current = cache.kinds == pipeline.kinds_of(crop)  # the script may have changed the crop since
-        return pipeline.run(self.transform, item, counts if is_current else None, cache.fetch)
+        return pipeline.run(self.transform, sample if is_current else sample._replace(counts=None))

@@ -10,10 +10,10 @@ from monai.data import CacheDataset
 
 from safeddp import collectives, ranks
 from safeddp.data.cache.crops import voxels
-from safeddp.data.cache.crops.pipeline import first_random
 from safeddp.data.cache.crops.voxels import Kinds
 from safeddp.data.cache.digests import digest
 from safeddp.data.cache.fingerprint import cases_of, fingerprint, transforms_in
+from safeddp.data.cache.recipe import differences, recipe_of
 from safeddp.data.cache.source import Source
 from safeddp.data.cache.storage import FillProgress, Items, Segment
 from safeddp.data.cache.teamwork import NAME, Team
@@ -56,30 +56,24 @@ def _open_segments(dataset: CacheDataset, transforms: Mapping[int, Any]) -> dict
     return {each: segment for each, segment in segments.items() if nodes[each] == nodes[rank]}
 
 
-def _recipe(dataset: CacheDataset, indices: Sequence[int]) -> dict[str, str]:
-    """Return a digest of each thing that the cached items depend on."""
-    compose: Any = dataset.transform
-    parts = {"the cases": cases_of(dataset.data), "as_contiguous or the cached cases": (dataset.as_contiguous, indices)}
-    parts["the Compose's options"] = {name: each for name, each in vars(compose).items() if name != "transforms"}
-    for number, each in enumerate(compose.transforms[: first_random(compose)], 1):
-        parts[f"the options of transform {number} ({type(each).__name__})"] = each
-    return {name: digest(each) for name, each in parts.items()}
-
-
 def _with_same_recipe(
     dataset: CacheDataset, segments: dict[int, Segment], indices: Sequence[int]
 ) -> dict[int, Segment]:
     """Leave out the ranks that may compute other items. That is no error, since the difference may not matter."""
-    rank = ranks.world()[0]
-    recipes = collectives.exchange(lambda: _recipe(dataset, indices) if len(segments) > 1 else {}, NAME)
-    alike = {each: segment for each, segment in segments.items() if recipes[each] == recipes[rank]}
+    rank, size = ranks.world()
+    if size == 1:
+        return segments
+    values = recipe_of(dataset).values
+    recipes = collectives.exchange(
+        lambda: {"the list of cases": digest((cases_of(dataset.data), indices)), **values}, NAME
+    )
+    alike = {each: segment for each, segment in segments.items() if not differences(recipes[each], recipes[rank])}
     if len(alike) < len(segments) and rank == min(segments):
         others = segments.keys() - alike.keys()
-        what = next(name for name, own in recipes[rank].items() if recipes[min(others)].get(name) != own)
         warn(
-            f"{NAME} found that {what} differ between rank {rank} and {name_ranks(others)}, so each keeps a cache "
-            "of its own. To share one, give every rank the same cases and the same transforms up to the first "
-            "random one."
+            f"{NAME} found that {differences(recipes[min(others)], recipes[rank])[0]} differs between rank {rank} and "
+            f"{name_ranks(others)}, so each keeps a cache of its own. To share one, "
+            "give every rank the same cases and the same transforms up to the first random one."
         )
     return alike
 

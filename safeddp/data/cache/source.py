@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import copy
 import errno
 import itertools
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -18,15 +19,34 @@ from safeddp.system import limits
 T = TypeVar("T")
 
 
+class _Copies(Sequence[Any]):
+    """A first transform may write into the case that it is given, which is then no longer the same case."""
+
+    def __init__(self, cases: Any) -> None:
+        self._cases = cases
+
+    def __len__(self) -> int:
+        return len(self._cases)
+
+    def __getitem__(self, index: Any) -> Any:
+        case = self._cases[index]
+        try:
+            return copy.deepcopy(case)
+        except Exception:  # it holds an open file or the like
+            return copy.copy(case) if isinstance(case, (dict, list)) else case
+
+
 class Source:
     """A dataset's cached cases, by their positions in its cache."""
 
-    def __init__(self, dataset: CacheDataset, indices: Sequence[int]) -> None:
+    def __init__(self, dataset: CacheDataset, indices: Sequence[int], copies: bool) -> None:
         # A copy with no cache, which keeps these cases and transforms whatever the script does with the dataset.
         self.dataset, self.indices = object.__new__(type(dataset)), indices
         vars(self.dataset).update(vars(dataset), **{libraries.cached_items.name: []})
         if type(dataset.data) is list:
             self.dataset.data = list(dataset.data)
+        self._loader = object.__new__(type(dataset))
+        vars(self._loader).update(vars(self.dataset), **{"data": _Copies(self.dataset.data)} if copies else {})
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -36,7 +56,7 @@ class Source:
 
     def load(self, position: int) -> Any:
         with self.naming_case(position, "loaded"):
-            return libraries.load_cache_item.of(self.dataset)(self.indices[position])
+            return libraries.load_cache_item.of(self._loader)(self.indices[position])
 
     @contextlib.contextmanager
     def naming_case(self, position: int, verb: str) -> Iterator[None]:

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from safeddp.data.cache.crops.pipeline import Sample
 from safeddp.data.transport.serialize import Packed, pack, unpack
 from safeddp.data.transport.slabs import MAX_LENT
 from safeddp.errors import SafeDDPError
@@ -120,13 +121,9 @@ class Items:
         """CacheDataset takes an item that is None for missing, so it computes that again and stores it here."""
 
     def __getitem__(self, index: int) -> object:
-        return self.with_counts(index)[0]
+        return self.sample(index).item
 
-    def with_counts(self, index: int) -> tuple[Any, np.ndarray | None]:
+    def sample(self, index: int, cut_keys: object = None) -> Sample:
         segment, start, length = self._places[index].tolist()
         item, counts = self._segments[segment].get(start, length, self._aliases)
-        return with_own_pixdim(item), counts
-
-    @staticmethod
-    def fetch(array: object) -> None:
-        """All is in memory already."""
+        return Sample(with_own_pixdim(item), counts, lambda array: None)

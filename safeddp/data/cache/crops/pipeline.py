@@ -3,7 +3,7 @@
 import math
 import numbers
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -11,13 +11,24 @@ from monai import transforms as T
 from monai.transforms import Compose, LazyTrait, RandomizableTrait, Transform
 
 from safeddp.data.cache.crops.patches import cutter_for
-from safeddp.data.cache.crops.voxels import Array, Kinds, voxels_of
+from safeddp.data.cache.crops.voxels import Kinds, voxels_of
+from safeddp.errors import SafeDDPError
+from safeddp.model.plain import to_tensor
 
 _BY_LABEL = (T.RandCropByPosNegLabeld, T.RandCropByLabelClassesd)
 _CROPS = (*_BY_LABEL, T.RandSpatialCropd, T.RandSpatialCropSamplesd)
 _WORTH_TELLING = 8 * 2**20  # bytes of a case's volumes
 _FOREGROUND, _BACKGROUND, _CLASSES = "safeddp foreground", "safeddp background", "safeddp classes"
 Copied = TypeVar("Copied")
+
+
+class Sample(NamedTuple):
+    """A cached item, with the counts of its voxels. `fetch` hears of each part of a volume before it is read."""
+
+    item: Any
+    counts: np.ndarray | None
+    fetch: Callable[[Any], None]
+    unread: tuple[Any, ...] = ()  # the keys of the volumes that have only what was fetched
 
 
 def first_random(compose: Compose) -> int | None:
@@ -62,6 +73,17 @@ def kinds_of(crop: Any) -> Kinds | None:
     return Kinds(crop.label_key, crop.image_key, cropper.image_threshold, by_class, classes)  # type: ignore[arg-type]
 
 
+def cut_keys(compose: Compose) -> tuple[Any, ...]:
+    """Return the keys of the volumes from which the leading crop only cuts views."""
+    steps: list[Any] = [compose, compose.transforms[first_random(compose) or 0]]
+    while type(steps[-1]) is Compose:
+        steps.append(steps[-1].transforms[0])
+    cropper = steps[-1].cropper
+    cropper = cropper.cropper if type(cropper) is T.RandSpatialCropSamples else cropper
+    is_known = cutter_for(cropper) is not cropper and not any(each.lazy for each in steps)
+    return tuple(steps[-1].keys) if is_known else ()
+
+
 def _copy_with(original: Copied, **changes: object) -> Copied:
     """The copy shares the original's parts, whose generators draw, and whose ids go into `applied_operations`."""
     copy = object.__new__(type(original))
@@ -72,8 +94,8 @@ def _copy_with(original: Copied, **changes: object) -> Copied:
 class _Crop(LazyTrait):
     """Takes the crop's place for one item."""
 
-    def __init__(self, crop: Any, counts: np.ndarray | None, fetch: Callable[[Array], None]) -> None:
-        self._crop, self._counts, self._fetch = crop, counts, fetch
+    def __init__(self, crop: Any, sample: Sample) -> None:
+        self._crop, self._counts, self._fetch, self._unread = crop, sample.counts, sample.fetch, sample.unread
 
     def __repr__(self) -> str:
         return repr(self._crop)
@@ -108,6 +130,10 @@ class _Crop(LazyTrait):
 
     def __call__(self, item: dict[Any, Any], lazy: bool | None = None) -> Any:
         crop, given = self._with_voxels(item)
+        scanned = (crop.label_key, crop.image_key) if type(crop) in _BY_LABEL and crop is self._crop else ()
+        unread = [key for key in self._unread if key not in scanned and _gives_views(item[key])]
+        for key in set(self._unread) - set(unread):
+            self._fetch(item[key])
         if (cutter := cutter_for(crop.cropper)) is not crop.cropper:
             crop = _copy_with(crop, cropper=cutter)
         result = crop(given, lazy=lazy)
@@ -115,7 +141,19 @@ class _Crop(LazyTrait):
             for patch in result if isinstance(result, list) else [result]:
                 for key in crop.keys:
                     self._fetch(patch.get(key))
+                if any(_memory_of(patch[key]) != _memory_of(item[key]) for key in unread):
+                    raise SafeDDPError("This MONAI copies its patches, so cache_dir must be on a local disk.")
         return result
+
+
+def _memory_of(volume: torch.Tensor) -> int:
+    return int(to_tensor(volume).untyped_storage().data_ptr())
+
+
+def _gives_views(volume: torch.Tensor) -> bool:
+    """MONAI copies a volume whose channels come last."""
+    plain = volume.detach().as_subclass(torch.Tensor)
+    return plain.to(memory_format=torch.contiguous_format) is plain and not getattr(volume, "pending_operations", None)
 
 
 def _replacing(compose: Compose, position: int, crop: _Crop) -> Compose:
@@ -124,12 +162,12 @@ def _replacing(compose: Compose, position: int, crop: _Crop) -> Compose:
     return _copy_with(compose, transforms=tuple(steps))
 
 
-def run(compose: Compose, item: Any, counts: np.ndarray | None, fetch: Callable[[Array], None]) -> Any:
-    """Apply the random part of a pipeline that has a `leading_crop`. `counts` are those of its `kinds_of`."""
+def run(compose: Compose, sample: Sample) -> Any:
+    """Apply the random part of a pipeline that has a `leading_crop`. The counts are those of its `kinds_of`."""
     start = first_random(compose)
-    if start is not None and isinstance(item, dict):
-        compose = _replacing(compose, start, _Crop(leading_crop(compose), counts, fetch))
-    return compose(item, start=start)
+    if start is not None and isinstance(sample.item, dict):
+        compose = _replacing(compose, start, _Crop(leading_crop(compose), sample))
+    return compose(sample.item, start=start)
 
 
 def obstacle(compose: Compose, first_item: Callable[[], object]) -> str | None:

@@ -7,7 +7,7 @@ import enum
 import pathlib
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,6 +15,7 @@ import torch
 from monai.data import MetaTensor
 
 from safeddp.compat import torch_loaders
+from safeddp.data.cache.disk import dates
 from safeddp.data.transport.serialize import as_transposed, is_ordinary, rebuild_tensor
 
 _INLINE = 256  # bytes of an array, up to which it is in the JSON
@@ -33,7 +34,7 @@ class Unsupported(TypeError):
     def __str__(self) -> str:
         return (
             f"item{self.place} is a {self.kind.__module__}.{self.kind.__qualname__}, and a cache on disk holds only "
-            "plain values, paths, arrays and dense tensors on the CPU. Convert it, or drop it with DeleteItemsd"
+            "plain values, dates, paths, arrays and dense tensors on the CPU. Convert it, or drop it with DeleteItemsd"
         )
 
 
@@ -117,6 +118,8 @@ class Encoder:
             return [kind.__name__, str(value)]
         if kind is bytes:
             return ["bytes", self.add(np.frombuffer(value, np.uint8))]
+        if fields := dates.fields_of(value):
+            return ["dated", *fields]
         raise Unsupported(value)
 
 
@@ -137,12 +140,28 @@ def _objects(shape: Sequence[int], members: Sequence[object]) -> np.ndarray:
 _LEAVES: dict[str, Callable[..., object]] = {
     "array": lambda dtype, shape, data: np.ndarray(shape, dtype_named(dtype), bytearray.fromhex(data)),
     "enum": _member,
+    "dated": dates.value_of,
     "dtype": dtype_named,
     "scalar type": lambda name: dtype_named(name).type,
     "device": torch.device,
     "complex": complex,
     **_PATHS,
 }
+
+
+def lone_tensors(nodes: Sequence[Any], keys: Collection[object]) -> set[int]:
+    """Return the parts that a dict holds as tensors under those `keys`, and nowhere else."""
+    if not keys or type(nodes[-1]) is not list or nodes[-1][0] not in _MAPPINGS:
+        return set()
+    under = dict(zip(*nodes[-1][1:], strict=True))
+    wanted = {value for key, value in under.items() if type(nodes[key]) is str and nodes[key] in keys}
+    elsewhere = {value for key, value in under.items() if type(nodes[key]) is not str or nodes[key] not in keys}
+    for tag, *fields in (each for each in nodes[:-1] if type(each) is list):
+        if tag in _MAPPINGS:
+            elsewhere.update(*fields)
+        elif tag in _COLLECTIONS or tag == "objects":
+            elsewhere.update(fields[tag == "objects" :])
+    return {node[1] for each in wanted - elsewhere if type(node := nodes[each]) is list and node[0] in _TENSORS}
 
 
 def decode(nodes: Sequence[Any], parts: Sequence[Any], aliases: Sequence[int]) -> Any:

@@ -1,10 +1,12 @@
 """One file of the cache. It is whole when it gets its name and never changes, which is all that NFS and Lustre need.
 
-Format 1: `_PREFIX`; the header, which is compressed JSON; the small blocks of memory; and the large ones, each from a
-page's start, so that it can be mapped. Runs of zeros, as most of a label is, are left as holes.
+Format 2: `_PREFIX`; the header, which is compressed JSON; the small blocks of memory; the large ones, each from a
+page's start, so that it can be mapped; and `_END`, which an interrupted copy lacks. Format 1 has no `_END`. Runs of
+zeros, as most of a label is, are left as holes.
 """
 
 import contextlib
+import errno
 import json
 import os
 import struct
@@ -16,13 +18,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeddp.data.cache.disk import codec
+from safeddp.data.cache.disk.pieces import Pieces
 from safeddp.data.cache.storage import LARGE, block_of
 from safeddp.data.transport.serialize import Block, lay_out, parts_over
 from safeddp.system import temporary
 from safeddp.system.memfd import MemFile
 
-VERSION = 1
-_MAGIC = b"safeddp cache\n"
+VERSION = 2
+# Only these keep a deleted file for its mappings. Elsewhere a page may end in SIGBUS, and costs a request of its own.
+LOCAL = ("ext2", "ext3", "ext4", "xfs", "btrfs", "zfs", "f2fs", "bcachefs", "overlay", "squashfs", "erofs")
+_MAGIC, _END = b"safeddp cache\n", b"end of entry\n"
 _PREFIX = struct.Struct(f"<{len(_MAGIC)}sHQQ")  # with the version, the header's length and the file's
 _ALIGNMENT = 65536  # the largest size of a page
 _HOLE = 16384
@@ -75,19 +80,22 @@ def _publish(written: Path, path: Path, replaces: bool) -> None:
         os.replace(written, path)
 
 
-def write(path: Path, entry: Encoded, replaces: bool = False) -> int:
+def write(path: Path, entry: Encoded, replaces: bool = False, file_system: str = "") -> int:
     """Return the space that it takes."""
     path.parent.mkdir(parents=True, exist_ok=True)
     written, used = temporary.beside(path), 0
     try:
         with open(written, "xb") as file:
-            file.write(_PREFIX.pack(_MAGIC, VERSION, len(entry.header), entry.size) + entry.header)
+            if file_system == "tmpfs":  # where reading a mapped hole takes its space, or ends in SIGBUS
+                os.posix_fallocate(file.fileno(), 0, entry.size + len(_END))
+            file.write(_PREFIX.pack(_MAGIC, VERSION, len(entry.header), entry.size + len(_END)) + entry.header)
             for block, start in zip(entry.blocks, entry.starts, strict=True):
                 data = np.frombuffer(block.view(), np.uint8)
                 for first, end in _runs(data):
                     file.seek(start + first)
                     used += file.write(data[first:end].data)
-            file.truncate(entry.size)
+            file.seek(entry.size)
+            file.write(_END)
             file.flush()
             os.fsync(file.fileno())
             used = max(used, 512 * os.fstat(file.fileno()).st_blocks)
@@ -98,27 +106,52 @@ def write(path: Path, entry: Encoded, replaces: bool = False) -> int:
     return used
 
 
-def _read(file: MemFile, aliases: Sequence[int]) -> Any:
+def _read(file: MemFile, aliases: Sequence[int], file_system: str, pieces: Pieces | None) -> Any:
     magic, version, header_size, size = _PREFIX.unpack(os.pread(file.fd, _PREFIX.size, 0))
-    if (magic, version) != (_MAGIC, VERSION):
+    if magic != _MAGIC or not 1 <= version <= VERSION:
         raise ValueError(f"it is not in format {VERSION}")
-    if size != (actual := os.fstat(file.fd).st_size) or header_size > size:
-        raise ValueError(f"it has {actual} bytes of {size}")
+    if size != (status := os.fstat(file.fd)).st_size or header_size > size:
+        raise ValueError(f"it has {status.st_size} bytes of {size}")
     nodes, layouts, sizes = json.loads(zlib.decompress(file.read(_PREFIX.size, header_size).data))
     starts, end = _places(header_size, sizes)
-    if end != size or min(sizes, default=0) < 0:
+    if min(sizes, default=0) < 0 or end + len(_END) * (version > 1) != size:
         raise ValueError("its header does not fit it")
-    blocks = [block_of(file, *each) for each in zip(starts, sizes, strict=True)]
+    if version > 1 and os.pread(file.fd, len(_END), end) != _END:
+        raise ValueError("its end is missing")
+    if file_system in LOCAL or (file_system == "tmpfs" and 512 * status.st_blocks >= size):
+        blocks = [block_of(file, *each) for each in zip(starts, sizes, strict=True)]
+    else:
+        lone = codec.lone_tensors(nodes, pieces.keys if pieces else ())
+        needed = {layout[0] for part, layout in enumerate(layouts) if part not in lone}
+        blocks = [
+            pieces.reserve(file, *each) if pieces and each[1] >= LARGE and number not in needed else file.read(*each)
+            for number, each in enumerate(zip(starts, sizes, strict=True))
+        ]
     typed = [(block, codec.dtype_named(dtype), *rest) for block, dtype, *rest in layouts]
     return codec.decode(nodes, parts_over(typed, blocks), aliases)
 
 
-def read(path: str | Path, aliases: Sequence[int] = ()) -> Any:
-    """Return the item as the caller's own. Its large arrays are mapped copy-on-write, and hold no descriptor."""
-    try:
-        with contextlib.closing(MemFile(os.open(path, os.O_RDONLY))) as file:
-            return _read(file, aliases)
-    except FileNotFoundError as error:
-        raise Damaged("it is missing") from error
-    except (ValueError, LookupError, TypeError, RuntimeError, EOFError, struct.error, zlib.error) as error:
-        raise Damaged(str(error)) from error
+def read(path: str | Path, aliases: Sequence[int] = (), file_system: str = "", pieces: Pieces | None = None) -> Any:
+    """Return the item as the caller's own. On a local disk its large arrays are mapped, and hold no descriptor."""
+    for is_last_try in False, True:  # after ESTALE, the name may stand for a good new file
+        try:
+            with contextlib.closing(MemFile(os.open(path, os.O_RDONLY))) as file:
+                return _read(file, aliases, file_system, pieces)
+        except OSError as error:
+            if error.errno not in (errno.ENOENT, errno.ESTALE, errno.EIO):
+                raise
+            if is_last_try:
+                raise Damaged("it is missing" if error.errno == errno.ENOENT else str(error)) from error
+            if pieces:
+                pieces.blocks.clear()
+        except (
+            ValueError,
+            LookupError,
+            TypeError,
+            ArithmeticError,
+            RuntimeError,
+            EOFError,
+            struct.error,
+            zlib.error,
+        ) as error:
+            raise Damaged(str(error)) from error

@@ -1,23 +1,25 @@
-"""The names in the cache's folder. Each is a digest of what its content depends on, so nothing stale is ever found."""
+"""The name of a pipeline's subfolder, which is a digest of its recipe, and the note there that lists the recipe."""
 
+import contextlib
+import hashlib
 import os
-import stat
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
 import monai
-import numpy as np
+from monai.data import CacheDataset
 from monai.transforms import Compose
 
 from safeddp.data.cache.crops.pipeline import first_random
-from safeddp.data.cache.digests import code_of, digest
-from safeddp.data.cache.disk.entries import VERSION
+from safeddp.data.cache.digests import digest
+from safeddp.data.cache.disk.case_names import LENGTH
 from safeddp.data.cache.fingerprint import transforms_in
+from safeddp.data.cache.recipe import Recipe, differences
+from safeddp.utils.messages import some
 
-_LENGTH = 20
-# Formats that keep the voxels in a second file beside the one that a case names.
-_COMPANIONS = {".hdr": [".img"], ".img": [".hdr"], ".mhd": [".raw", ".zraw"], ".nhdr": [".raw", ".raw.gz"]}
+_NOTE = "recipe.txt"
+_FEW_FILES, _SMALL_FILE = 64, 2**24
 
 
 def cached_transforms(compose: Compose) -> dict[int, Any]:
@@ -25,64 +27,50 @@ def cached_transforms(compose: Compose) -> dict[int, Any]:
     return transforms_in(compose.transforms[: first_random(compose)], {})
 
 
-def folder_name(compose: Compose, as_contiguous: bool, version: object) -> str:
-    options = {name: each for name, each in vars(compose).items() if name != "transforms"}
-    classes = [type(each) for each in (compose, *cached_transforms(compose).values())]
-    settings = monai.__version__, monai.data.get_track_meta(), monai.config.USE_META_DICT, as_contiguous, version
-    recipe = compose.transforms[: first_random(compose)], options, list(map(code_of, classes)), settings
-    return f"v{VERSION}-{digest(recipe)[:_LENGTH]}"
-
-
-def _texts(case: object, depth: int = 6) -> Iterator[str]:
-    inner: Iterable[object] = ()
-    if isinstance(case, (str, os.PathLike)):
-        yield os.fsdecode(case)
-    elif isinstance(case, Mapping):
-        inner = case.values()
-    elif isinstance(case, (list, tuple, set)):
-        inner = case
-    elif isinstance(case, np.ndarray):
-        inner = case.flat if case.dtype.kind in "OU" else ()
-    else:
-        slots = getattr(type(case), "__slots__", ())
-        inner = [*getattr(case, "__dict__", {}).values(), *(getattr(case, name, None) for name in slots)]
-    for each in inner if depth else ():
-        yield from _texts(each, depth - 1)
-
-
-class Sources:
-    """What the files that cases name are like now. Any text in a case may be a path."""
-
-    def __init__(self) -> None:
-        self._known: dict[str, object] = {}
-
-    def _state(self, path: str, looks_inside: bool = True) -> object:
-        try:
+def file_states(files: Mapping[str, str]) -> dict[str, str]:
+    """Small files are known by their content, since a script may write its statistics anew at each start."""
+    states = {}
+    for place, path in files.items():
+        with contextlib.suppress(OSError):
             found = os.stat(path)
-            if not stat.S_ISDIR(found.st_mode):
-                return found.st_size, found.st_mtime_ns
-            names = sorted(os.listdir(path)) if looks_inside else []  # as of a DICOM series
-        except (OSError, ValueError):
-            return None
-        return [(name, state) for name in names if (state := self._state(os.path.join(path, name), False))]
-
-    def _describe(self, text: str) -> object:
-        if text not in self._known:
-            stem, suffix = os.path.splitext(text)
-            state = self._state(text)
-            others = [self._state(stem + each) for each in _COMPANIONS.get(suffix, ())]
-            self._known[text] = (os.path.abspath(text), state, others) if state else None
-        return self._known[text]
-
-    def name_of(self, case: object) -> str:
-        return f"{digest(case)[:_LENGTH]}-{self.state_of(case)}"
-
-    def state_of(self, case: object) -> str:
-        return digest(repr(sorted(map(repr, map(self._describe, _texts(case))))))[:_LENGTH]
+            is_small = len(files) <= _FEW_FILES and found.st_size <= _SMALL_FILE
+            content = Path(path).read_bytes() if is_small else repr((found.st_size, found.st_mtime_ns)).encode()
+            states[f"the file that {place} names"] = hashlib.sha256(content).hexdigest()[:LENGTH]
+    return states
 
 
-def describe_recipe(folder: Path, compose: Compose, version: object) -> None:
-    """Leave a note for whoever has to decide which folder to delete."""
+def folder_name(dataset: CacheDataset, version: object, recipe: Recipe) -> str:
+    if recipe.has_own_code:
+        return f"v1-{digest(repr(recipe.values))[:LENGTH]}"
+    # Stored caches have this name.
+    compose: Any = dataset.transform
+    options = {name: each for name, each in vars(compose).items() if name != "transforms"}
+    no_code: list[object] = [[]] * (1 + len(cached_transforms(compose)))
+    meta = monai.data.get_track_meta(), monai.config.USE_META_DICT
+    settings = monai.__version__, *meta, dataset.as_contiguous, version
+    return f"v1-{digest((compose.transforms[: first_random(compose)], options, no_code, settings))[:LENGTH]}"
+
+
+def write_note(folder: Path, compose: Compose, version: object, recipe: Recipe) -> None:
+    """Its head is for whoever has to decide which folder to delete, and the rest for `why_anew`."""
     names = [type(each).__name__ for each in compose.transforms[: first_random(compose)]]
-    lines = [f"MONAI {monai.__version__}", f"cache_version={version!r}", *names, ""]
-    (folder / "recipe.txt").write_text("\n".join(lines), encoding="utf-8")
+    values = [f"{place} = {text}" for place, text in recipe.values.items()]
+    lines = [f"MONAI {monai.__version__}", f"cache_version={version!r}", *names, "", *values, ""]
+    (folder / _NOTE).write_text("\n".join(lines), encoding="utf-8", errors="replace")
+
+
+def _read_note(folder: Path) -> dict[str, str]:
+    lines = (folder / _NOTE).read_text(encoding="utf-8", errors="replace").partition("\n\n")[2].split("\n")
+    return dict(each.rpartition(" = ")[::2] for each in lines if each)
+
+
+def why_anew(older: list[Path], recipe: Recipe, cases: Collection[str]) -> str | None:
+    """Say how the recipe differs from that of the nearest `older` subfolder that has some of these cases."""
+    nearest: list[tuple[int, str]] = []
+    for folder in older:
+        with contextlib.suppress(OSError):
+            old = _read_note(folder)
+            places = differences(old, recipe.values) if old else []
+            if places and any(name[:LENGTH] in cases for name in os.listdir(folder)):
+                nearest.append((len(places), f"It differs from {folder.name} in {some(places, 3)}."))
+    return min(nearest, key=lambda each: each[0])[1] if nearest else None
