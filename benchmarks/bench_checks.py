@@ -18,9 +18,9 @@ from monai.losses import DiceCELoss
 from timing import interleave
 
 import safeddp
-from safeddp import ranks
-from safeddp.checks.observer import Observer
-from safeddp.patching import registry
+from safeddp.diagnostics.observer import Observer
+from safeddp.distributed import ranks
+from safeddp.session import table
 
 # The network, the shape of a case, and the steps. The smaller cases are those of bench_training.py.
 LOOPS = [
@@ -32,7 +32,7 @@ LOOPS = [
 ]
 
 TIMING = ["step_timing", "stall_notice"]
-CHECKS = [name for name, entry in registry.TABLE.items() if entry.scope is registry.Scope.CHECK and name not in TIMING]
+CHECKS = [each.name for each in table.CHECKS]
 
 
 class Stopwatch(threading.local):

@@ -17,8 +17,8 @@ import torch.distributed as dist
 from timing import interleave, ratio
 
 import safeddp
-from safeddp import ranks
-from safeddp.monitor.local import hooks
+from safeddp.diagnostics.desync.local import hooks
+from safeddp.distributed import ranks
 
 
 def monitor():

@@ -11,10 +11,10 @@ from datetime import timedelta
 
 import timing  # noqa: F401  # for its environment
 
-from safeddp.monitor.remote.client import post_replies, read_statuses
-from safeddp.monitor.remote.coordinator import Coordinator
-from safeddp.monitor.remote.status import OVERLAP, Progress, Status
-from safeddp.monitor.remote.store import NOTHING, VERDICT, StatusStore
+from safeddp.diagnostics.desync.remote.client import post_replies, read_statuses
+from safeddp.diagnostics.desync.remote.coordinator import Coordinator
+from safeddp.diagnostics.desync.remote.status import OVERLAP, Progress, Status
+from safeddp.diagnostics.desync.remote.store import NOTHING, VERDICT, StatusStore
 from safeddp.system import network
 
 RATE, ROUNDS, TIMEOUTS = 100, 9, timedelta(seconds=30)

@@ -34,7 +34,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import DistributedSampler
 
 import safeddp
-from safeddp.launcher.placement import memory_environment
+from safeddp.session.placement import memory_environment
 from safeddp.system import limits
 
 PR_SET_THP_DISABLE = 41

@@ -17,22 +17,23 @@ from safeddp.errors import (
 if TYPE_CHECKING:
     from safeddp.checkpoint.state import load_checkpoint, save_checkpoint
     from safeddp.checkpoint.weights import LoadReport, load_weights
-    from safeddp.communication.broadcasting import broadcast
-    from safeddp.communication.gathering import gather
-    from safeddp.communication.main_first import main_first
-    from safeddp.communication.reduction import reduce
     from safeddp.data.cache.dataset import SharedCacheDataset
-    from safeddp.data.loaders import eval_loader, train_loader
+    from safeddp.data.loaders.api import eval_loader, train_loader
     from safeddp.data.sharing import SharingReport, setup_sharing
-    from safeddp.evaluation.metrics import aggregate
+    from safeddp.distributed.broadcasting import broadcast
+    from safeddp.distributed.gathering import gather
+    from safeddp.distributed.main_first import main_first
+    from safeddp.distributed.metrics.aggregation import aggregate
+    from safeddp.distributed.ranks import Context, context
+    from safeddp.distributed.reduction import reduce
     from safeddp.launcher.api import init, launch
-    from safeddp.launcher.session.stopping import should_stop
     from safeddp.model.batchnorm import convert_sync_batchnorm
-    from safeddp.model.plain import to_tensor, with_plain_inputs
+    from safeddp.model.plain import with_plain_inputs
     from safeddp.model.prepared import prepare, unwrap
-    from safeddp.ranks import Context, context
+    from safeddp.session.stopping import should_stop
     from safeddp.training.accumulation import accumulate
     from safeddp.training.synced_loss import sync_loss
+    from safeddp.utils.meta_tensors import to_tensor
 
 __all__ = [
     "CheckpointError",
@@ -73,24 +74,25 @@ __all__ = [
 _HOMES = {
     "checkpoint.state": ("load_checkpoint", "save_checkpoint"),
     "checkpoint.weights": ("LoadReport", "load_weights"),
-    "communication.broadcasting": ("broadcast",),
-    "communication.gathering": ("gather",),
-    "communication.main_first": ("main_first",),
-    "communication.reduction": ("reduce",),
     "data.cache.dataset": ("SharedCacheDataset",),
-    "data.loaders": ("eval_loader", "train_loader"),
+    "data.loaders.api": ("eval_loader", "train_loader"),
     "data.sharing": ("SharingReport", "setup_sharing"),
-    "evaluation.metrics": ("aggregate",),
+    "distributed.broadcasting": ("broadcast",),
+    "distributed.gathering": ("gather",),
+    "distributed.main_first": ("main_first",),
+    "distributed.metrics.aggregation": ("aggregate",),
+    "distributed.ranks": ("Context", "context"),
+    "distributed.reduction": ("reduce",),
     "launcher.api": ("init", "launch"),
-    "launcher.session.stopping": ("should_stop",),
     "model.batchnorm": ("convert_sync_batchnorm",),
-    "model.plain": ("to_tensor", "with_plain_inputs"),
+    "model.plain": ("with_plain_inputs",),
     "model.prepared": ("prepare", "unwrap"),
-    "ranks": ("Context", "context"),
+    "session.stopping": ("should_stop",),
     "training.accumulation": ("accumulate",),
     "training.synced_loss": ("sync_loss",),
+    "utils.meta_tensors": ("to_tensor",),
 }
-_NOT_ON_WINDOWS = ("data.cache.dataset", "data.sharing", "launcher.api", "launcher.session.stopping")
+_NOT_ON_WINDOWS = ("data.cache.dataset", "data.sharing", "launcher.api", "session.stopping")
 
 
 def _refusing(name: str) -> type:

@@ -21,21 +21,22 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from safeddp import ranks
-from safeddp.compat import lightning as compat
-from safeddp.compat import require
 from safeddp.compat.lightning import DDPStrategy, StrategyRegistry, reset_seed
-from safeddp.data.samplers import RankSampler, TrainSampler
+from safeddp.data.loaders.samplers import RankSampler, TrainSampler
+from safeddp.distributed import ranks
 from safeddp.errors import SafeDDPError
-from safeddp.launcher import api, placement
-from safeddp.launcher.cluster import endpoints, tasks
-from safeddp.launcher.options import Options, Timeouts
-from safeddp.launcher.platform import Platform
-from safeddp.launcher.session.session import Session
+from safeddp.launcher import api
+from safeddp.launcher.cluster import endpoints, environments, tasks
+from safeddp.launcher.launcher import open_session
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.model.plain import with_plain_inputs
 from safeddp.model.prepared import Distributed, distribute
 from safeddp.patching import registry
+from safeddp.session import placement
+from safeddp.session.endpoints import Endpoint, endpoint_from_env
+from safeddp.session.options import Options, Timeouts
+from safeddp.session.platform import Platform
+from safeddp.session.session import Session
 from safeddp.system.network import LOOPBACK
 from safeddp.utils import timing
 from safeddp.utils.messages import warn
@@ -77,7 +78,6 @@ class SafeDDPStrategy(DDPStrategy):
         label_output: bool = False,
         **kwargs: Any,
     ) -> None:
-        require(compat.STRATEGY)
         self._options = Options.of(
             disable=disable,
             strict=strict,
@@ -101,17 +101,16 @@ class SafeDDPStrategy(DDPStrategy):
     def setup_distributed(self) -> None:
         reset_seed()
         self.set_world_ranks()
-        compat.backend.set(self, compat.choose_backend(self))
+        self._process_group_backend = self._get_process_group_backend()
         warnings.filterwarnings("ignore", "Using `DistributedSampler` with the dataloaders")  # about padding
         if ranks.session() is None:  # not under launch, nor a second fit or test
             place = placement.Placement(self.global_rank, self.world_size, self.local_rank, self.num_processes)
             launcher = api.default_launcher()
-            platform = launcher.platform
-            settings = launcher.settings(compat.backend.of(self), self._options)
+            platform, options = launcher.platform, launcher.completed(self._options, self._process_group_backend)
             plan = tasks.TaskPlan(
                 [place], place.local_size, None if dist.is_initialized() else self._endpoint(platform)
             )
-            Session.in_this_process(plan, settings, self._disable, self.root_device)
+            open_session(plan, options, self.root_device)
         elif (ignored := self._ignored_options()) and self.global_rank == 0:
             warn(
                 f"SafeDDPStrategy's {', '.join(ignored)} cannot take effect, because launch, init or an earlier "
@@ -129,13 +128,13 @@ class SafeDDPStrategy(DDPStrategy):
             ignored.append("process_group_backend")
         return ignored
 
-    def _endpoint(self, platform: Platform) -> endpoints.Endpoint:
+    def _endpoint(self, platform: Platform) -> Endpoint:
         cluster: Any = self.cluster_environment
         os.environ.update(MASTER_ADDR=cluster.main_address, MASTER_PORT=str(cluster.main_port))
-        task = platform.find_task()
+        task = environments.task_on(platform)
         if task is not None and task.environment.job and task.place.world_size == self.world_size:
             return endpoints.endpoint_of(task, os.environ)  # Lightning gives all steps of a SLURM job one port
-        endpoint = endpoints.endpoint_from_env(os.environ)
+        endpoint = endpoint_from_env(os.environ)
         return (
             replace(endpoint, hosts=(LOOPBACK,), is_local=True)
             if self.world_size == self.num_processes and not endpoint.served
@@ -152,7 +151,7 @@ class SafeDDPStrategy(DDPStrategy):
             with_plain_inputs(network)
 
     def _setup_model(self, model: nn.Module) -> nn.parallel.DistributedDataParallel:
-        return distribute(model, {"device_ids": self.determine_ddp_device_ids(), **compat.ddp_options.of(self)})
+        return distribute(model, {"device_ids": self.determine_ddp_device_ids(), **self._ddp_kwargs})
 
     def pre_backward(self, closure_loss: Tensor) -> None:
         super().pre_backward(closure_loss)

@@ -5,8 +5,8 @@ import time
 from types import SimpleNamespace
 from unittest import mock
 
-from safeddp import ranks
 from safeddp.checkpoint import pending
+from safeddp.distributed import ranks
 from tests.helpers import wait_until
 
 

@@ -12,9 +12,9 @@ import psutil
 import torch
 
 import safeddp
-from safeddp import ranks
-from safeddp.data.position import Position
-from safeddp.data.samplers import EvalSampler
+from safeddp.data.loaders.position import Position
+from safeddp.data.loaders.samplers import EvalSampler
+from safeddp.distributed import ranks
 from safeddp.model import progress
 from safeddp.patching import protections
 from safeddp.utils import pickling, timing

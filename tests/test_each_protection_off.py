@@ -18,14 +18,14 @@ from torch import nn
 from torch.testing import assert_close
 
 import safeddp
-from safeddp import ranks
-from safeddp.monitor.remote.client import StatusClient
-from safeddp.monitor.remote.store import StatusStore
+from safeddp.diagnostics.desync.remote.client import StatusClient
+from safeddp.diagnostics.desync.remote.store import StatusStore
+from safeddp.distributed import ranks
 from safeddp.patching import protections, registry
 from safeddp.system import memfd
 from tests.helpers import caught_warnings, python, wait_until
 
-NAMES = [*registry.TABLE, ",".join(registry.TABLE)]
+NAMES = [*registry.NAMES, ",".join(registry.NAMES)]
 CASES = [MetaTensor(torch.arange(16.0).add(index).sin().reshape(1, 4, 4)) for index in range(8)]
 
 

@@ -13,9 +13,8 @@ import safeddp
 from safeddp.patching import registry
 from tests.helpers import ROOT, run_python
 
-LAYERS = ["errors", "utils", "system", "compat", "ranks", "collectives", "patching", "findings", "model"]
-LAYERS += ["communication", "evaluation", "checkpoint", "data", "training", "monitor", "checks", "launcher"]
-LAYERS += ["rehearsal", "lightning", "__init__", "cli", "__main__"]
+LAYERS = ["errors", "utils", "system", "compat", "patching", "distributed", "model", "training", "checkpoint", "data"]
+LAYERS += ["diagnostics", "session", "launcher", "rehearsal", "lightning", "__init__", "cli", "__main__"]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path.read_text()
     for path in (ROOT / "safeddp").rglob("*.py")
@@ -56,6 +55,17 @@ def imported_by(source):
             assert not node.level, "a relative import"
             named = (f"{node.module}.{each.name}" for each in node.names)
             found |= {name if name in SOURCES else node.module for name in named}
+        elif isinstance(node, ast.Call) and re.search("import_module|resolve_name|__import__", ast.unparse(node.func)):
+            # Only the package's lazy names may, which it also imports for type checkers.
+            assert "safeddp" not in ast.unparse(node) or source == SOURCES["safeddp"], "an import in a string"
+        elif (
+            isinstance(node, ast.Call)
+            and re.search(r"\.(wrap|replace)$", ast.unparse(node.func))
+            and len(node.args) == 3
+        ):
+            owner = ast.unparse(node.args[0]).partition(".")[0]
+            is_imported = re.search(rf"^from safeddp\S* import .*\b{re.escape(owner)}\b", source, re.M)
+            assert not is_imported or owner == "tag", "a patch of safeddp's own code"
     return found & SOURCES.keys()
 
 
@@ -81,7 +91,9 @@ def test_no_module_imports_a_higher_layer_and_there_is_no_cycle():
         "import safeddp",
         "import safeddp.lightning",
         "from safeddp.lightning import SafeDDPStrategy",
-        "def later():\n    from safeddp.monitor import reports",
+        "def later():\n    from safeddp.session import table",
+        "importlib.import_module('safeddp.errors')",
+        "from safeddp.utils import messages\npatch.wrap(messages, 'warn', print)",
         "from ..launcher import api",
         "from safeddp.model import prepared",  # a cycle within the layer
     ],
@@ -102,9 +114,7 @@ def test_each_public_function_documents_its_arguments_and_an_example():
 
 def test_the_docs_list_the_table_of_protections():
     rows = re.findall(r"^\| `(\w+)` \| (.+) \| (.+) \|$", (ROOT / "docs/protections.md").read_text(), re.MULTILINE)
-    assert {name: (target, reason) for name, target, reason in rows} == {
-        name: (entry.target, entry.reason) for name, entry in registry.TABLE.items()
-    }
+    assert [name for name, _, _ in rows] == registry.NAMES
 
 
 def test_every_link_in_the_docs_leads_somewhere():

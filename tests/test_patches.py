@@ -23,7 +23,7 @@ from safeddp.utils.messages import by_rank, name_ranks
 from tests.helpers import caught_warnings
 
 pytestmark = pytest.mark.internals
-UNDER_INIT = [name for name in registry.TABLE if name not in ("mp_spawn", "caller_logging")]  # those need launch
+UNDER_INIT = [name for name in registry.NAMES if name not in ("mp_spawn", "caller_logging")]  # those need launch
 
 
 def originals():
@@ -63,8 +63,12 @@ def test_the_environment_switches_entries_off(monkeypatch):
         use_what_is_on_demand()
         assert set(UNDER_INIT) - set(protections.applied()) == {"own_gpu", "load_location"}
     monkeypatch.setenv("SAFEDDP_DISABLE", "own_gpus")
-    with pytest.raises(safeddp.LaunchError, match=r"SAFEDDP_DISABLE names 'own_gpus'.*mean 'own_gpu'"):
-        safeddp.init()
+    with caught_warnings() as caught, safeddp.init(disable="sync_batchnrm"):
+        assert "own_gpu" in protections.applied()
+    assert [each.split(": ", 1)[1] for each in caught] == [
+        "disable names 'sync_batchnrm', which is no protection, and is ignored. Did you mean 'sync_batchnorm'?",
+        "SAFEDDP_DISABLE names 'own_gpus', which is no protection, and is ignored. Did you mean 'own_gpu'?",
+    ]
 
 
 def test_a_moved_private_name_costs_one_protection_and_one_warning(monkeypatch):
@@ -95,14 +99,8 @@ def test_an_entry_waits_for_its_module_to_be_imported(tmp_path, monkeypatch):
     (tmp_path / "late_module.py").write_text("value = 1")
     monkeypatch.syspath_prepend(tmp_path)
     finders = list(sys.meta_path)
-    entry = registry.TABLE["thread_loader_errors"]._replace(after_import="late_module")
-    monkeypatch.setitem(registry.TABLE, "thread_loader_errors", entry)
-    monkeypatch.setattr(
-        f"safeddp.{entry.installer.replace(':', '.')}",
-        lambda patch: patch.replace(sys.modules["late_module"], "value", 2),
-    )
     with protections.restoring():
-        protections.apply("thread_loader_errors")
+        protections.apply("own_gpu", lambda patch: patch.replace(sys.modules["late_module"], "value", 2), "late_module")
         assert "late_module" not in sys.modules
         module = __import__("late_module")
         assert module.value == 2
@@ -178,8 +176,10 @@ ROOT_LOGGER = records._Logger(logging.WARNING, True, [records._Handler(0, "elsew
 def switch_everything_on():
     use_what_is_on_demand()
     run.take_over_spawn()
-    protections.apply("caller_logging", records.Setup({"": ROOT_LOGGER}, 0, 2, False))
-    assert set(protections.applied()) == set(registry.TABLE)
+    protections.apply(
+        "caller_logging", lambda patch: records.carry_over(patch, records.Setup({"": ROOT_LOGGER}, 0, 2, False))
+    )
+    assert set(protections.applied()) == set(registry.NAMES)
 
 
 def test_undoing_restores_every_target(monkeypatch):
@@ -254,9 +254,3 @@ def test_a_scripts_wrapper_of_a_patched_function_can_be_pickled():
     with safeddp.init():
         wrapper = functools.wraps(torch.distributed.new_group)(lambda: 1)
         assert cloudpickle.loads(cloudpickle.dumps(wrapper))() == 1
-
-
-def test_a_misspelt_installer_is_not_blamed_on_torch(monkeypatch):
-    monkeypatch.setitem(registry.TABLE, "own_gpu", registry.Entry("", "", "model.plain:misspelt"))
-    with pytest.raises(AttributeError, match="misspelt"):
-        safeddp.init()

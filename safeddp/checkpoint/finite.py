@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from safeddp import findings
 from safeddp.checkpoint.reading import read
+from safeddp.distributed import findings
 from safeddp.errors import CheckpointError
 from safeddp.utils.messages import some
 

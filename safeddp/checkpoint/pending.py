@@ -19,8 +19,7 @@ from typing import NamedTuple
 
 import torch.distributed as dist
 
-from safeddp import collectives, ranks
-from safeddp.compat import torch_distributed, usable
+from safeddp.distributed import collectives, ranks
 from safeddp.errors import CheckpointError
 from safeddp.utils import timing
 from safeddp.utils.messages import call_site, warn
@@ -76,10 +75,12 @@ def _saves() -> _Saves | None:
     group, session = dist.group.WORLD if ranks.has_group() else None, ranks.session()
     if group is None:
         return _by_session.get(session) if session else None
-    if group.size() == 1 or not usable(torch_distributed.SAVE_WAIT):
+    if group.size() == 1:
         return None
     if group not in _by_group:
-        _by_group.setdefault(group, _Saves(dist.PrefixStore("safeddp/saves", torch_distributed.default_store())))
+        _by_group.setdefault(
+            group, _Saves(dist.PrefixStore("safeddp/saves", dist.distributed_c10d._get_default_store()))
+        )
     return _by_group[group]
 
 
@@ -88,13 +89,13 @@ def _position() -> Position:
         return {_LEFT: 1}
     session = ranks.session()
     position, size, counted = {_LEFT: 0}, dist.get_world_size(), session.collective_counts() if session else {}
-    for group in list(torch_distributed.world.value.pg_map):
+    for group in list(dist.distributed_c10d._world.pg_map):
         name = f"{'all' if group.size() == size else 'some'}/{group.group_name}"
         if group.group_name in counted:  # better than gloo's own number, which includes each rank's sends and receives
             position[f"{name}/counted"] = counted[group.group_name]
         else:
             with contextlib.suppress(RuntimeError):  # some backends have none
-                position[name] = torch_distributed.sequence_number(group)
+                position[name] = group._get_sequence_number_for_group()  # type: ignore[attr-defined]
     return position
 
 

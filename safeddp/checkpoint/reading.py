@@ -7,16 +7,13 @@ import pickletools
 import re
 import struct
 import zipfile
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from safeddp.checkpoint.unpickler import REFUSAL, plain_data_allowed
-from safeddp.compat import Moved
 from safeddp.errors import CheckpointError
-from safeddp.utils.messages import warn
 
 TRUNCATED = "is truncated: its download or its writing did not finish. Get it again."
 _LEGACY_MAGIC = b"\x8a\nl\xfc\x9cF\xf9 j\xa8P\x19"
@@ -98,11 +95,7 @@ def _read_torch(path: Path, trust: bool, mapped: bool) -> Any:
         with open(path, "rb") as file:
             return torch.load(file, map_location="cpu", weights_only=not trust, mmap=False)
 
-    with ExitStack() as stack:
-        try:
-            stack.enter_context(plain_data_allowed())
-        except Moved as moved:
-            warn(f"Only torch's own list of classes loads, because {moved.reason}")
+    with plain_data_allowed():
         try:
             return load()
         except Exception as error:

@@ -6,11 +6,10 @@ from typing import Any
 
 import torch
 
-from safeddp import collectives, ranks
-from safeddp.communication.gathering import compact
-from safeddp.compat import libraries
+from safeddp.distributed import collectives, ranks
+from safeddp.distributed.gathering import compact
 from safeddp.errors import CheckpointError
-from safeddp.model.plain import to_tensor
+from safeddp.utils.meta_tensors import to_tensor
 from safeddp.utils.tree import tensors_in, to_device
 
 
@@ -26,7 +25,7 @@ def is_metric(value: object) -> bool:
 
 def _own_part(metric: Any) -> dict[str, Any]:
     if _kind(metric) == "Cumulative":
-        content = [list(buffer) for buffer in libraries.metric_buffers.of(metric) or ()]
+        content = [list(buffer) for buffer in metric._buffers or ()]
     else:
         content = [] if metric.val is None else [metric.val, metric.sum, metric.count]
     return {"content": compact(to_tensor(content)), "on_gpu": any(each.is_cuda for each in tensors_in(content))}
@@ -51,7 +50,7 @@ def restore(metric: Any, saved: Mapping[str, Any]) -> None:
     contents = [part["content"] for part in parts]
     if _kind(metric) == "Cumulative":
         buffers = [[case for buffer in alike for case in buffer] for alike in zip(*contents, strict=True)]
-        libraries.metric_buffers.set(metric, to_device(buffers, place))
+        metric._buffers = to_device(buffers, place)
     else:
         values, sums, counts = zip(*contents, strict=True)
         metric.val, metric.sum, metric.count = values[0].to(place), sum(sums), sum(counts)

@@ -8,10 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safeddp import ranks
 from safeddp.checkpoint import running_metrics
 from safeddp.checkpoint.limits import leaves
-from safeddp.compat import torch_distributed, usable
+from safeddp.distributed import ranks
 from safeddp.errors import CheckpointError
 
 
@@ -34,7 +33,7 @@ def is_shard(value: object) -> bool:
 
 def is_consolidated(shard: object) -> bool:
     """Tell whether the script has itself gathered a ZeroRedundancyOptimizer's state on this rank."""
-    return _is_zero(shard) and bool(torch_distributed.consolidated_state.of(shard))
+    return _is_zero(shard) and bool(shard._all_state_dicts)  # type: ignore[attr-defined]
 
 
 def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
@@ -42,9 +41,7 @@ def _parameters(optimizer: torch.optim.Optimizer) -> list[Tensor]:
 
 
 def _has_flattened(parameters: list[Tensor]) -> bool:
-    if "torch.distributed.fsdp" not in sys.modules or not usable(torch_distributed.FSDP1_CHECK):
-        return False
-    markers = torch_distributed.is_flat_parameter.name, torch_distributed.flattened_marker.value
+    markers = "_is_flat_param", "_fsdp_flattened"
     return any(hasattr(each, marker) for each in parameters for marker in markers)
 
 
@@ -90,12 +87,12 @@ def gather(shard: Any) -> Tensor | dict[str, Any] | None:
         whole = shard.detach().to(shard.device_mesh.device_type).full_tensor()  # FSDP2 may have offloaded it
         # The copy drops the padding of uneven shards, which would be saved with a view.
         return whole.to("cpu", copy=True) if is_main else None
-    before = torch_distributed.consolidated_state.of(shard)
+    before = shard._all_state_dicts
     try:
         shard.consolidate_state_dict(to=0)
         return shard.state_dict() if is_main else None
     finally:  # or the script's own later state_dict() would return this step's, where torch raises
-        torch_distributed.consolidated_state.set(shard, before)
+        shard._all_state_dicts = before
 
 
 def shard_like(saved: Any, current: Any) -> Any:

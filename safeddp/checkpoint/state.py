@@ -12,13 +12,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from safeddp import collectives, ranks
 from safeddp.checkpoint import limits, pending, running_metrics, sharding, swinunetr
 from safeddp.checkpoint.finite import keeping_finite
 from safeddp.checkpoint.matching.selection import some_keys
 from safeddp.checkpoint.reading import as_path, read
 from safeddp.checkpoint.values import metadata_of, plain_state, storable
 from safeddp.checkpoint.writing import write
+from safeddp.distributed import collectives, ranks
 from safeddp.errors import CheckpointError
 from safeddp.model import progress
 from safeddp.model.prepared import unwrap

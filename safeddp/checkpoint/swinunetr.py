@@ -9,7 +9,6 @@ import torch.nn.functional as F
 from torch import nn
 
 from safeddp.checkpoint.values import metadata_of
-from safeddp.compat import require
 from safeddp.model.mixins import Mixin, mix_into
 
 
@@ -84,7 +83,6 @@ def changed_layers(model: nn.Module) -> dict[str, nn.Module]:
 
 def set_legacy(layer: nn.Module, on: bool) -> None:
     if on:
-        require("legacy_patch_merging")
         mix_into(layer, LegacyPatchMerging)
     elif isinstance(layer, LegacyPatchMerging):
         layer.__class__ = type(layer).__bases__[1]

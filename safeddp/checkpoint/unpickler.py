@@ -19,7 +19,6 @@ import torch
 
 from safeddp.checkpoint.numpy_values import NumpyBuilder
 from safeddp.checkpoint.safe_globals import safe_globals
-from safeddp.compat import require, torch_core
 from safeddp.patching.patcher import Patcher
 
 REFUSAL = "safeddp does not load "  # torch.load keeps only an error's text
@@ -41,7 +40,7 @@ class _CheckedLoad:
         self._unpickler, self._read, self._readline = unpickler, unpickler.read, unpickler.readline
         self._numpy = NumpyBuilder()
         self._ours = safe_globals(self._numpy)
-        self._users = torch_core.users_globals()
+        self._users = torch._weights_only_unpickler._get_user_allowed_globals()
         self._users_ids = {id(each) for each in self._users.values()}
         self._makers = {id(each.value): each.make for each in self._ours.values()}
         self._opcodes = {
@@ -79,7 +78,7 @@ class _CheckedLoad:
 
     def _name(self) -> bool:
         self._lines = [self._readline(), self._readline()]
-        name = ".".join(torch_core.read_global(iter(self._lines).__next__))
+        name = ".".join(torch._weights_only_unpickler._read_global_instruction(iter(self._lines).__next__))
         if name in self._users or name not in self._ours:
             return False
         self._unpickler.stack.append(self._ours[name].value)
@@ -133,9 +132,9 @@ class _CheckedLoad:
         while True:
             if type(args) is not tuple or self._is_only_ours(function) or any(map(self._is_only_ours, args)):
                 raise UnpicklingError("a call whose arguments no saved value needs")
-            if function is torch_core.rebuild_parameter.value:
+            if function is torch._utils._rebuild_parameter_with_state:
                 self._check_attributes(args[-1])
-            if function is not torch_core.rebuild_subclass.value:
+            if function is not torch._tensor._rebuild_from_type_v2:
                 return
             function, kind, args, state = args
             is_subclass = isinstance(kind, type) and issubclass(kind, torch.Tensor)
@@ -170,9 +169,8 @@ def plain_data_allowed() -> Iterator[None]:
     global _uses
     with _lock:
         if not _uses:
-            require("plain_data")
-            owner, name = torch_core.unpickler.locate()
-            _patch.replace(owner, name, _extended(getattr(owner, name)))
+            module = torch._weights_only_unpickler
+            _patch.replace(module, "Unpickler", _extended(module.Unpickler))
         _uses += 1
     try:
         yield

@@ -10,7 +10,6 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from safeddp import ranks
 from safeddp.checkpoint import limits, pending, sharding, swinunetr
 from safeddp.checkpoint.matching import keys
 from safeddp.checkpoint.matching.hints import explain, patterns_for
@@ -18,11 +17,13 @@ from safeddp.checkpoint.matching.selection import Candidate, Rename, choose, ent
 from safeddp.checkpoint.reading import as_path, read
 from safeddp.checkpoint.state import OWN_ENTRY
 from safeddp.checkpoint.values import metadata_of
+from safeddp.distributed import ranks
 from safeddp.errors import CheckpointError
-from safeddp.model.plain import require_module, to_tensor
+from safeddp.model.plain import require_module
 from safeddp.model.prepared import dead_cross_attention, unwrap
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import some, warn
+from safeddp.utils.meta_tensors import to_tensor
 from safeddp.utils.tree import map_tensors
 
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from safeddp.cli import remedies
 from safeddp.errors import LaunchError
-from safeddp.launcher import placement
 from safeddp.launcher.cluster import endpoints, environments
+from safeddp.session import placement
 from safeddp.system import limits
 
 PACKAGES = ("safeddp", "torch", "monai", "numpy", "lightning", "pytorch-ignite", "torchmetrics")

@@ -17,7 +17,8 @@ from safeddp.errors import LaunchError
 from safeddp.launcher.cluster import environments
 from safeddp.patching.import_hooks import after_import
 from safeddp.rehearsal import findings
-from safeddp.rehearsal.platform import ENVIRONMENT, Plan, VirtualPlatform, hidden_gpus
+from safeddp.rehearsal.plan import Plan, hidden_gpus
+from safeddp.rehearsal.platform import ENVIRONMENT, VirtualPlatform
 from safeddp.utils import timing
 
 NODE_FLAGS = ("--node_rank", "--node-rank", "--nr", "--machine_rank", "--machine-rank", "--rank")

@@ -9,13 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 import safeddp
 from safeddp.cli.scripts import Script, supply_flags
-from safeddp.compat import cpython, require
 from safeddp.errors import LaunchError, SafeDDPError
 from safeddp.launcher.cluster import environments
-from safeddp.launcher.options import Options
-from safeddp.launcher.platform import Platform
 from safeddp.patching import registry
 from safeddp.patching.import_hooks import after_import
+from safeddp.session.options import Options
+from safeddp.session.platform import Platform
 
 if TYPE_CHECKING:
     from safeddp.cli.spawn import CommandLauncher
@@ -33,7 +32,7 @@ def why_no_ranks() -> str:
 
 
 def switch_off(names: list[str]) -> None:
-    os.environ.update(registry.disabling(registry.disabled(names)))
+    os.environ.update(registry.disabling(registry.checked(names)))
 
 
 def _as_rank(local_rank: int, script: Script) -> None:
@@ -45,9 +44,10 @@ def _as_rank(local_rank: int, script: Script) -> None:
 
 
 def take_over_spawn() -> None:
+    from safeddp.cli.spawn import replace_spawn
     from safeddp.patching import protections
 
-    protections.apply("mp_spawn")
+    protections.apply("mp_spawn", replace_spawn)
 
 
 class Command:
@@ -69,12 +69,11 @@ class Command:
         return self._launcher
 
     def run(self) -> None:
-        require(cpython.COMMAND)
         if self._nprocs is not None:
             self._install_launcher()
             safeddp.launch(_as_rank, (self._script,), None if self._nprocs == "auto" else int(self._nprocs))
             return
-        task = self._platform.find_task()
+        task = environments.task_on(self._platform)
         if task is None or not task.environment.starts_ranks or environments.counts_nodes(task, os.environ):
             self._run_once()
         else:

@@ -6,6 +6,7 @@ import builtins
 import importlib.machinery
 import os
 import pkgutil
+import runpy
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -13,7 +14,6 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 from safeddp.cli import executables
-from safeddp.compat import cpython
 from safeddp.errors import LaunchError
 
 _replaced_mains: list[ModuleType] = []  # kept, since their code is still running
@@ -53,7 +53,7 @@ class Script(NamedTuple):
         _replaced_mains.append(sys.modules["__main__"])
         sys.modules["__main__"] = sys.modules["__mp_main__"] = main  # a spawned process pickles under the second name
         sys.argv = [self.name, *self.arguments]
-        run_module = cpython.run_module_as_main.value
+        run_module = runpy._run_module_as_main  # type: ignore[attr-defined]
         if self.is_module:
             _look_first_in(os.getcwd())
             run_module(self.name)
@@ -92,7 +92,7 @@ def supply_flags(values: Mapping[tuple[str, ...], int], on_supplied: Callable[[s
         words = list(sys.argv[1:] if args is None else args)
         if set(words) <= set(sys.argv):  # all of the command line, or what an earlier parser has left of it
             for spellings, value in values.items():
-                flag = next((each for each in spellings if each in cpython.parser_options.of(parser)), None)
+                flag = next((each for each in spellings if each in parser._option_string_actions), None)
                 if flag and not any(word.partition("=")[0] in spellings for word in words):
                     if words == sys.argv[1:]:  # for the processes that import the script again
                         sys.argv.insert(1, f"{flag}={value}")

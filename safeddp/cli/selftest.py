@@ -38,7 +38,7 @@ def _states(broken: dict[str, str]) -> dict[str, str]:
             return "broken"
         return "not needed" if name in absent else "works"
 
-    return {name: state(name) for name in registry.TABLE}
+    return {name: state(name) for name in registry.NAMES}
 
 
 def _train_a_step() -> None:

@@ -8,12 +8,12 @@ from functools import partial
 import torch
 
 import safeddp
-from safeddp import ranks
+from safeddp.distributed import ranks
 from safeddp.errors import LaunchError
 from safeddp.launcher import api
 from safeddp.launcher.launcher import Launcher, Worker
-from safeddp.launcher.platform import Platform
 from safeddp.patching.patcher import Function, Patcher
+from safeddp.session.platform import Platform
 
 
 class CommandLauncher(Launcher):
@@ -21,7 +21,7 @@ class CommandLauncher(Launcher):
         super().__init__(platform)
         self.flags = flags
         self.own_rank = ExitStack()  # of a task that was taken for a rank, and may yet start its node's ranks
-        Patcher().replace(api, "default_launcher", lambda: self)  # for the life of the process
+        api.given_launcher = self
 
     def launch(
         self, worker: Worker, args: tuple[object, ...], nprocs: int | None, given: dict[str, object]

@@ -4,7 +4,7 @@ import multiprocessing
 import sys
 from collections.abc import Mapping
 
-from safeddp import ranks
+from safeddp.distributed import ranks
 from safeddp.patching.patcher import Function, Patcher
 
 

@@ -5,10 +5,13 @@ from dataclasses import dataclass
 
 import torch.multiprocessing
 
+from safeddp.data import inversion
+from safeddp.data.loaders import thread_buffer
+from safeddp.data.transport import collation, hooks
+from safeddp.data.workers import failures
 from safeddp.errors import SafeDDPError
 from safeddp.patching import protections
 from safeddp.patching.patcher import Patcher
-from safeddp.patching.registry import Scope
 from safeddp.system import limits
 from safeddp.utils.logging import configure_log
 
@@ -62,7 +65,13 @@ def setup_sharing(strategy: str = "auto") -> SharingReport:
         raise SafeDDPError(f"setup_sharing() got the strategy {strategy!r}. Choose from: {', '.join(known)}.")
     before = _open_files()[0]
     configure_log()
-    protections.apply_all(Scope.LOADERS)
+    protections.apply("descriptor_limit", raise_descriptor_limit)
+    protections.apply("batch_transport", hooks.send_through_memfds)
+    protections.apply("array_collation", collation.collate_small_arrays)
+    protections.apply("worker_deaths", failures.explain_worker_deaths)
+    protections.apply("thread_loader_errors", thread_buffer.raise_thread_errors, after="monai.data.thread_buffer")
+    protections.apply("thread_buffer_position", thread_buffer.keep_loader_position, after="monai.data.thread_buffer")
+    protections.apply("inverse_by_name", inversion.match_copies_by_name, after="monai.transforms.inverse")
     if strategy != "auto":
         torch.multiprocessing.set_sharing_strategy(strategy)
     soft, hard = _open_files()

@@ -5,20 +5,20 @@ from collections.abc import Callable, Iterable, Sequence
 from datetime import timedelta
 from typing import Any
 
+from safeddp.distributed.ranks import Context
 from safeddp.errors import LaunchError
 from safeddp.launcher.launcher import Launcher
-from safeddp.launcher.options import Options
-from safeddp.launcher.platform import Platform
 from safeddp.launcher.spawn import payload, rank_main
-from safeddp.ranks import Context
+from safeddp.session.options import Options
+from safeddp.session.platform import Platform
 from safeddp.utils import timing
 
 _SPAWN_DEFAULTS = {"join": True, "daemon": False, "start_method": "spawn"}
+given_launcher: Launcher | None = None  # by the `safeddp` command, with its flags and its machine
 
 
 def default_launcher() -> Launcher:
-    """Return the launcher for a script's calls. The `safeddp` command patches this, as it does mp.spawn."""
-    return Launcher(Platform())
+    return given_launcher or Launcher(Platform())
 
 
 def launch(

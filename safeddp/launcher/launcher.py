@@ -1,29 +1,32 @@
 """Deciding whether this process is a rank or starts ranks, and doing so."""
 
+import atexit
+import dataclasses
 import os
 from collections.abc import Callable, Mapping
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from safeddp import ranks
+from safeddp.distributed import ranks
+from safeddp.distributed.job_errors import failure_of, is_clean
 from safeddp.errors import DesyncError, SafeDDPError
-from safeddp.launcher import placement
 from safeddp.launcher.cluster import environments, tasks
 from safeddp.launcher.cluster.environments import TORCHRUN, Task
-from safeddp.launcher.options import Options, Settings
-from safeddp.launcher.platform import Platform
-from safeddp.launcher.session.session import Session
 from safeddp.launcher.spawn.supervisor import Supervisor
-from safeddp.monitor.job_errors import failure_of, is_clean
+from safeddp.patching import registry
+from safeddp.session import placement, table
+from safeddp.session.options import Options
+from safeddp.session.platform import Platform
+from safeddp.session.session import Session
 from safeddp.system import limits
 from safeddp.utils.logging import configure_log, log
 from safeddp.utils.messages import warn
 from safeddp.utils.tree import to_device
 
 Worker = Callable[..., object]
+_FLAGS = ("strict", "profile", "label_output", "log_dir")  # that a command also gives to a script's init()
 
 
 class Launcher:
@@ -59,7 +62,7 @@ class Launcher:
 
         gpus = self.platform.gpu_count()
         count = 1 if task is not None and task.place.local_size > 1 else placement.rank_count(nprocs, gpus)
-        settings = self._settings(options, count)
+        chosen = self._chosen(options, count)
         if task is not None and task.place.world_size > 1:
             plan = tasks.join(task, count, options.timeouts)
             if len(plan.places) == 1 and task.environment.starts_ranks:
@@ -67,14 +70,14 @@ class Launcher:
                     warn(f"nprocs={nprocs} is ignored: {task.environment.name} has started one task for each rank.")
                 _warn_of_log_dir(options, task)
                 _warn_of_few_cpus(plan, task)
-                return self._run_here(Session.in_this_process(plan, settings, options.disabled), worker, args)
+                return self._run_here(open_session(plan, chosen), worker, args)
         elif count == 1 and task and task.environment is TORCHRUN and ranks.session() is None:
             _warn_of_log_dir(options, task)
             return self._run_here(self.init(options), worker, args)
         else:
             plan = tasks.alone(count)
         _warn_of_few_cpus(plan, task)
-        return Supervisor(plan, settings, options).run(worker, args, on_start=self.job_sizes.append)
+        return Supervisor(plan, chosen).run(worker, args, on_start=self.job_sizes.append)
 
     def _run_here(self, context: ranks.Context, worker: Worker, args: tuple[object, ...]) -> list[object]:
         self.job_sizes.append(context.world_size)
@@ -97,11 +100,10 @@ class Launcher:
         if dist.is_initialized():
             known = ranks.context()
             place = placement.Placement(known.rank, known.world_size, known.local_rank, known.local_rank + 1)
-            settings = self.settings(dist.get_backend(), options)
-            return Session.in_this_process(tasks.TaskPlan([place], place.local_size), settings, options.disabled)
-        settings, task = self._settings(options, 1), self._find_task()
+            return open_session(tasks.TaskPlan([place], place.local_size), self.completed(options, dist.get_backend()))
+        chosen, task = self._chosen(options, 1), self._find_task()
         plan = tasks.join(task, 1, options.timeouts) if task and task.place.world_size > 1 else tasks.alone(1)
-        return Session.in_this_process(plan, settings, options.disabled)
+        return open_session(plan, chosen)
 
     def init_if_rank(self, task: Task, options: Options) -> tuple[ranks.Context | None, bool]:
         """Like `init`, unless this task has several GPUs to itself. Also tell whether each node has one task."""
@@ -114,11 +116,10 @@ class Launcher:
         self.job_sizes.append(plan.places[0].world_size)
         _warn_of_log_dir(options, task)
         _warn_of_few_cpus(plan, task)
-        context = Session.in_this_process(plan, self._settings(options, 1), options.disabled)
-        return context, plan.is_task_per_node
+        return open_session(plan, self._chosen(options, 1)), plan.is_task_per_node
 
     def _find_task(self) -> Task | None:
-        task = self.platform.find_task()
+        task = environments.task_on(self.platform)
         log.debug("found %s", task or "no cluster, so the job is on this node alone")
         if task is None and (sign := environments.unjoined_tasks(os.environ)):
             warn(
@@ -128,15 +129,33 @@ class Launcher:
             )
         return task
 
-    def _settings(self, options: Options, local_size: int) -> Settings:
-        return self.settings(self.platform.backend(options.backend, local_size), options)
+    def _chosen(self, options: Options, local_size: int) -> Options:
+        return self.completed(options, self.platform.backend(options.backend, local_size))
 
-    def settings(self, backend: str, options: Options) -> Settings:
-        strict, profile, label_output, log_dir = (
-            self.flags.get(name) or getattr(options, name) for name in ("strict", "profile", "label_output", "log_dir")
-        )
-        folder = None if log_dir is None else Path(log_dir).expanduser().absolute()
-        return Settings(backend, options.timeouts, self.platform, strict, profile, label_output, folder)
+    def completed(self, options: Options, backend: str) -> Options:
+        given = Options.of(**self.flags)
+        flags = {name: getattr(given, name) or getattr(options, name) for name in _FLAGS}
+        return dataclasses.replace(options, backend=backend, platform=self.platform, **flags)
+
+
+def open_session(plan: tasks.TaskPlan, options: Options, device: torch.device | None = None) -> ranks.Context:
+    """Make this process a rank, until the end of a `with` block on the result, or else of the process."""
+    (place,) = plan.places
+    options = dataclasses.replace(options, cpu_sharers=plan.cpu_sharers)
+    session = Session(place, options, plan.endpoint or (None if dist.is_initialized() else dist.HashStore()))
+    given = placement.rank_environment(place)
+    if plan.endpoint is not None:
+        given.update(MASTER_ADDR=plan.endpoint.hosts[0], MASTER_PORT=str(plan.endpoint.ports[0]))
+    # What is set stands, but for the numbers that change where another node's task runs several ranks.
+    changed = ("RANK", "WORLD_SIZE") if plan.endpoint else ()
+    given = {name: value for name, value in given.items() if name not in os.environ or name in changed}
+    session.undo.set_env({**given, **registry.disabling(options.disabled)})
+    session.undo.set_env(environments.origin_of_rank(os.environ))
+    session.divide_threads()
+    session.open(table.apply_all, device)
+    atexit.register(session.close_at_exit)
+    session.undo.callback(atexit.unregister, session.close_at_exit)
+    return session.context
 
 
 def _warn_of_log_dir(options: Options, task: Task) -> None:

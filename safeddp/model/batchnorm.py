@@ -9,13 +9,12 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from safeddp import ranks
-from safeddp.compat import require, torch_core, usable
-from safeddp.compat.torch_core import BatchNormBase
+from safeddp.distributed import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.model.mixins import Mixin, mix_into
 from safeddp.model.plain import require_module, strip, with_metadata
@@ -25,7 +24,7 @@ from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import name_ranks, some, warn
 
 M = TypeVar("M", bound=nn.Module)
-_frame_callback = torch_core.frame_callback.value if usable(torch_core.COMPILE_MARKS) else lambda: None
+_frame_callback = torch._C._dynamo.eval_frame.get_eval_frame_callback
 
 
 class GroupHandle:
@@ -84,7 +83,7 @@ def _renamed(function: Function, name: str) -> Any:
 class SyncedStock(Synced):
     """For a layer whose `forward` is torch's."""
 
-    _unsynced_forward = _renamed(BatchNormBase.forward, "_unsynced_forward")
+    _unsynced_forward = _renamed(_BatchNorm.forward, "_unsynced_forward")
 
     def forward(self, input: Tensor) -> Tensor:
         if torch.jit.is_scripting():  # an exported model runs in one process
@@ -123,7 +122,7 @@ def _run_synced(layer: Any, is_compiled: bool, forward: Function, *args: object)
 
 
 def _synced_forward(layer: Any, input: Tensor, group: dist.ProcessGroup) -> Tensor:
-    torch_core.check_input_dim.of(layer)(input)
+    layer._check_input_dim(input)
     momentum: float | Tensor = layer.momentum or 0.0
     tracking = layer.track_running_stats
     if tracking and layer.num_batches_tracked is not None:
@@ -194,7 +193,7 @@ def _redirected(
     return output
 
 
-class BatchNorm(BatchNormBase):
+class BatchNorm(_BatchNorm):
     """Stands in for torch's SyncBatchNorm, since DDP refuses that class and its subclasses on CPU.
 
     https://github.com/pytorch/pytorch/pull/78081
@@ -217,7 +216,6 @@ class SyncedByTorch(Synced):
 
 
 def _convert(layer: Any, group: dist.ProcessGroup | None) -> None:
-    require("convert_sync_batchnorm")
     cls: Any = parametrize.type_before_parametrizations(layer)
     if cls is nn.SyncBatchNorm:
         own_group = vars(layer).pop("process_group")
@@ -227,7 +225,7 @@ def _convert(layer: Any, group: dist.ProcessGroup | None) -> None:
         mix_into(layer, SyncedByTorch)
     elif not isinstance(layer, Synced):
         layer._sync_group = None
-        mix_into(layer, SyncedStock if cls.forward is BatchNormBase.forward else SyncedCustom, cls)
+        mix_into(layer, SyncedStock if cls.forward is _BatchNorm.forward else SyncedCustom, cls)
     if group is not None:
         layer._sync_group = GroupHandle(group)
 
@@ -249,7 +247,7 @@ def convert_sync_batchnorm(model: M, process_group: dist.ProcessGroup | None = N
     require_module(model, "convert_sync_batchnorm")
     scripted = []
     for name, layer in model.named_modules():
-        if isinstance(layer, BatchNormBase):
+        if isinstance(layer, _BatchNorm):
             _convert(layer, process_group)
         elif isinstance(layer, torch.jit.ScriptModule) and "BatchNorm" in layer.original_name:
             scripted.append(name)

@@ -5,7 +5,6 @@ from collections.abc import Collection
 import torch
 from torch import Tensor, nn
 
-from safeddp.compat import torch_core
 from safeddp.model.batchnorm import Synced
 
 
@@ -31,7 +30,7 @@ class Buffers:
 
     def _find(self) -> None:
         layers = list(self._model.named_modules())
-        tables = [table for _, each in layers for table in (each._modules, torch_core.own_buffers.of(each))]
+        tables = [table for _, each in layers for table in (each._modules, each._buffers)]
         self._tables = [table for table in tables if isinstance(table, dict)]  # TorchScript's are fixed
         self._layout = self._current_layout()
         self._places = {

@@ -17,7 +17,6 @@ from torch import Tensor, nn
 from torch.autograd.graph import Node
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp.compat import torch_core
 from safeddp.patching.dynamo import runs_eagerly
 
 # What the next backward is: one that the reducer joins, one that has begun so, or one under no_sync.
@@ -25,7 +24,7 @@ _Expected = Literal["joined", "joining", "local"] | None
 
 
 def after_backward(callback: Callable[[], None]) -> None:
-    torch_core.queue_callback(callback)
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def when_reached(tensors: Sequence[Tensor], hook: Callable[[], None]) -> None:
@@ -43,7 +42,7 @@ class Running:
     """A backward that is under way. autograd calls it at the end, or drops it uncalled after an exception."""
 
     def __init__(self, among: "weakref.WeakSet[Running]", then: Callable[[], None] | None = None) -> None:
-        self.task, self._among, self._then = torch_core.current_backward(), among, then
+        self.task, self._among, self._then = torch._C._current_graph_task_id(), among, then
         among.add(self)
         after_backward(self)
 
@@ -118,7 +117,7 @@ class Gradients:
     def needs_forward(self) -> bool:
         """Tell whether DDP is in a mode in which only its own steps around `forward` prepare it."""
         ddp = self._ddp
-        return bool(ddp.static_graph or torch_core.uses_python_reducer.of(ddp) or torch_core.delayed_parameters.of(ddp))
+        return bool(ddp.static_graph or ddp._use_python_reducer or ddp._delay_all_reduce_params)
 
     @contextmanager
     def inside_method(self) -> Iterator[None]:
@@ -138,7 +137,7 @@ class Gradients:
     def join_backward_of(self, results: Sequence[Tensor]) -> None:
         if self._ddp.require_backward_grad_sync:
             # An in-place change to a view takes the view's own node out of the graph.
-            bases = [each for each in map(torch_core.view_base.of, results) if each is not None and each.grad_fn]
+            bases = [each._base for each in results if each._base is not None and each._base.grad_fn]
             when_reached([*results, *bases], partial(_on_result, weakref.ref(self)))
 
     def _leave_method(self) -> None:
@@ -157,7 +156,7 @@ class Gradients:
             for index in earlier:
                 # A search for unused parameters has dealt with those that are not in this backward's graph.
                 if self._arrived[index] == task or not self._ddp.find_unused_parameters:
-                    torch_core.mark_gradient_ready(self._ddp.reducer, index)
+                    self._ddp.reducer._autograd_hook(index)
             self._arrived.clear()
 
     def _begin_backward(self) -> None:
@@ -184,7 +183,7 @@ class Gradients:
 
     def _unfinished(self) -> RuntimeError | None:
         try:
-            torch_core.check_reducer_finished(self._ddp.reducer)
+            self._ddp.reducer._check_reducer_finalized()
         except RuntimeError as error:
             return error.with_traceback(None)
         return None
@@ -193,14 +192,14 @@ class Gradients:
         """Return tensors from which the reducer can find the parameters that this backward reaches."""
         pairs = zip(self._parameters, self._nodes, strict=True)
         with torch.enable_grad():
-            return [each.expand_as(each) for each, node in pairs if torch_core.backward_reaches(node)]
+            return [each.expand_as(each) for each, node in pairs if torch._C._will_engine_execute_node(node)]
 
     def _prepare_reducer(self) -> None:
         ddp = self._ddp
         syncs, ddp.require_backward_grad_sync = ddp.require_backward_grad_sync, True  # as it was at the method's call
         try:
             with torch.enable_grad():
-                torch_core.pre_forward.of(ddp)(None)
+                ddp._pre_forward(None)
         finally:
             ddp.require_backward_grad_sync = syncs
         ddp.require_forward_param_sync = True  # as after a forward whose backward is joined
@@ -227,7 +226,7 @@ class Gradients:
 
 @runs_eagerly(callees_too=True)
 def _on_gradient(gradients: Gradients, index: int, _: object) -> None:
-    task = torch_core.current_backward.value()
+    task = torch._C._current_graph_task_id()
     if task != gradients._task:
         gradients._task = task
         gradients.on_backward()

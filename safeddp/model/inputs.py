@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
-from safeddp.compat import torch_core, usable
 from safeddp.model.plain import finish_writes, follow_writes
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.tree import map_tensors
@@ -21,9 +20,7 @@ def _copy_stream(device: torch.device) -> torch.cuda.Stream:
 
 def _is_ordinary(tensor: Tensor) -> bool:
     """Tensors that wrap others, as under vmap, lack `record_stream`."""
-    if not usable(torch_core.INPUT_COPIES):
-        return False
-    return not (torch_core.is_functorch_tensor(tensor) or hasattr(tensor, "__tensor_flatten__"))
+    return not (torch._C._functorch.is_functorch_wrapped_tensor(tensor) or hasattr(tensor, "__tensor_flatten__"))
 
 
 @runs_eagerly(callees_too=True)

@@ -19,8 +19,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp import ranks
-from safeddp.compat import torch_core
+from safeddp.distributed import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.model.gradients import Running, after_backward, when_reached
 from safeddp.model.reducer import Reducer
@@ -34,7 +33,7 @@ class _Contents:
     """A model's layers and parameters, in a form that is much quicker to compare than `named_parameters()`."""
 
     def __init__(self, model: nn.Module) -> None:
-        tables = [table for each in model.modules() for table in (each._modules, torch_core.own_parameters.of(each))]
+        tables = [table for each in model.modules() for table in (each._modules, each._parameters)]
         self._views = [table.values() for table in tables if isinstance(table, dict) and table]
         self._values = list(itertools.chain.from_iterable(self._views))
 
@@ -161,7 +160,7 @@ class Joining:
         elif (self._has_grown or any(map(_has_gradient, self._outside))) and all(map(self._is_idle, missing.values())):
             without_gradient = [each for each in missing.values() if each.grad is None]
             for index in missing:
-                torch_core.mark_gradient_ready(ddp.reducer, index)
+                ddp.reducer._autograd_hook(index)
             after_backward(partial(self._finish, without_gradient, was_reduced))
 
     def _is_idle(self, parameter: nn.Parameter) -> bool:

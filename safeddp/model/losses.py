@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from safeddp.compat import torch_core
 from safeddp.model.plain import strip, with_metadata
 from safeddp.patching.patcher import Function, Patcher
 
@@ -22,9 +21,9 @@ def _call(original: Function, loss: nn.Module, /, *args: Any, **kwargs: Any) -> 
 def _is_stock(module: nn.Module) -> bool:
     is_known = type(module).__module__.startswith(("monai.losses.", "torch.nn."))
     has_function = any(callable(each) for each in vars(module).values())
-    has_hook = torch_core.forward_hooks.of(module) or torch_core.forward_pre_hooks.of(module)
+    has_hook = module._forward_hooks or module._forward_pre_hooks
     return is_known and not (has_function or has_hook)
 
 
 def strip_loss_inputs(patch: Patcher) -> None:
-    patch.wrap(torch_core.loss_class.value, "__call__", _call)
+    patch.wrap(torch.nn.modules.loss._Loss, "__call__", _call)

@@ -9,11 +9,10 @@ import torch
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp import collectives, ranks
-from safeddp.compat import torch_core, usable
-from safeddp.compat.torch_core import BUFFER_OPTIONS, DDP_OPTIONS
+from safeddp.compat.torch_names import BUFFER_OPTIONS, DDP_OPTIONS
+from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
-from safeddp.model import progress
+from safeddp.model import progress, steps
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.model.buffers import Buffers, from_monai
 from safeddp.model.gradients import after_backward, missing_indices, when_reached
@@ -120,7 +119,7 @@ class Distributed(Wrapper, DistributedDataParallel):
     @runs_eagerly(callees_too=True)
     def will_sync_module_buffers(self) -> bool:
         # Under Join, a rank that has finished mirrors DDP's own sequence of collectives, so that must stay.
-        return torch_core.join_config.of(self).enable and super().will_sync_module_buffers()
+        return self._join_config.enable and super().will_sync_module_buffers()
 
     @runs_eagerly(callees_too=False)
     def forward(self, /, *args: object, **kwargs: object) -> Any:
@@ -137,13 +136,13 @@ class Distributed(Wrapper, DistributedDataParallel):
 
     @runs_eagerly(callees_too=False)
     def _pre_forward(self, /, *args: object, **kwargs: object) -> Any:
-        had_rebuilt = torch_core.has_rebuilt_buckets.of(self, False)
+        had_rebuilt = getattr(self, "_has_rebuilt_buckets", False)
         try:
             inputs = super()._pre_forward(*args, **kwargs)
         except RuntimeError as error:
             self._name_unused_parameters(error)
             raise
-        if torch_core.has_rebuilt_buckets.of(self, False) != had_rebuilt:
+        if getattr(self, "_has_rebuilt_buckets", False) != had_rebuilt:
             self._joining.reducer.note_views()  # which lets go of the old buckets
         return inputs
 
@@ -166,9 +165,9 @@ class Distributed(Wrapper, DistributedDataParallel):
 
     @runs_eagerly(callees_too=True)
     def _share_buffers(self) -> None:
-        is_due = self.module.training and not torch_core.join_config.of(self).enable
+        is_due = self.module.training and not self._join_config.enable
         if is_due and self._shared_buffers and (buffers := self._shared_buffers.tensors()):
-            torch_core.broadcast_coalesced(self, buffers, self.broadcast_bucket_size)
+            self._distributed_broadcast_coalesced(buffers, self.broadcast_bucket_size)
 
     @runs_eagerly(callees_too=True)
     def _share_before_forward(self) -> None:
@@ -244,8 +243,6 @@ def _dead_parameters_frozen(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def distribute(model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
-    if not usable(torch_core.PREPARE):
-        return DistributedDataParallel(model, **options)
     share_buffers = all(options.get(name) in (None, True) for name in BUFFER_OPTIONS)
     return Distributed(
         model, share_buffers, **{name: each for name, each in options.items() if name not in BUFFER_OPTIONS}
@@ -284,7 +281,7 @@ def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any)
         convert_sync_batchnorm(model, ddp_kwargs.get("process_group"))
     with_plain_inputs(model)
     if ranks.world()[1] > 1:  # for a script that made its own group
-        protections.apply("unjoined_step_warning")
+        protections.apply("unjoined_step_warning", steps.check_steps)
     if ranks.has_group() and any(parameter.requires_grad for parameter in model.parameters()):
         return distribute(model, ddp_kwargs)
     prepared = Undistributed(model)

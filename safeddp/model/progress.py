@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from safeddp import ranks
+from safeddp.distributed import ranks
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.tree import tensors_in

@@ -16,7 +16,6 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp.compat import torch_core
 from safeddp.model.gradients import Gradients
 from safeddp.patching.dynamo import runs_eagerly
 
@@ -45,12 +44,12 @@ class Reducer:
         self.gradients = Gradients(ddp)
         self.builtin_hook: object = None
         self.cast: list[nn.Parameter] = []  # those that now have another dtype or device than their bucket
-        self._copied_hooks = len(torch_core.comm_hooks.of(ddp, ()))  # a copy of a DDP lists them, and runs none
+        self._copied_hooks = len(getattr(ddp, "_comm_hooks", ()))  # a copy of a DDP lists them, and runs none
         # In these modes DDP has no reducer, goes around it, or casts the parameters itself at each step.
-        self.is_used = "reducer" in vars(ddp) and not (torch_core.uses_python_reducer.of(ddp) or ddp.mixed_precision)
+        self.is_used = "reducer" in vars(ddp) and not (ddp._use_python_reducer or ddp.mixed_precision)
         self._own_hooks = ExitStack()
         weakref.finalize(self, self._own_hooks.close).atexit = False
-        self._follow(torch_core.reducer_parameters.of(ddp)()[0])
+        self._follow(ddp._build_params_for_reducer()[0])
         self._order_is_due = False
 
     def _follow(self, parameters: list[nn.Parameter]) -> None:
@@ -74,7 +73,7 @@ class Reducer:
         self._storages = [weakref.ref(each.untyped_storage()) for each in self._plain]
 
     def _registered_hooks(self) -> list[tuple[Any, object]]:
-        return torch_core.comm_hooks.of(self._ddp, [])[self._copied_hooks :]
+        return getattr(self._ddp, "_comm_hooks", [])[self._copied_hooks :]
 
     def _fixed_by(self) -> str | None:
         ddp = self._ddp
@@ -87,7 +86,7 @@ class Reducer:
         """Return what keeps the reducer from taking other parameters."""
         if self._ddp.process_group.size() == 1:
             return "a group of one"
-        return "Join" if torch_core.join_config.of(self._ddp).enable else self._fixed_by()
+        return "Join" if self._ddp._join_config.enable else self._fixed_by()
 
     def reattach(self) -> None:
         """Hook the parameters that were cast or moved and are back."""
@@ -134,7 +133,7 @@ class Reducer:
     def settle(self) -> None:
         """Collective. Call after each joined backward until `is_settled`."""
         # DDP would do this in the next forward, which one rank may run alone in the midst of training.
-        if self._order_is_due and not self.obstacle() and torch_core.rebuild_buckets(self._ddp.reducer):
+        if self._order_is_due and not self.obstacle() and self._ddp.reducer._rebuild_buckets():
             self._forget_buckets()
         self._order_is_due = False
         if self._views_due:
@@ -149,21 +148,21 @@ class Reducer:
 
     def _build(self, chosen: list[nn.Parameter]) -> None:
         ddp, hooks = self._ddp, self._registered_hooks()
-        torch_core.remove_reducer_hooks(ddp.reducer)
+        ddp.reducer._remove_autograd_hooks()
         self._own_hooks.close()
         with only_trainable(ddp.module.parameters(), chosen), ddp._building(), torch.inference_mode(False):
-            parameters, are_sparse = torch_core.reducer_parameters.of(ddp)()
+            parameters, are_sparse = ddp._build_params_for_reducer()
             self._follow(parameters)
-            torch_core.build_reducer.of(ddp)(parameters, are_sparse, dict(enumerate(self.gradients.names)), False)
-        del torch_core.comm_hooks.of(ddp)[self._copied_hooks :]
+            ddp._ddp_init_helper(parameters, are_sparse, dict(enumerate(self.gradients.names)), False)
+        del ddp._comm_hooks[self._copied_hooks :]
         for hook, state in hooks:
             ddp.register_comm_hook(state, hook)
         if self.builtin_hook is not None:
-            torch_core.register_builtin_hook.of(ddp)(self.builtin_hook)
+            ddp._register_builtin_comm_hook(self.builtin_hook)
         self.note_views()
         if ddp.find_unused_parameters and not ddp.require_forward_param_sync:
             for index in range(len(parameters)):  # those that have a gradient from under no_sync count as used
-                torch_core.mark_gradient_ready(ddp.reducer, index)
+                ddp.reducer._autograd_hook(index)
 
     def _forget_buckets(self) -> None:
         for _, state in self._registered_hooks():
@@ -179,4 +178,4 @@ def _is_at(view: Tensor, place: Tensor) -> bool:
 @runs_eagerly(callees_too=True)
 def _mark_ready(reference: "weakref.ref[Reducer]", index: int, *_: object) -> None:
     if (reducer := reference()) is not None:
-        torch_core.mark_gradient_ready(reducer._ddp.reducer, index)
+        reducer._ddp.reducer._autograd_hook(index)

@@ -8,8 +8,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from safeddp.compat.torch_distributed import all_gather_single
-from safeddp.model.derivatives import first_derivative_only
+from safeddp.compat.torch_names import all_gather_single
+from safeddp.utils.derivatives import first_derivative_only
 
 
 def synced_batch_norm(

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from safeddp import ranks
+from safeddp.distributed import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.model import steps
 from safeddp.model.inputs import start_moving
@@ -19,6 +19,7 @@ from safeddp.patching.dynamo import graph_break, runs_eagerly
 
 _OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module), "module"}
 _NOT_PICKLED = ("_is_built", "_gradients", "_joining", "_shared_buffers", "_went_around")
+method_handlers: list[Callable[..., Any]] = []  # of a DDP's methods; each is called as `Patcher.wrap` calls a handler
 
 
 class Wrapper(nn.Module):
@@ -107,6 +108,14 @@ class Wrapper(nn.Module):
 
 
 @runs_eagerly(callees_too=False)
+def _run(wrapper: Wrapper, call: Callable[[], Any]) -> Any:
+    run: Callable[..., Any] = type(wrapper)._run_with_grad
+    for handler in method_handlers if isinstance(wrapper, nn.parallel.DistributedDataParallel) else ():
+        run = functools.partial(handler, run)
+    return run(wrapper, call)
+
+
+@runs_eagerly(callees_too=False)
 def _call_method(
     wrapper: Wrapper, name: str, function: Any, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Any:
@@ -117,10 +126,10 @@ def _call_method(
     if not torch.is_grad_enabled():
         return method(*args, **kwargs)
     if not wrapper.module.training:  # for inference a method may need the metadata, to resample or to save
-        return wrapper._run_with_grad(functools.partial(method, *args, **kwargs))
+        return _run(wrapper, functools.partial(method, *args, **kwargs))
     passed, sources = strip((args, kwargs))
     write = follow_writes((args, kwargs), passed) if sources else None
-    output = wrapper._run_with_grad(functools.partial(method, *passed[0], **passed[1]))
+    output = _run(wrapper, functools.partial(method, *passed[0], **passed[1]))
     finish_writes(write)
     return output
 

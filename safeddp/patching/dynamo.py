@@ -1,11 +1,9 @@
 """Keeping safeddp's own code out of torch.compile's graphs, without the seconds that importing the compiler takes."""
 
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
-
-from safeddp.compat import torch_core, usable
 
 F = TypeVar("F", bound=Callable[..., object])
 
@@ -14,10 +12,11 @@ def runs_eagerly(*, callees_too: bool) -> Callable[[F], F]:
     """Mark a function that compilation must not start at. Unlike a graph break, fullgraph=True allows this."""
 
     def mark(function: F) -> F:
-        if usable(torch_core.COMPILE_MARKS):  # unmarked, it costs a graph break and no more
-            action = torch_core.frame_action.value
-            strategy = torch_core.frame_strategy(action.SKIP, action.SKIP if callees_too else action.DEFAULT)
-            torch_core.set_frame_strategy(function.__code__, strategy)
+        frames: Any = torch._C._dynamo.eval_frame
+        skip, default = frames._FrameAction.SKIP, frames._FrameAction.DEFAULT
+        frames.set_code_exec_strategy(
+            function.__code__, frames._FrameExecStrategy(skip, skip if callees_too else default)
+        )
         return function
 
     return mark

@@ -1,18 +1,18 @@
-"""Switching the registry's protections on and off in this process."""
+"""Switching protections on and off in this process. `session.table` and `data.sharing` list their installers."""
 
 import atexit
-import pkgutil
+import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 
-from safeddp import ranks
-from safeddp.compat import Moved, require
 from safeddp.patching.import_hooks import after_import
 from safeddp.patching.patcher import Patcher
-from safeddp.patching.registry import TABLE, Scope, disabled
+from safeddp.patching.registry import NAMES, disabled
 from safeddp.utils.logging import log
 from safeddp.utils.messages import warn
+
+Installer = Callable[[Patcher], None]
 
 # Process-wide like the patches themselves, since setup_sharing, prepare and should_stop also work with no session.
 _applied: dict[str, Patcher] = {}
@@ -23,40 +23,27 @@ class Unavailable(Exception):
     """Raised by an installer that cannot work on this system. Its text follows "because"."""
 
 
-def apply(name: str, *args: object) -> None:
-    """Install a protection, unless it is on already or switched off. Its installer gets a Patcher, and `args`."""
+def apply(name: str, installer: Installer, after: str | None = None) -> None:
+    """Install a protection, unless it is on or switched off. It may wait until `after`, a slow module, is imported."""
     if name in _applied or name in _unavailable or name in disabled():
         return
-    patch, module = Patcher(list(TABLE).index(name)), TABLE[name].after_import
-    _applied[name] = patch
-    if module is None or module in sys.modules:
-        _install(name, patch, args)
+    patch = _applied[name] = Patcher(NAMES.index(name))
+    if after is None or after in sys.modules:
+        _install(name, installer, patch)
     else:
-        log.debug("protection %s waits for the import of %s", name, module)
-        patch.enter_context(after_import(module, lambda _: _install(name, patch, args)))
+        log.debug("protection %s waits for the import of %s", name, after)
+        patch.enter_context(after_import(after, lambda _: _install(name, installer, patch)))
 
 
-def apply_all(scope: Scope, *args: object) -> None:
-    for name, entry in TABLE.items():
-        if entry.scope is scope:
-            apply(name, *args)
-
-
-def _install(name: str, patch: Patcher, args: tuple[object, ...]) -> None:
+def _install(name: str, installer: Installer, patch: Patcher) -> None:
     try:
         try:
-            installer = pkgutil.resolve_name(f"safeddp.{TABLE[name].installer}")  # which declares its private names
-            require(name)
-            installer(patch, *args)
+            installer(patch)
         except BaseException:
             undo(name)  # whatever part of it was installed
             raise
-    except Moved as moved:
-        report_unavailable(name, moved.reason)
     except (AttributeError, ImportError) as moved:
-        if "'safeddp." in str(moved):  # a misspelt installer
-            raise
-        report_unavailable(name, f"this version has moved a part of {TABLE[name].target}: {moved}")
+        report_unavailable(name, f"this version has moved a name that it needs: {moved}")
     except Unavailable as reason:
         report_unavailable(name, str(reason))
     else:
@@ -66,8 +53,7 @@ def _install(name: str, patch: Patcher, args: tuple[object, ...]) -> None:
 def report_unavailable(name: str, reason: str) -> None:
     """Record that a protection does not work here. Each node's first rank says so, once."""
     log.debug("protection %s is off, because %s", name, reason)
-    session = ranks.session()
-    if name not in _unavailable and (session is None or session.context.local_rank == 0):
+    if name not in _unavailable and os.environ.get("LOCAL_RANK", "0") == "0":
         warn(f"The protection {name!r} is off, because {reason}")
     _unavailable.setdefault(name, reason)
 

@@ -10,8 +10,6 @@ from typing import Any
 
 import torch
 
-from safeddp.compat import torch_core, usable
-from safeddp.compat.private import Private
 from safeddp.patching.import_hooks import after_import
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import is_framework_code
@@ -20,7 +18,7 @@ from safeddp.utils.messages import is_framework_code
 def _run_graph_eagerly(
     original: Function, /, model_: torch.fx.GraphModule, example_inputs_: Sequence[Any], *_: object, **__: object
 ) -> Any:
-    return torch_core.lookup_backend("aot_eager")(model_, list(example_inputs_))
+    return torch._dynamo.lookup_backend("aot_eager")(model_, list(example_inputs_))
 
 
 def trace_without_kernels(patch: Patcher, virtual: Mapping[ModuleType, Mapping[str, Any]]) -> None:
@@ -28,7 +26,7 @@ def trace_without_kernels(patch: Patcher, virtual: Mapping[ModuleType, Mapping[s
 
     def load_attr(original: Function, tracer: Any, attribute: Any, /) -> None:
         # Dynamo reads attributes from its own frames, so it would see no GPU, and its guards on them would fail.
-        variables = torch_core.dynamo_variables.value
+        variables = torch._dynamo.variables
         name, owner = getattr(attribute, "argval", attribute), tracer.stack[-1]  # older torch passes an instruction
         in_script = not is_framework_code(tracer.f_globals.get("__name__", ""), tracer.f_code.co_filename)
         if name == "is_cuda" and in_script and isinstance(owner, variables.TensorVariable):
@@ -41,13 +39,12 @@ def trace_without_kernels(patch: Patcher, virtual: Mapping[ModuleType, Mapping[s
         tracer.pop()
         tracer.push(variables.VariableTracker.build(tracer, value))  # with no source, it gets no guard
 
-    def wrap_on_import(private: Private, handler: Function) -> None:
-        def wrap(module: ModuleType) -> None:
-            if usable(private.users[0]):
-                patch.wrap(*private.locate(), handler)
+    def wrap_compiler(module: ModuleType) -> None:
+        patch.wrap(module, "compile_fx", _run_graph_eagerly)
 
-        patch.enter_context(after_import(private.module, wrap))
+    def wrap_tracer(module: ModuleType) -> None:
+        patch.wrap(module.InstructionTranslatorBase, "_load_attr", load_attr)
 
     # Below torch.compile, which then still checks `mode` and `options`, however it is called.
-    wrap_on_import(torch_core.inductor_compile, _run_graph_eagerly)
-    wrap_on_import(torch_core.trace_attribute, load_attr)
+    patch.enter_context(after_import("torch._inductor.compile_fx", wrap_compiler))
+    patch.enter_context(after_import("torch._dynamo.symbolic_convert", wrap_tracer))

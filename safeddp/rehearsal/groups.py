@@ -10,12 +10,13 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp.launcher.session.devices import require_present
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.patching import registry
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.rehearsal import findings
-from safeddp.rehearsal.platform import VirtualPlatform
+from safeddp.rehearsal.plan import Plan
+from safeddp.session.devices import require_present
+from safeddp.session.platform import Platform
 from safeddp.system.network import LOOPBACK
 from safeddp.utils.messages import user_line
 
@@ -32,15 +33,15 @@ def on_loopback(init_method: str | None) -> str | None:
     return url._replace(netloc=f"{LOOPBACK}:{url.port}").geturl() if url.scheme == "tcp" and url.port else init_method
 
 
-def _new_group(platform: VirtualPlatform, original: Function, /, *args: object, **kwargs: object) -> Any:
+def _new_group(platform: Platform, original: Function, /, *args: object, **kwargs: object) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs).arguments
     require_present(platform, call.get("device_id"), "binds a process group to")
     return original(**{**call, **_ON_GLOO})
 
 
-def use_gloo(patch: Patcher, platform: VirtualPlatform) -> None:
+def use_gloo(patch: Patcher, platform: Platform, plan: Plan) -> None:
     """These lie beneath the protections, so they get what those pass on, or the script's own calls with those off."""
-    folder, gpus_in_job = platform.plan.folder, platform.plan.gpus * platform.plan.nodes
+    folder, gpus_in_job = plan.folder, plan.gpus * plan.nodes
     spawn_is_off = "mp_spawn" in registry.disabled()
 
     def init_process_group(original: Function, /, *args: object, **kwargs: object) -> None:

@@ -1,13 +1,10 @@
 """The machine as the launcher sees it in a rehearsal: nodes with virtual GPUs, whose ranks run on the CPU."""
 
-import importlib
-import os
-from typing import NamedTuple
-
 from safeddp.errors import LaunchError
 from safeddp.launcher.cluster import environments
-from safeddp.launcher.platform import Platform
 from safeddp.rehearsal import findings
+from safeddp.rehearsal.plan import Plan
+from safeddp.session.platform import Platform
 from safeddp.utils.messages import user_line
 
 ENVIRONMENT = environments.ClusterEnvironment(
@@ -22,26 +19,11 @@ ENVIRONMENT = environments.ClusterEnvironment(
 )
 
 
-class Plan(NamedTuple):
-    folder: str  # which all of the rehearsal's processes share
-    gpus: int
-    nodes: int
-    steps: int | None
-
-
-def hidden_gpus(count: int) -> str:
-    """Return a CUDA_VISIBLE_DEVICES that names no real GPU, but has the right length for a script that counts it."""
-    return ",".join(["-1"] * count)
-
-
 class VirtualPlatform(Platform):
-    is_real = False
+    is_real, cluster = False, ENVIRONMENT
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
-
-    def find_task(self) -> environments.Task | None:
-        return environments.find_task(os.environ, [ENVIRONMENT])
 
     def gpu_count(self) -> int:
         return self.plan.gpus
@@ -51,7 +33,9 @@ class VirtualPlatform(Platform):
         return "gloo"
 
     def set_up_rank(self) -> None:
-        importlib.import_module("safeddp.rehearsal.setup").set_up(self)  # only now, since that imports torch
+        from safeddp.rehearsal import setup  # only now, since that imports torch
+
+        setup.set_up(self, self.plan)
 
     def check_larger_world(self, asked: int, running: int) -> None:
         raise LaunchError(  # the script's address is the real cluster's, and nobody would come

@@ -5,12 +5,12 @@ import os
 import warnings
 from multiprocessing import spawn
 
-from safeddp.compat import cpython, require
 from safeddp.launcher import api
 from safeddp.launcher.launcher import Launcher
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.rehearsal import compilation, findings, groups, step_limit, tensors, virtual_cuda
-from safeddp.rehearsal.platform import VirtualPlatform, hidden_gpus
+from safeddp.rehearsal.plan import Plan, hidden_gpus
+from safeddp.session.platform import Platform
 from safeddp.utils import messages
 
 _ABOUT_MISSING_CUDA = r".*(CUDA is not available|no accelerator is found|Disabling autocast)"
@@ -18,36 +18,37 @@ _FORK_SERVER = "ignore"  # the process name under which multiprocessing asks on 
 
 
 class _SetsUpWhenUnpickled:
-    def __init__(self, platform: VirtualPlatform) -> None:
-        self._platform = platform
+    def __init__(self, platform: Platform, plan: Plan) -> None:
+        self._arguments = platform, plan
 
     def __reduce__(self) -> tuple[object, ...]:
-        return set_up, (self._platform,)
+        return set_up, self._arguments
 
 
-def set_up(platform: VirtualPlatform) -> None:
+def set_up(platform: Platform, plan: Plan) -> None:
     """The changes last as long as the process, and lie beneath those of the protections."""
-    plan, patch = platform.plan, Patcher()
+    patch = Patcher()
 
     def preparation(original: Function, /, name: str) -> dict[str, object]:
         data = original(name)
         if name == _FORK_SERVER:  # it would import the script with no virtual GPUs, so leave that to its children
             data.pop("init_main_from_path", None)
-        return {**data, "safeddp": _SetsUpWhenUnpickled(platform)}  # which is unpickled before the script is imported
+        return {
+            **data,
+            "safeddp": _SetsUpWhenUnpickled(platform, plan),
+        }  # which is unpickled before the script is imported
 
-    def record_warning(original: Function, /, message: str, line: messages.Line, is_users: bool, *rest: object) -> None:
+    def record_warning(message: str, line: messages.Line, is_users: bool) -> None:
         findings.record(plan.folder, "warning", messages.describe_line(*line) if is_users else "", message)
-        original(message, line, is_users, *rest)  # after the record, which the script's filters must not affect
 
-    require(cpython.REHEARSAL)
     atexit.register(patch.close)  # Python's own teardown would do it after the modules that it needs are gone
     os.environ["CUDA_VISIBLE_DEVICES"] = hidden_gpus(plan.gpus)
     warnings.filterwarnings("ignore", _ABOUT_MISSING_CUDA)
-    patch.replace(api, "default_launcher", lambda: Launcher(platform))
-    patch.wrap(messages, "emit_warning", record_warning)
+    api.given_launcher = Launcher(platform)
+    messages.warning_listeners.append(record_warning)
     patch.wrap(spawn, "get_preparation_data", preparation)
     compilation.trace_without_kernels(patch, virtual_cuda.install(patch, platform))
-    groups.use_gloo(patch, platform)
+    groups.use_gloo(patch, platform, plan)
     tensors.keep_on_cpu(patch, platform)
     if plan.steps is not None:
         step_limit.cut_passes(patch, plan.folder, plan.steps)

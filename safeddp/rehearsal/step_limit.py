@@ -11,10 +11,10 @@ import zlib
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
+import torch
 from torch.utils.data import DataLoader, IterableDataset
 
-from safeddp import ranks
-from safeddp.compat import torch_loaders
+from safeddp.distributed import ranks
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.rehearsal import findings
 from safeddp.utils import timing
@@ -101,7 +101,7 @@ class _Cut:
 
 
 def cut_passes(patch: Patcher, folder: str, steps: int) -> None:
-    whole = torch_loaders.index_sampler.of(DataLoader).fget
+    whole = DataLoader._index_sampler.fget  # type: ignore[attr-defined]
 
     def length_of(loader: DataLoader) -> int | None:
         with contextlib.suppress(TypeError, NotImplementedError):
@@ -122,4 +122,4 @@ def cut_passes(patch: Patcher, folder: str, steps: int) -> None:
         return whole(loader) if lengths is None or length_of(loader) is None else _Cut(whole(loader), lengths)
 
     patch.wrap(DataLoader, "__init__", init)
-    patch.replace(*torch_loaders.index_sampler.locate(), property(index_sampler))
+    patch.replace(torch.utils.data.DataLoader, "_index_sampler", property(index_sampler))

@@ -1,17 +1,17 @@
 """Keeping on the CPU whatever a script sends to a GPU, having checked which GPU that is."""
 
 import sys
+import threading
 from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-from safeddp import ranks
-from safeddp.compat import cpython, torch_core
-from safeddp.launcher.platform import Platform
-from safeddp.launcher.session.devices import gpu_named, own_gpu, require_own, require_present
+from safeddp.distributed import ranks
 from safeddp.patching import protections
 from safeddp.patching.patcher import Function, Patcher
+from safeddp.session.devices import gpu_named, own_gpu, require_own, require_present
+from safeddp.session.platform import Platform
 from safeddp.utils.messages import is_framework, warn
 
 CPU = torch.device("cpu")
@@ -51,7 +51,7 @@ class _OnCPU(TorchFunctionMode):
             return args[0]
         if name == "record_stream":
             return None
-        if name in ("to", torch_core.parse_to.name):
+        if name in ("to", "_parse_to"):
             position = int(name == "to")
             args = (*args[:position], *map(self.place, args[position : position + 1]), *args[position + 1 :])
         elif name == "type" and len(args) > 1 and isinstance(args[1], str):
@@ -98,9 +98,9 @@ def keep_on_cpu(patch: Patcher, platform: Platform) -> None:
 
     mode = patch.enter_context(_OnCPU(platform))
     # A mode holds for one thread, and is off inside the call that it is handling, such as backward.
-    patch.wrap(*cpython.thread_bootstrap.locate(), with_mode)
-    patch.wrap(*torch_core.run_backward.locate(), with_mode)
+    patch.wrap(threading.Thread, "_bootstrap_inner", with_mode)
+    patch.wrap(torch.autograd.graph, "_engine_run_backward", with_mode)
     patch.wrap(torch.serialization, "default_restore_location", restore)
     patch.wrap(torch.UntypedStorage, "cuda", storage_to_gpu)
-    patch.wrap(torch_core.device_context.value, "__init__", default_device)
+    patch.wrap(torch.utils._device.DeviceContext, "__init__", default_device)
     patch.wrap(torch.amp.GradScaler, "__init__", scaler_init)

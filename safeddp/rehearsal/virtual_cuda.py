@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 
-from safeddp.launcher.platform import Platform
-from safeddp.launcher.session.devices import gpu_named, own_gpu, require_present
 from safeddp.patching.patcher import Function, Patcher
+from safeddp.session.devices import gpu_named, own_gpu, require_present
+from safeddp.session.platform import Platform
 from safeddp.utils.messages import is_framework
 
 NAME, MEMORY = "Virtual GPU", 80 * 2**30

@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import IterableDataset
 
-from safeddp import ranks
+from safeddp.distributed import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.model.plain import require_module
 from safeddp.model.prepared import Undistributed

@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp import ranks
+from safeddp.distributed import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.model import steps
 from safeddp.patching import protections
@@ -34,7 +34,7 @@ class Deferred:
 
     @classmethod
     def of(cls, ddp: DistributedDataParallel) -> "Deferred":
-        protections.apply("unjoined_step_warning")  # for a script that made its own group
+        protections.apply("unjoined_step_warning", steps.check_steps)  # for a script that made its own group
         return _by_model[ddp] if ddp in _by_model else _by_model.setdefault(ddp, cls(ddp))
 
     def _note_gradient(self, parameter: Tensor) -> None:

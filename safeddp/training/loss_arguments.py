@@ -7,9 +7,8 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from safeddp import collectives
-from safeddp.communication import on_device
-from safeddp.communication.on_device import Layout
+from safeddp.distributed import collectives, on_device
+from safeddp.distributed.on_device import Layout
 from safeddp.errors import SafeDDPError
 from safeddp.utils.messages import by_rank
 from safeddp.utils.tree import children, map_tensors, tensors_in

@@ -11,8 +11,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from safeddp.compat import torch_core
-
 
 class Sums(NamedTuple):
     values: list[Tensor]  # this rank's; their shapes do not depend on how many cases it has
@@ -229,7 +227,7 @@ def has_sums(loss: object) -> bool:
     if not isinstance(loss, nn.Module) or (known := _known_class(kind)) is None:
         return False
     options = vars(loss)
-    has_hook = torch_core.forward_hooks.of(loss) or torch_core.forward_pre_hooks.of(loss)
+    has_hook = loss._forward_hooks or loss._forward_pre_hooks
     is_changed = has_hook or any(callable(each) and name != "other_act" for name, each in options.items())
     has_new_option = any(options.get(name) is not None for name in _unknown_options(known))
     if is_changed or has_new_option or options.get("reduction") not in ("mean", "sum"):

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from safeddp import collectives
+from safeddp.distributed import collectives
 from safeddp.training.loss_arguments import OPERATION, holds_cases
 from safeddp.utils.messages import is_framework_code
 from safeddp.utils.tree import map_tensors, tensors_in

@@ -8,14 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from safeddp import ranks
-from safeddp.communication import on_device
-from safeddp.compat import torch_core
+from safeddp.distributed import on_device, ranks
 from safeddp.errors import SafeDDPError
-from safeddp.model.plain import to_tensor
 from safeddp.patching.dynamo import graph_break, runs_eagerly
 from safeddp.training import loss_arguments, row_order
 from safeddp.training.loss_sums import Sums, has_sums, sums_of
+from safeddp.utils.meta_tensors import to_tensor
 from safeddp.utils.tree import map_tensors
 
 batch_is_joined = ContextVar("batch_is_joined", default=False)  # so a synced loss inside another joins nothing again
@@ -38,7 +36,7 @@ class SyncedLoss(nn.Module):
     def __init__(self, loss: Callable[..., Any]) -> None:
         super().__init__()
         if isinstance(loss, nn.Module):
-            shared = "training", "_modules", *(each.name for each in torch_core.module_content)
+            shared = "training", "_modules", "_parameters", "_buffers", "_non_persistent_buffers_set"
             vars(self).update({name: getattr(loss, name) for name in shared})
         vars(self)["_loss"] = loss
 

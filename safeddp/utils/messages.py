@@ -139,15 +139,20 @@ def call_site() -> str:
     lines = []
     for frame, line in traceback.walk_stack(sys._getframe()):
         module = frame.f_globals.get("__name__", "")
-        if module.startswith("safeddp.launcher.") and not module.startswith("safeddp.launcher.session."):
+        if module.startswith("safeddp.launcher."):
             break  # what is around launch differs between a rank that it starts and one that runs in its task
         if not is_library(frame):
             lines.append((frame.f_code.co_name, line))
     return str(zlib.crc32(repr(lines).encode()))
 
 
+warning_listeners: list[Callable[[str, Line, bool], None]] = []  # which the script's filters do not affect
+
+
 def emit_warning(message: str, line: Line, is_users: bool, namespace: dict[str, Any]) -> None:
     """Every warning of safeddp's goes through here. `namespace` holds the globals of that line's module."""
+    for listener in warning_listeners:
+        listener(message, line, is_users)
     module, registry = namespace.get("__name__", "<unknown>"), namespace.setdefault("__warningregistry__", {})
     warnings.warn_explicit(message, SafeDDPWarning, line.filename, line.number, module, registry)
 

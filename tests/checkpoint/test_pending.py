@@ -10,8 +10,8 @@ import torch.distributed as dist
 from torch import nn
 
 import safeddp
-from safeddp import ranks
-from safeddp.launcher.options import Timeouts
+from safeddp.distributed import ranks
+from safeddp.session.options import Timeouts
 from safeddp.utils import timing
 from tests.events import marking_a_load
 from tests.helpers import caught_warnings, failure, run_python, wait_until, write_script

@@ -13,7 +13,7 @@ from monai.data import Dataset, partition_dataset
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, WeightedRandomSampler, random_split
 
 import safeddp
-from safeddp.data.case_lists import CaseList, difference
+from safeddp.data.loaders.case_lists import CaseList, difference
 from tests.checks.programs import WRAPS, Net, code_at, only, rank, sgd, train
 from tests.helpers import failure, run_python, write_script
 

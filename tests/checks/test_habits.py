@@ -6,7 +6,7 @@ import torch.distributed as dist
 from monai import losses
 
 import safeddp
-from safeddp.checks import saves
+from safeddp.diagnostics.checks import saves
 from tests.checks.programs import WRAPS, Net, batch, code_at, loss_of, only, rank, sgd, train
 
 pytestmark = pytest.mark.internals

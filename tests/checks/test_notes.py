@@ -7,9 +7,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from safeddp.checks import drift, probes, tables
-from safeddp.monitor.local import mailbox
-from safeddp.monitor.remote.outbox import Outbox
+from safeddp.diagnostics import probes, tables
+from safeddp.diagnostics.checks import drift
+from safeddp.diagnostics.desync.local import mailbox
+from safeddp.diagnostics.desync.remote.outbox import Outbox
 from safeddp.utils import timing
 
 

@@ -14,10 +14,10 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import safeddp
-from safeddp.checks.speed import verdicts
-from safeddp.checks.speed.figures import Figures, Loader, Loading
-from safeddp.checks.speed.ledger import COLUMNS
-from safeddp.checks.speed.profile import profile_of
+from safeddp.diagnostics.profiler import verdicts
+from safeddp.diagnostics.profiler.figures import Figures, Loader, Loading
+from safeddp.diagnostics.profiler.ledger import COLUMNS
+from safeddp.diagnostics.profiler.profile import profile_of
 from safeddp.utils import timing
 from tests.checks.programs import rank, sgd
 from tests.checks.timed import profiled, program
@@ -211,7 +211,7 @@ def test_any_figures_give_a_profile_whose_bars_are_whole(rows):
 
 def straggles(local_rank, advice_after, fails=False):
     timing.ADVICE_AFTER, timing.FIGURES_INTERVAL = advice_after, 0.2
-    safeddp.ranks.session().checks._checks["step_timing"]._post_at = 0
+    safeddp.distributed.ranks.session().checks._checks["step_timing"]._post_at = 0
     model = safeddp.prepare(nn.Linear(4, 1))
     optimizer = sgd(model)
     for _ in range(25):

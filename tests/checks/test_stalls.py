@@ -18,7 +18,7 @@ from torch import nn
 from torch.utils.data import DataLoader
 
 import safeddp
-from safeddp.monitor import reports
+from safeddp.diagnostics.desync import reports
 from tests.checks.timed import SlowAugment, SlowToSave
 from tests.helpers import run_python
 

@@ -7,7 +7,7 @@ import socket
 import pytest
 
 import safeddp
-from safeddp.patching import registry
+from safeddp.session import table
 from tests.checks.programs import Net, sgd, train, weights
 from tests.helpers import ROOT, caught_warnings, command, python, run_python, write_script
 
@@ -114,7 +114,7 @@ def test_strict_must_be_a_bool():
 
 
 def test_a_check_that_fails_says_so_and_training_goes_on(monkeypatch):
-    monkeypatch.setattr("safeddp.checks.finite.Finite.stepped", lambda *args: 1 / 0)
+    monkeypatch.setattr("safeddp.diagnostics.checks.finite.Finite.stepped", lambda *args: 1 / 0)
     before = weights(model := Net())
     with caught_warnings() as caught, safeddp.init():
         train(model, sgd(model))
@@ -123,6 +123,6 @@ def test_a_check_that_fails_says_so_and_training_goes_on(monkeypatch):
 
 
 def test_the_docs_page_lists_every_check():
-    checks = {name for name, entry in registry.TABLE.items() if entry.scope is registry.Scope.CHECK}
+    checks = {each.name for each in (*table.CHECKS, table.StepTiming, table.StallNotice)}
     first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/checks.md").read_text(), re.M)
     assert set(re.findall(r"\w+", " ".join(first_cells))) == checks

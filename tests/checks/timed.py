@@ -10,7 +10,8 @@ from monai.data import Dataset, ThreadDataLoader
 from torch import nn
 
 import safeddp
-from safeddp import ranks
+from safeddp.diagnostics.profiler.step_timing import StepTiming
+from safeddp.distributed import ranks
 from safeddp.patching import protections
 from tests.checks.programs import rank, sgd
 
@@ -81,13 +82,13 @@ def profiled(function, *args, **kwargs):
     """On a pool's rank, time a call as a job of its own. Rank 0 returns the profile's text and data."""
     session = ranks.session()
     protections.undo("step_timing")
-    protections.apply("step_timing", session.checks)
-    session.diagnostics.wants_profile = True
+    protections.apply("step_timing", lambda patch: StepTiming.install(patch, session.checks))
+    session.job.wants_profile = True
     function(*args, **kwargs)
     assert session.checks.observer.is_on, "a check has failed"
     session.checks.stop(is_clean=True)
-    profile, session.diagnostics.wants_profile = session.diagnostics._profile, False
-    session.diagnostics.keep_profile(None)
+    profile, session.job.wants_profile = session.job.profile, False
+    session.job.keep_profile(None)
     protections.undo("step_timing")
-    protections.apply("step_timing", session.checks)
+    protections.apply("step_timing", lambda patch: StepTiming.install(patch, session.checks))
     return profile and (profile.text, json.loads(profile.data))

@@ -30,7 +30,7 @@ def output(tmp_path_factory):
 def test_the_self_test_runs_alone_inside_a_step_and_every_protection_works(output):
     report = json.loads(output)
     assert report["self_test"]["passed"]
-    assert report["protections"] == {**dict.fromkeys(registry.TABLE, "works"), "thread_gpu": "switched off"}
+    assert report["protections"] == {**dict.fromkeys(registry.NAMES, "works"), "thread_gpu": "switched off"}
     assert report["self_test"]["shared_cache"] == "works"
     assert report["cluster"]["ranks"] == "this task is rank 6 of 7, on cpu"
     assert report["cluster"]["meets_at"].startswith("gpu08:")

@@ -59,7 +59,6 @@ def test_a_script_runs_as_under_python(tmp_path, target, ending):
         (["run", "--nproc", "2", "train.py"], "unknown option --nproc"),
         (["run", "--nprocs", "0", "train.py"], "'0' is not a whole number from 1 up"),
         (["run", "--timeout", "nan", "train.py"], "not a positive number of seconds"),
-        (["run", "--disable", "own_gpus", "train.py"], "Did you mean 'own_gpu'"),
         (["rehearse", "train.py"], "--gpus"),
         (["rehearse", "--gpus", "2", "--nprocs", "3", "train.py"], "--nprocs is 3, but"),
         (["train.py"], "invalid choice"),

@@ -8,9 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeddp import LaunchError
-from safeddp.launcher import placement
 from safeddp.launcher.cluster import endpoints, environments, slurm
-from safeddp.launcher.placement import Placement
+from safeddp.session import placement
+from safeddp.session.placement import Placement
 
 STEP = {
     "SLURM_JOB_ID": "7",

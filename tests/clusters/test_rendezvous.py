@@ -10,10 +10,10 @@ import pytest
 import torch.distributed as dist
 
 import safeddp
-from safeddp.launcher.cluster import rendezvous
-from safeddp.launcher.cluster.endpoints import Endpoint
-from safeddp.launcher.options import Timeouts
-from safeddp.monitor.remote.heartbeat import Heartbeats, Peer
+from safeddp.diagnostics.desync.remote.heartbeat import Heartbeats, Peer
+from safeddp.session import rendezvous
+from safeddp.session.endpoints import Endpoint
+from safeddp.session.options import Timeouts
 from safeddp.system import network
 from tests.helpers import failure
 

@@ -12,9 +12,9 @@ import psutil
 import pytest
 
 import safeddp
-from safeddp.launcher import placement
-from safeddp.launcher.cluster import endpoints, environments, rendezvous, slurm
-from safeddp.launcher.placement import Placement
+from safeddp.launcher.cluster import endpoints, environments, slurm
+from safeddp.session import placement, rendezvous
+from safeddp.session.placement import Placement
 from safeddp.system import limits, network
 from tests.clusters.test_environment import MPI, STEP, TORCHRUN
 from tests.clusters.test_rendezvous import free_port

@@ -7,8 +7,8 @@ from torch.utils.data import DistributedSampler
 from tqdm import tqdm
 
 import safeddp
-from safeddp.data.position import Plan
-from safeddp.data.samplers import TrainSampler, eval_share
+from safeddp.data.loaders.position import Plan
+from safeddp.data.loaders.samplers import TrainSampler, eval_share
 from tests.helpers import backward, failure
 
 sizes = {"length": st.integers(1, 40), "world_size": st.integers(1, 9)}

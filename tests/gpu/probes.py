@@ -7,7 +7,7 @@ import warnings
 
 import torch
 
-from safeddp.launcher.platform import Platform
+from safeddp.session.platform import Platform
 
 
 def take_own_host_id():

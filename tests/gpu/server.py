@@ -24,7 +24,7 @@ def run_task(folder):
     os.environ.update(pickle.loads((folder / "env").read_bytes()))
     if "NCCL_HOSTID" in os.environ:
         take_own_host_id()
-        api.default_launcher = lambda: Launcher(SharedGpu())
+        api.given_launcher = Launcher(SharedGpu())
     function, args = pickling.loads((folder / "call").read_bytes())
     (folder / "result").write_bytes(pickling.dumps(function(*args)))
     sys.exit()  # through Python's own exit, where a rank may hang

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 import safeddp
-from safeddp.launcher.session import visible_gpus
+from safeddp.session import visible_gpus
 from tests.gpu.probes import contexts, ones
 from tests.helpers import caught_warnings, failure, save_as_if_from_gpu
 

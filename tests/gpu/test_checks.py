@@ -11,13 +11,13 @@ from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
 import safeddp
-from safeddp import ranks
-from safeddp.patching import registry
+from safeddp.distributed import ranks
+from safeddp.session import table
 from tests.checks.programs import Net, batch, sgd, train
 from tests.gpu.probes import host_waits, keep_gpu_busy
 
 pytestmark = [pytest.mark.gpu, pytest.mark.internals]
-CHECKS = [name for name, entry in registry.TABLE.items() if entry.scope is registry.Scope.CHECK]
+CHECKS = [each.name for each in (*table.CHECKS, table.StepTiming, table.StallNotice)]
 
 
 def waits_and_collectives(rank):

@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import nn
 
 import safeddp
-from safeddp.launcher.session.crashes import abort_is_delayed
-from safeddp.monitor.local import hooks
+from safeddp.diagnostics.desync.local import hooks
+from safeddp.session.crashes import abort_is_delayed
 from tests.events import until_ahead, until_frozen
 from tests.gpu.probes import keep_gpu_busy, ones
 from tests.helpers import failure, wait_until

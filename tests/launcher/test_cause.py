@@ -5,7 +5,7 @@ import threading
 import pytest
 import torch
 
-from safeddp.monitor.job_errors import failure_of
+from safeddp.distributed.job_errors import failure_of
 from safeddp.utils import pickling
 from tests.helpers import run_python, write_script
 

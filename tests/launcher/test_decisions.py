@@ -3,10 +3,10 @@
 import pytest
 
 from safeddp import DesyncError, LaunchError
-from safeddp.launcher import placement
-from safeddp.launcher.session.script_calls import Numbers, reconcile, requested
+from safeddp.distributed.job_errors import Failure
 from safeddp.launcher.spawn.failures import Outcome, describe_death, verdict
-from safeddp.monitor.job_errors import Failure
+from safeddp.session import placement
+from safeddp.session.script_calls import Numbers, reconcile, requested
 
 LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1"
 

@@ -47,7 +47,7 @@ def survey(local_rank, queue, written, shared, model):
         "large": torch.arange(5_000_000),
         "listening": {each.laddr.ip for each in psutil.Process().net_connections() if each.status == "LISTEN"},
         "folder_mode": os.stat(multiprocessing.util.get_temp_dir()).st_mode & 0o777,
-        "off": set(registry.TABLE) - set(protections.applied()),
+        "off": set(registry.NAMES) - set(protections.applied()),
         "nested": failure(safeddp.launch, print),
     }
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 import safeddp
-from safeddp.launcher.output.lines import LineWriter, OpenLines
+from safeddp.session.lines import LineWriter, OpenLines
 from tests.helpers import run_python, wait_until
 
 pytestmark = pytest.mark.internals

@@ -36,7 +36,6 @@ def yielding(local_rank):
             {"args": (argparse.Namespace(io={"lock": threading.Lock()}),)},
             r"args\[0\].io\['lock'\] .* inside the worker",
         ),
-        ({"disable": ["sync_batchnrm"]}, "Did you mean 'sync_batchnorm'"),
         ({"join": False}, "only join=True"),
         ({"start_method": "fork"}, "only start_method='spawn'"),
         ({"log_dir": "/dev/null/logs"}, "cannot be made"),

@@ -303,7 +303,7 @@ def test_a_step_on_gradients_that_went_around_ddp_ends_the_job(two_ranks, name):
 
 
 def with_no_check(name):
-    with mock.patch.object(safeddp.ranks.session().checks.observer, "is_on", False):
+    with mock.patch.object(safeddp.distributed.ranks.session().checks.observer, "is_on", False):
         return first_step(name)
 
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import safeddp
-from safeddp.monitor import reports
-from safeddp.monitor.reports import Call
+from safeddp.diagnostics.desync import reports
+from safeddp.diagnostics.desync.reports import Call
 
 pytestmark = pytest.mark.internals
 BACKWARD = Call("all_reduce", "float32", "a", "backward")

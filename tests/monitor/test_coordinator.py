@@ -5,10 +5,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from safeddp import DesyncError, WorkerError
-from safeddp.monitor import job_errors
-from safeddp.monitor.remote.coordinator import Coordinator, first_difference
-from safeddp.monitor.remote.status import Answer, Progress, Status
-from safeddp.monitor.reports import Call
+from safeddp.diagnostics.desync.remote.coordinator import Coordinator, first_difference
+from safeddp.diagnostics.desync.remote.status import Answer, Progress, Status
+from safeddp.diagnostics.desync.reports import Call
+from safeddp.distributed import job_errors
 
 TICK, WARN_AFTER, TIMEOUT = 0.25, 10, 60
 DEFAULT, SIDE = 1, 2  # the groups' keys

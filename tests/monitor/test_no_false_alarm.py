@@ -13,9 +13,9 @@ from torch.distributed.algorithms.join import Join
 from torch.nn.parallel import DistributedDataParallel
 
 import safeddp
-from safeddp import ranks
-from safeddp.monitor.detection import deadlocked
-from safeddp.monitor.local import journal
+from safeddp.diagnostics.desync.detection import deadlocked
+from safeddp.diagnostics.desync.local import journal
+from safeddp.distributed import ranks
 from safeddp.patching import protections
 from tests.events import until_ahead
 from tests.helpers import caught_warnings

@@ -61,7 +61,7 @@ def assert_trained_as_one_process(folder):
 def test_it_works_with_the_protections_off(tmp_path, kept):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
-    off = ",".join(set(registry.TABLE) - {kept})
+    off = ",".join(set(registry.NAMES) - {kept})
     status, summary = rehearse(tmp_path, "--steps", 3, "--disable", off, SCRIPT, "--check_group", "--url", url)
     assert (status, summary[:27]) == (0, "0 fault(s) and 0 warning(s)"), summary
     assert "safeddp's layers stand in" in summary

@@ -48,7 +48,7 @@ def interface():
             if dataclasses.is_dataclass(each)
         },
         "flags": {name: sorted(parser._option_string_actions) for name, parser in _parsers()[1].items()},
-        "protections": list(registry.TABLE),
+        "protections": list(registry.NAMES),
     }
 
 

@@ -183,10 +183,12 @@ def test_the_stock_loss_is_far_off(two_ranks, name):
 def traffic(name):
     make, arguments = CASES[name]
     y, t = torch.rand(2, 3, 16, 16, dtype=torch.float64, requires_grad=True), torch.ones(2, 1, 16, 16).double()
-    before = sum(safeddp.ranks.session().collective_counts().values())
+    before = sum(safeddp.distributed.ranks.session().collective_counts().values())
     with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as spy:
         safeddp.sync_loss(make())(*arguments(y, t)).backward()
-    return sum(safeddp.ranks.session().collective_counts().values()) - before, spy.call_args_list[0].args[1].numel()
+    return sum(safeddp.distributed.ranks.session().collective_counts().values()) - before, spy.call_args_list[0].args[
+        1
+    ].numel()
 
 
 def test_known_losses_exchange_a_few_sums_in_one_collective_and_one_number_in_backward(two_ranks):

@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from safeddp.checkpoint import limits, sharding, swinunetr
 from safeddp.checkpoint.matching import keys
 from safeddp.errors import CheckpointError
-from safeddp.model.plain import to_tensor
 from safeddp.utils.messages import some
+from safeddp.utils.meta_tensors import to_tensor
 
 Rename = Mapping[str, str] | Callable[[str], str | None] | None
 _NESTS = Mapping, nn.Module  # a whole model, in a trusted file

@@ -9,9 +9,6 @@ from typing import Any
 from monai.data import CacheDataset
 from monai.data.utils import pickle_hashing
 
-from safeddp import collectives, ranks
-from safeddp.compat import libraries, require, usable
-from safeddp.compat.torch_loaders import SHARED_CACHE
 from safeddp.data.cache import memory
 from safeddp.data.cache.crops import pipeline
 from safeddp.data.cache.disk import filling
@@ -19,6 +16,7 @@ from safeddp.data.cache.disk.folder import Folder
 from safeddp.data.cache.source import Source
 from safeddp.data.cache.storage import Items
 from safeddp.data.cache.teamwork import NAME
+from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.system import limits, memfd
 from safeddp.utils.messages import by_rank, warn
@@ -46,6 +44,7 @@ class SharedCacheDataset(CacheDataset):
 
     cache_dir: Path | None = None
     cache_version: object = None
+    _cache: Any
 
     def __init__(
         self,
@@ -77,22 +76,15 @@ class SharedCacheDataset(CacheDataset):
         """Collective. Replace the cases, and fill the cache again."""
         if self.runtime_cache not in (False, None):
             raise SafeDDPError(f"{NAME} is filled at once, by all ranks together. Leave runtime_cache out.")
-        if self.cache_dir is not None:
-            require(SHARED_CACHE)  # stock would fill the memory instead
-        if not usable(SHARED_CACHE):
-            super().set_data(data)
-            return
-        cached = libraries.cached_items
-        if isinstance(cached.of(self), Items) and cached.of(self).nbytes > limits.free_memory() / 2:
-            # The old cache makes room for the new.
-            vars(self).update({cached.name: [], libraries.cache_keys.name: []}, cache_num=0)
+        if isinstance(self._cache, Items) and self._cache.nbytes > limits.free_memory() / 2:
+            self._cache, self._hash_keys, self.cache_num = [], [], 0  # the old cache makes room for the new
         before = dict(vars(self))
         try:
             super().set_data(data)
         except BaseException:
             vars(self).update(before)
             raise
-        self.copy_cache = not isinstance(cached.of(self), (Items, Folder))  # reading those copies already
+        self.copy_cache = not isinstance(self._cache, (Items, Folder))  # reading those copies already
 
     def _fill_cache(self, indices: Any = None) -> Any:
         is_on_disk = self.cache_dir is not None
@@ -100,8 +92,8 @@ class SharedCacheDataset(CacheDataset):
         if len(set(places)) > 1:
             rows = by_rank(enumerate("on disk" if each else "in memory" for each in places))
             raise SafeDDPError(f"{NAME} needs a cache_dir on every rank, or on none.\n{rows}")
-        if not is_on_disk and (any(reasons) or not usable(SHARED_CACHE)):
-            if any(reasons) and ranks.world()[0] == 0:
+        if not is_on_disk and any(reasons):
+            if ranks.world()[0] == 0:
                 warn(f"{NAME} keeps a whole copy for each rank, because {next(filter(None, reasons))}")
             return super()._fill_cache(indices)
         source = Source(self, range(self.cache_num) if indices is None else indices, copies=is_on_disk)
@@ -119,11 +111,11 @@ class SharedCacheDataset(CacheDataset):
     def _position_of(self, index: int) -> int | None:
         if not self.hash_as_key:
             return index if index % len(self) < self.cache_num else None
-        keys, key = libraries.cache_keys.of(self), self.hash_func(self.data[index])
+        keys, key = self._hash_keys, self.hash_func(self.data[index])
         return keys.index(key) if key in keys else None
 
     def _transform(self, index: int) -> Any:
-        cache = libraries.cached_items.of(self) if usable(SHARED_CACHE) else None
+        cache = self._cache
         crop = pipeline.leading_crop(self.transform)
         if crop is None or not isinstance(cache, (Items, Folder)) or (position := self._position_of(index)) is None:
             return super()._transform(index)

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 from monai.data import CacheDataset
 
-from safeddp import collectives, ranks
 from safeddp.data.cache.crops import voxels
 from safeddp.data.cache.crops.voxels import Kinds
 from safeddp.data.cache.digests import digest
@@ -17,6 +16,7 @@ from safeddp.data.cache.recipe import differences, recipe_of
 from safeddp.data.cache.source import Source
 from safeddp.data.cache.storage import FillProgress, Items, Segment
 from safeddp.data.cache.teamwork import NAME, Team
+from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.system import limits
 from safeddp.system.descriptors import share_on_node

@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from monai.data import CacheDataset
 
-from safeddp.compat import libraries
 from safeddp.data.cache.fingerprint import cases_of, summarize_case
 from safeddp.errors import SafeDDPError
 from safeddp.system import limits
@@ -42,7 +41,7 @@ class Source:
     def __init__(self, dataset: CacheDataset, indices: Sequence[int], copies: bool) -> None:
         # A copy with no cache, which keeps these cases and transforms whatever the script does with the dataset.
         self.dataset, self.indices = object.__new__(type(dataset)), indices
-        vars(self.dataset).update(vars(dataset), **{libraries.cached_items.name: []})
+        vars(self.dataset).update(vars(dataset), _cache=[])
         if type(dataset.data) is list:
             self.dataset.data = list(dataset.data)
         self._loader = object.__new__(type(dataset))
@@ -56,7 +55,7 @@ class Source:
 
     def load(self, position: int) -> Any:
         with self.naming_case(position, "loaded"):
-            return libraries.load_cache_item.of(self._loader)(self.indices[position])
+            return self._loader._load_cache_item(self.indices[position])
 
     @contextlib.contextmanager
     def naming_case(self, position: int, verb: str) -> Iterator[None]:

@@ -8,8 +8,7 @@ from typing import TypeVar
 import torch.distributed as dist
 from tqdm import tqdm
 
-from safeddp import collectives, ranks
-from safeddp.compat import torch_distributed
+from safeddp.distributed import collectives, ranks
 from safeddp.utils import timing
 
 NAME = "SharedCacheDataset()"
@@ -23,7 +22,7 @@ class Team:
         """`total` is this rank's own share of the work."""
         rank, self._size = ranks.world()
         totals, tokens = zip(*collectives.exchange(lambda: (total, secrets.token_hex(8)), NAME), strict=True)
-        store = torch_distributed.default_store() if self._size > 1 else dist.HashStore()
+        store = dist.distributed_c10d._get_default_store() if self._size > 1 else dist.HashStore()
         self._store = dist.PrefixStore(f"safeddp/cache/{tokens[0]}", store)
         is_hidden = not (shows_bar and rank == 0 and any(totals))
         self._bar = tqdm(total=sum(totals), desc="Loading dataset", disable=is_hidden)

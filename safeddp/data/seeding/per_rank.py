@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 from torch.utils.data import DataLoader, IterableDataset, get_worker_info
+from torch.utils.data.dataloader import _BaseDataLoaderIter, _MultiProcessingDataLoaderIter
 
-from safeddp import ranks
-from safeddp.compat import torch_loaders
 from safeddp.data.seeding.transforms import mix, randomizables, state_of
 from safeddp.data.workers.hooks import LoaderView
+from safeddp.distributed import ranks
 from safeddp.patching.patcher import Function, Patcher
 
 
@@ -60,12 +60,12 @@ def seed_each_rank(patch: Patcher) -> None:
         if loader.num_workers == 0:
             _mix_in_rank(loader.dataset, rank)
         elif not isinstance(loader.dataset, IterableDataset):  # which may divide its data by this seed
-            torch_loaders.base_seed.set(iterator, mix(torch_loaders.base_seed.of(iterator), rank))
+            iterator._base_seed = mix(iterator._base_seed, rank)  # type: ignore[attr-defined]
 
     def start_workers(original: Function, iterator: object, /, loader: Any) -> None:
         if not getattr(loader, "seeds_samples", False):
             loader = LoaderView(loader, worker_init_fn=_SeedWorker(loader.worker_init_fn, ranks.world()[0]))
         original(iterator, loader)
 
-    patch.wrap(torch_loaders.iterator.value, "__init__", start_pass)
-    patch.wrap(torch_loaders.worker_iterator.value, "__init__", start_workers)
+    patch.wrap(_BaseDataLoaderIter, "__init__", start_pass)
+    patch.wrap(_MultiProcessingDataLoaderIter, "__init__", start_workers)

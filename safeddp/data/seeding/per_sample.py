@@ -8,8 +8,8 @@ import numpy as np
 from monai.transforms import Randomizable
 from torch.utils.data import Subset, get_worker_info
 
-from safeddp.data.draws import Repeat
-from safeddp.data.samplers import TrainSampler
+from safeddp.data.loaders.draws import Repeat
+from safeddp.data.loaders.samplers import TrainSampler
 from safeddp.data.seeding.generators import globals_restored, seed_globals
 from safeddp.data.seeding.paired import paired_positions
 from safeddp.data.seeding.transforms import mix, randomizables

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from safeddp.compat import torch_loaders
 from safeddp.data.transport.serialize import Block, Packed, pack, tensor_over, unpack
 from safeddp.data.transport.slabs import Pool, Slab, SlabMappings, SlabRef
 from safeddp.data.workers.failures import LoaderError
@@ -63,7 +62,7 @@ def _open(*fields: Any) -> Any:
             raise _explain(error, "receive a batch") from error
         return unpack(message.packed, blocks)
     except Exception:  # raised here, it would end the pin-memory thread with no cause given
-        return torch_loaders.exception_wrapper(where=f"while receiving a batch from DataLoader worker {message.worker}")
+        return torch._utils.ExceptionWrapper(where=f"while receiving a batch from DataLoader worker {message.worker}")
 
 
 def _explain(error: BaseException, doing: str) -> LoaderError:

@@ -5,14 +5,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from safeddp.compat import torch_loaders
 from safeddp.patching.patcher import Patcher
 
 SMALL = 1024  # bytes; larger arrays are collated straight into the memory that carries the batch
 
 
 def collate_small_arrays(patch: Patcher) -> None:
-    table = torch_loaders.collate_functions.value
+    table = torch.utils.data._utils.collate.default_collate_fn_map
     original = table[np.ndarray]
 
     def collate_arrays(batch: Any, *, collate_fn_map: object = None) -> Any:

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from safeddp.compat import torch_loaders
 from safeddp.data.transport.serialize import Block, Packed, StoragePart, pack, unpack
 from safeddp.data.transport.slabs import Handle
 from safeddp.system.memfd import MemFile
@@ -69,7 +68,7 @@ class TensorUpdates:
         self._next_check = 0.0
 
     def _current_versions(self) -> list[int]:
-        return [torch_loaders.version.of(part.tensor) for part, _, _ in self._counted]
+        return [part.tensor._version for part, _, _ in self._counted]
 
     def _send(self, part: StoragePart, start: int, size: int) -> None:
         storage = part.tensor.untyped_storage()  # asked anew, since sharing or resizing it moves its memory

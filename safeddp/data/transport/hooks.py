@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 from torch.utils.data import IterDataPipe, MapDataPipe, get_worker_info
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from safeddp.compat import torch_loaders
 from safeddp.data.transport.batches import Receiver, Sender
 from safeddp.data.transport.dataset import DatasetTransfer, TransferPart
 from safeddp.data.workers.hooks import LoaderView, WorkerInit, has_thread_workers
@@ -44,13 +44,11 @@ def _collate_into(sender: Sender) -> None:
     def new_shared(self: Any, size: int, *, device: Any = None) -> Any:
         if torch.device(device or "cpu").type == "cpu":
             storage = sender.new_storage(size * self.dtype.itemsize)
-            return torch.TypedStorage(
-                wrap_storage=storage, dtype=self.dtype, **{torch_loaders.no_storage_warning.name: True}
-            )
+            return torch.TypedStorage(wrap_storage=storage, dtype=self.dtype, _internal=True)
         return original(self, size, device=device)
 
-    original = torch_loaders.new_shared_storage.of(torch.TypedStorage)
-    torch_loaders.new_shared_storage.set(torch.TypedStorage, new_shared)
+    original = torch.TypedStorage._new_shared
+    torch.TypedStorage._new_shared = new_shared  # type: ignore[method-assign]
 
 
 def _start_workers(original: Function, iterator: Any, /, loader: Any) -> None:
@@ -76,7 +74,7 @@ def _start_workers(original: Function, iterator: Any, /, loader: Any) -> None:
         original(iterator, LoaderView(view, **items))
         iterator._safeddp_updates = transfer.updates()
     finally:
-        torch_loaders.dataset.set(iterator, loader.dataset)
+        iterator._dataset = loader.dataset
         transfer.file.close()
 
 
@@ -100,6 +98,6 @@ def send_through_memfds(patch: Patcher) -> None:
             meanwhile.callback(setattr, tempfile, "tempdir", tempfile.tempdir)
             tempfile.tempdir = folder
             util.get_temp_dir()
-    patch.wrap(torch_loaders.worker_iterator.value, "__init__", _start_workers)
-    patch.wrap(*torch_loaders.reset.locate(), _next_pass)
-    patch.wrap(*torch_loaders.next_data.locate(), _next_batch)
+    patch.wrap(_MultiProcessingDataLoaderIter, "__init__", _start_workers)
+    patch.wrap(_MultiProcessingDataLoaderIter, "_reset", _next_pass)
+    patch.wrap(_MultiProcessingDataLoaderIter, "_next_data", _next_batch)

@@ -11,8 +11,7 @@ import cloudpickle
 import numpy as np
 import torch
 
-from safeddp.compat import torch_loaders
-from safeddp.model.plain import is_meta_tensor
+from safeddp.utils.meta_tensors import is_meta_tensor
 from safeddp.utils.pickling import is_from_cell
 
 SMALL = 16 * 1024  # bytes, below which nothing is worth special care
@@ -54,7 +53,7 @@ def _part(index: int) -> Any:
 def rebuild_tensor(
     plain: torch.Tensor, kind: type, requires_grad: bool, attributes: dict[str, Any] | None
 ) -> torch.Tensor:
-    tensor: torch.Tensor = torch_loaders.make_subclass(kind, plain, requires_grad)
+    tensor: torch.Tensor = torch.Tensor._make_subclass(kind, plain, requires_grad)
     if attributes is not None:
         tensor.__dict__ = attributes
     return tensor
@@ -117,7 +116,7 @@ class _Pickler(ForkingPickler):
                 return NotImplemented
             return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(obj),)
         if kind.__name__ == "MetaTensor" and is_meta_tensor(obj):
-            with torch_loaders.as_plain_tensors():
+            with torch._C.DisableTorchFunctionSubclass():
                 if obj.is_cpu:
                     return rebuild_tensor, (obj.detach(), kind, obj.requires_grad, obj.__dict__)
         elif is_from_cell(obj):
@@ -145,7 +144,7 @@ class _CachePickler(_Pickler):
             if obj.nbytes <= TINY and obj.dtype.kind in "biuf" and obj.dtype.isnative and obj.flags.c_contiguous:
                 return np.ndarray, (obj.shape, obj.dtype, bytearray(obj.tobytes()))  # quicker to read than numpy's own
         elif isinstance(obj, torch.Tensor):
-            with torch_loaders.as_plain_tensors():
+            with torch._C.DisableTorchFunctionSubclass():
                 if not obj.is_cpu:
                     raise ValueError(f"a tensor is on {obj.device}. Move it there after the first random transform")
                 if type(obj) is torch.Tensor and vars(obj):

@@ -6,7 +6,9 @@ import time
 from functools import partial
 from typing import Any
 
-from safeddp.compat import torch_loaders
+import torch
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
 from safeddp.errors import SafeDDPError
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.system import limits
@@ -20,17 +22,16 @@ class LoaderError(SafeDDPError, RuntimeError):
 
 def shut_down_in_background(patch: Patcher) -> None:
     """Python deletes the loop's iterator while it unwinds, and torch then waits up to 5 s for each busy worker."""
-    flag = torch_loaders.is_shut_down.name  # now, since iterators are also deleted while Python clears its modules
 
     def delete(original: Function, iterator: object, /) -> None:
-        if not getattr(iterator, flag, True) and not sys.is_finalizing():
+        if not getattr(iterator, "_shutdown", True) and not sys.is_finalizing():
             with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
                 thread = start_thread("loader-shutdown", partial(original, iterator), "loader workers may stay")
                 thread.join(timing.WORKER_SHUTDOWN_WAIT)
                 return
         original(iterator)
 
-    patch.wrap(torch_loaders.worker_iterator.value, "__del__", delete)
+    patch.wrap(_MultiProcessingDataLoaderIter, "__del__", delete)
 
 
 def explain_worker_deaths(patch: Patcher) -> None:
@@ -59,11 +60,11 @@ def explain_worker_deaths(patch: Patcher) -> None:
                 if result[0] or left <= timing.WORKER_CHECK_INTERVAL:
                     return result
         except RuntimeError as error:
-            workers = torch_loaders.workers.of(iterator)
+            workers = iterator._workers  # type: ignore[attr-defined]
             codes = [code for worker in workers if (code := getattr(worker, "exitcode", None))]
             if codes and "exited unexpectedly" in str(error):
                 raise died(f"{error}, with status {codes[0]}", killed=-9 in codes) from error.__cause__
             raise
 
-    patch.wrap(*torch_loaders.check_workers.locate(), on_sigchld)
-    patch.wrap(*torch_loaders.try_get_data.locate(), get_data)
+    patch.wrap(torch.utils.data._utils.signal_handling, "_error_if_any_worker_fails", on_sigchld)
+    patch.wrap(_MultiProcessingDataLoaderIter, "_try_get_data", get_data)

@@ -16,8 +16,8 @@ from multiprocessing.popen_fork import Popen
 
 import torch
 from torch.utils.data import DataLoader
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
-from safeddp.compat import cpython, torch_loaders
 from safeddp.data.workers.hooks import LoaderView, WorkerInit, has_thread_workers
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils import timing
@@ -53,7 +53,7 @@ def _workers_fork_server(pid: int) -> forkserver.ForkServer:
     server = forkserver.ForkServer()
     # Or each worker imports them at each epoch, for many seconds, unless the script does so at its top.
     slow = [name for name in ("safeddp.data.workers.signals", "monai") if name in sys.modules]
-    server.set_forkserver_preload([*getattr(*cpython.preloaded_modules.locate()), *slow])
+    server.set_forkserver_preload([*server._preload_modules, *slow])  # type: ignore[attr-defined]
     return server
 
 
@@ -81,10 +81,10 @@ def ignore_job_signals(patch: Patcher) -> None:
             try:
                 original(iterator, LoaderView(loader, worker_init_fn=WorkerInit(_ignore_signals, loader)))
             finally:
-                for worker in torch_loaders.workers.of(iterator, ()):
-                    cpython.popen.of(worker).terminate = _terminator(cpython.popen.of(worker))
+                for worker in getattr(iterator, "_workers", ()):
+                    worker._popen.terminate = _terminator(worker._popen)
 
-    patch.wrap(torch_loaders.worker_iterator.value, "__init__", start_workers)
+    patch.wrap(_MultiProcessingDataLoaderIter, "__init__", start_workers)
 
 
 def _terminator(popen: Popen) -> Callable[[], None]:

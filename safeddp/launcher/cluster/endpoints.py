@@ -1,49 +1,15 @@
 """Deciding where a job's tasks meet. Each computes the same answer from its own variables."""
 
 import contextlib
-import hashlib
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
 
 from safeddp.errors import LaunchError
 from safeddp.launcher.cluster import slurm
-from safeddp.launcher.cluster.environments import KUBEFLOW, PALS, SRUN, TORCHRUN, Task, number, without_inherited
+from safeddp.launcher.cluster.environments import KUBEFLOW, PALS, SRUN, TORCHRUN, Task, without_inherited
+from safeddp.session.endpoints import Endpoint, endpoint_for_job, endpoint_from_env, master_port
 from safeddp.system.network import LOOPBACK
-
-PORTS = range(20000, 32768)  # below those that Linux hands out by itself
-PORTS_TRIED = 8
-
-
-@dataclass(frozen=True)
-class Endpoint:
-    """Where a job's processes look for its store."""
-
-    hosts: tuple[str, ...]
-    ports: tuple[int, ...]  # the first task takes the first that is free
-    job: str = ""  # tells this job's store from another's on one of those ports
-    served: bool = False  # by a process that takes no part in the rendezvous, such as torchrun
-    is_local: bool = False  # all are known to be on this node, so the store need listen on loopback alone
-
-    def __str__(self) -> str:
-        others = f" or {len(self.ports) - 1} spare ports" if len(self.ports) > 1 else ""
-        return " or ".join(f"{host}:{self.ports[0]}" for host in self.hosts) + others
-
-
-def endpoint_for_job(hosts: list[str], job: object, is_local: bool) -> Endpoint:
-    """Derive the ports from what names the job, so that jobs which share a node stay apart."""
-    digest = hashlib.sha256(repr(job).encode()).digest()
-    ports = (PORTS[int.from_bytes(digest[8 + 3 * i : 11 + 3 * i], "big") % len(PORTS)] for i in range(PORTS_TRIED))
-    return Endpoint(tuple(hosts), tuple(ports), digest[:8].hex(), is_local=is_local)
-
-
-def _port(env: Mapping[str, str]) -> tuple[int, ...]:
-    if not env.get("MASTER_PORT"):
-        return ()
-    if not 0 < number(env, "MASTER_PORT") < 65536:
-        raise LaunchError(f"MASTER_PORT is {env['MASTER_PORT']}, but a port is from 1 to 65535. Correct or unset it.")
-    return (number(env, "MASTER_PORT"),)
 
 
 def _hosts(task: Task, env: Mapping[str, str]) -> list[str]:
@@ -74,7 +40,7 @@ def endpoint_of(task: Task, env: Mapping[str, str]) -> Endpoint:
     all_here = task.place.local_size == task.place.world_size and environment.local_size in env
     is_local = environment.is_on_one_machine or all_here
     hosts = [LOOPBACK] if is_local else _hosts(task, env)
-    endpoint = Endpoint(tuple(hosts), _port(env), is_local=is_local)
+    endpoint = Endpoint(tuple(hosts), master_port(env), is_local=is_local)
     if any(name in env for name in environment.job):
         # Not MASTER_PORT, which jobs share, and which mpirun passes only to its own node.
         endpoint = endpoint_for_job(hosts, [env.get(name) for name in environment.job], is_local)
@@ -86,11 +52,3 @@ def endpoint_of(task: Task, env: Mapping[str, str]) -> Endpoint:
             "MASTER_ADDR and MASTER_PORT, to every task (Open MPI: -x MASTER_ADDR)."
         )
     return endpoint
-
-
-def endpoint_from_env(env: Mapping[str, str]) -> Endpoint:
-    """Return the endpoint that `env://` stands for."""
-    if not env.get("MASTER_ADDR") or not _port(env):
-        raise LaunchError("The ranks cannot find each other without MASTER_ADDR and MASTER_PORT. Export both.")
-    served = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
-    return Endpoint((env["MASTER_ADDR"].strip(),), _port(env), served=served)

@@ -11,7 +11,9 @@ from typing import NamedTuple
 
 from safeddp.errors import LaunchError
 from safeddp.launcher.cluster import slurm
-from safeddp.launcher.placement import RUN_ID_PREFIX, Placement, rank_environment
+from safeddp.session.endpoints import number
+from safeddp.session.placement import RUN_ID_PREFIX, Placement, rank_environment
+from safeddp.session.platform import Platform
 
 
 class ClusterEnvironment(NamedTuple):
@@ -84,14 +86,6 @@ class Task(NamedTuple):
         return (
             f"{self.environment.name}: task {place.rank} of {place.world_size}, one of {place.local_size} on this node"
         )
-
-
-def number(env: Mapping[str, str], name: str, default: int = 0) -> int:
-    if name not in env:
-        return default
-    if not env[name].strip().isdecimal():
-        raise LaunchError(f"{name} is {env[name]!r}, which is not a whole number. Correct or unset it.")
-    return int(env[name])
 
 
 def _contradiction(env: Mapping[str, str], first: str, second: str) -> LaunchError:
@@ -220,3 +214,11 @@ def unjoined_tasks(env: Mapping[str, str]) -> str | None:
         return None  # a rank's helper, or the prompt of srun
     signs = {**dict.fromkeys(_OTHER_SIZES, ("", "0", "1", "1:1")), "PALS_RANKID": ("", "0")}
     return next((f"{name} is {env[name]}" for name, alone in signs.items() if env.get(name, "") not in alone), None)
+
+
+def task_on(platform: Platform) -> Task | None:
+    if platform.cluster is not None:
+        return find_task(os.environ, [platform.cluster])
+    for name in os.environ.keys() - without_inherited(os.environ).keys():
+        del os.environ[name]  # an earlier job's, which would mislead the script too
+    return find_task(os.environ)

@@ -5,10 +5,11 @@ import os
 from typing import NamedTuple
 
 from safeddp.errors import LaunchError
-from safeddp.launcher import placement
-from safeddp.launcher.cluster import endpoints, environments, rendezvous
-from safeddp.launcher.options import Timeouts
-from safeddp.launcher.placement import Placement
+from safeddp.launcher.cluster import endpoints, environments
+from safeddp.session import placement, rendezvous
+from safeddp.session.endpoints import Endpoint
+from safeddp.session.options import Timeouts
+from safeddp.session.placement import Placement
 from safeddp.system import limits, network
 
 
@@ -17,7 +18,7 @@ class TaskPlan(NamedTuple):
 
     places: list[Placement]
     cpu_sharers: int  # ranks that may use the same CPUs
-    endpoint: endpoints.Endpoint | None = None  # None where this task is the whole job
+    endpoint: Endpoint | None = None  # None where this task is the whole job
     is_task_per_node: bool = True
 
 

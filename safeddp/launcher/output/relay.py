@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 
 from safeddp.errors import LaunchError
-from safeddp.launcher.output.lines import LineWriter, OpenLines, identity_of
+from safeddp.session.lines import LineWriter, OpenLines, identity_of
 from safeddp.utils.messages import warn
 
 

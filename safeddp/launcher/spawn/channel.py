@@ -11,12 +11,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NoReturn
 
+from safeddp.distributed.job_errors import Failure, failure_of
 from safeddp.errors import LaunchError
-from safeddp.launcher.cluster.endpoints import Endpoint
-from safeddp.launcher.options import Settings
 from safeddp.launcher.output import records
-from safeddp.launcher.placement import Placement
-from safeddp.monitor.job_errors import Failure, failure_of
+from safeddp.session.endpoints import Endpoint
+from safeddp.session.options import Options
+from safeddp.session.placement import Placement
 from safeddp.utils import pickling, timing
 from safeddp.utils.logging import log
 
@@ -28,7 +28,7 @@ class RankSpec:
     """All that a rank is told, but for the worker and its arguments."""
 
     place: Placement
-    settings: Settings
+    options: Options
     endpoint: Endpoint | None  # of the rendezvous with other nodes' ranks
     folder: str  # private to the job, and removed after it
     preparation: dict[str, Any]  # for multiprocessing.spawn.prepare

@@ -4,8 +4,8 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from safeddp.distributed.job_errors import Failure
 from safeddp.errors import DesyncError, SafeDDPError
-from safeddp.monitor.job_errors import Failure
 from safeddp.system.limits import blame_for_sigkill
 from safeddp.utils import timing
 from safeddp.utils.messages import name_ranks

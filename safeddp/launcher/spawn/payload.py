@@ -12,7 +12,6 @@ from typing import Any, NamedTuple
 
 import torch
 
-from safeddp.compat import cpython
 from safeddp.errors import LaunchError
 from safeddp.utils import pickling
 from safeddp.utils.messages import warn
@@ -134,7 +133,7 @@ class _PayloadPickler(pickling.Pickler):
         if pickling.is_from_cell(obj):
             self.cells = self.cells or _Cells()
             self.cells.add(obj)
-        reduce = cpython.reducers.value.get(type(obj))
+        reduce = ForkingPickler._extra_reducers.get(type(obj))  # type: ignore[attr-defined]
         if isinstance(obj, torch.Tensor):
             if obj.is_cuda and not self.has_warned:
                 self.has_warned = True

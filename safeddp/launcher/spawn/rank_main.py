@@ -4,22 +4,23 @@ import gc
 import multiprocessing
 import os
 import sys
-from multiprocessing import spawn
+from functools import partial
+from multiprocessing import resource_tracker, spawn
 
 import torch
 import torch.distributed as dist
 
-from safeddp import ranks
-from safeddp.compat import cpython
+from safeddp.distributed import ranks
+from safeddp.distributed.job_errors import Failure, is_clean
 from safeddp.errors import LaunchError
-from safeddp.launcher.cluster.endpoints import Endpoint, endpoint_for_job
-from safeddp.launcher.session import crashes
-from safeddp.launcher.session.session import Session
+from safeddp.launcher.output import records
 from safeddp.launcher.spawn import results
 from safeddp.launcher.spawn.channel import RankSpec, Refusal, SupervisorPipe, crash_file
 from safeddp.launcher.spawn.payload import MISSING_GUARD
-from safeddp.monitor.job_errors import Failure, is_clean
 from safeddp.patching import protections
+from safeddp.session import crashes, table
+from safeddp.session.endpoints import Endpoint, endpoint_for_job
+from safeddp.session.session import Session
 from safeddp.system.folders import has_locks
 from safeddp.system.network import LOOPBACK
 from safeddp.utils import pickling
@@ -39,11 +40,11 @@ def refuse_launch_inside_rank() -> None:
 
 def main(spec: RankSpec, payload: bytearray) -> None:
     _become_child(spec)
-    spec.settings.platform.set_up_rank()
+    spec.options.platform.set_up_rank()
     supervisor, pid = SupervisorPipe(spec.report_fd), os.getpid()
-    session = Session(spec.place, spec.settings, spec.endpoint or _private_rendezvous(spec.folder), supervisor)
+    session = Session(spec.place, spec.options, spec.endpoint or _private_rendezvous(spec.folder), supervisor)
     try:
-        session.open()
+        session.open(table.apply_all)
         with session.context as context:
             try:
                 result = _run_worker(spec, payload, context.device, supervisor)
@@ -71,8 +72,8 @@ def _become_child(spec: RankSpec) -> None:
     """Take on what a child of multiprocessing has, and put all that must be cleaned up in the janitor's care."""
     for fd in (spec.report_fd, spec.tracker_fd, spec.logging.fd):
         os.set_inheritable(fd, False)
-    setattr(*cpython.tracker_fd.locate(), spec.tracker_fd)
-    cpython.process_config.of(multiprocessing.current_process())["tempdir"] = spec.folder
+    resource_tracker._resource_tracker._fd = spec.tracker_fd  # type: ignore[attr-defined]
+    multiprocessing.current_process()._config["tempdir"] = spec.folder  # type: ignore[attr-defined]
     sys.stdin = open(os.devnull)  # noqa: SIM115  # as there, descriptor 0 stays the terminal, for debuggers
     os.dup2(sys.stdin.fileno() if spec.terminal_fd is None else spec.terminal_fd, 0)
     if spec.terminal_fd is not None:
@@ -98,7 +99,7 @@ def _run_worker(spec: RankSpec, payload: bytearray, device: torch.device, superv
     for fd in set(spec.descriptors):
         os.close(fd)
     supervisor.is_importing = False
-    protections.apply("caller_logging", spec.logging)
+    protections.apply("caller_logging", partial(records.carry_over, setup=spec.logging))
     gc.freeze()  # what the imports made stays for good, so later collections and forked workers can leave it alone
     gc.enable()
     log.debug("calling the worker")

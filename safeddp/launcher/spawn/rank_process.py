@@ -2,13 +2,13 @@
 
 import subprocess
 
-from safeddp.checks.speed.profile import Profile
-from safeddp.findings import Finding
-from safeddp.launcher import placement
+from safeddp.diagnostics.desync.remote.store import StatusStore
+from safeddp.diagnostics.profiler.profile import Profile
+from safeddp.distributed.findings import Finding
 from safeddp.launcher.output.relay import Log, Relay
 from safeddp.launcher.spawn.channel import Inbox
 from safeddp.launcher.spawn.failures import Outcome
-from safeddp.monitor.remote.store import StatusStore
+from safeddp.session import placement
 from safeddp.utils import pickling
 from safeddp.utils.messages import some, warn
 

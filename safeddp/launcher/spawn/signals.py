@@ -4,8 +4,8 @@ import contextlib
 import signal
 import threading
 
-from safeddp.launcher.session import stopping
 from safeddp.launcher.spawn.rank_process import RankProcess
+from safeddp.session import stopping
 from safeddp.system.processes import kill_group
 
 

@@ -18,16 +18,12 @@ from pathlib import Path
 
 import torch
 
-from safeddp import findings
-from safeddp.compat import cpython, require
+from safeddp.distributed import findings
+from safeddp.distributed.job_errors import Failure
 from safeddp.errors import SafeDDPError
-from safeddp.launcher import placement
-from safeddp.launcher.cluster import rendezvous
 from safeddp.launcher.cluster.environments import origin_of_rank
 from safeddp.launcher.cluster.tasks import TaskPlan
-from safeddp.launcher.options import Options, Settings
 from safeddp.launcher.output import records
-from safeddp.launcher.output.lines import OpenLines
 from safeddp.launcher.output.relay import Log, Relay, make_log_folder, streams_are_inheritable
 from safeddp.launcher.spawn import payload, terminal
 from safeddp.launcher.spawn.channel import RankSpec, crash_file
@@ -36,8 +32,10 @@ from safeddp.launcher.spawn.janitor_process import JanitorProcess
 from safeddp.launcher.spawn.pipes import Pipes
 from safeddp.launcher.spawn.rank_process import RankProcess
 from safeddp.launcher.spawn.signals import SignalRelay
-from safeddp.monitor.job_errors import Failure
 from safeddp.patching import registry
+from safeddp.session import placement, rendezvous
+from safeddp.session.lines import OpenLines
+from safeddp.session.options import Options
 from safeddp.system import limits, network
 from safeddp.system.folders import folder_for_sockets
 from safeddp.system.processes import kill_group, wait_briefly
@@ -59,10 +57,10 @@ main(pickle.loads(spec), payload)
 class Supervisor:
     """Owns the processes and files of one `launch`, and removes them all before `run` returns or raises."""
 
-    def __init__(self, plan: TaskPlan, settings: Settings, options: Options) -> None:
-        is_relayed = settings.log_folder is not None or not streams_are_inheritable()
-        self._settings = dataclasses.replace(settings, cpu_sharers=plan.cpu_sharers, is_relayed=is_relayed)
-        self._plan, self._options, self._open_lines = plan, options, OpenLines()
+    def __init__(self, plan: TaskPlan, options: Options) -> None:
+        is_relayed = options.log_dir is not None or not streams_are_inheritable()
+        self._options = dataclasses.replace(options, cpu_sharers=plan.cpu_sharers, is_relayed=is_relayed)
+        self._plan, self._open_lines = plan, OpenLines()
         self._ranks: list[RankProcess] = []
         self._signals = SignalRelay(self._ranks)
         self._oom_kills = limits.oom_kills()
@@ -74,11 +72,10 @@ class Supervisor:
         """Return the ranks' results, or raise for the first that failed. `on_start` gets the world size."""
         with contextlib.ExitStack() as cleanup:
             try:
-                require(cpython.LAUNCH)
                 payload.check_main_guard()
                 packed = payload.pack(worker, args)
-                if self._settings.log_folder is not None:
-                    make_log_folder(self._settings.log_folder)
+                if self._options.log_dir is not None:
+                    make_log_folder(self._options.log_dir)
                 on_start(self._plan.places[0].world_size)
                 self._set_up(cleanup)
                 self._start_ranks(packed)
@@ -104,7 +101,7 @@ class Supervisor:
         self._pipes = cleanup.enter_context(contextlib.closing(Pipes()))
         self._janitor = JanitorProcess(self._folder, cleanup)
         receiver = records.Receiver()
-        self._logging = receiver.setup(self._pipes.open(receiver, cleanup), self._settings.label_output)
+        self._logging = receiver.setup(self._pipes.open(receiver, cleanup), self._options.label_output)
         cleanup.callback(self._kill_ranks)
 
     def _sum_up(self) -> None:
@@ -113,7 +110,7 @@ class Supervisor:
                 relay.lines.close()
             if rank.profile is not None:
                 rank.log.write(f"{rank.profile.text}\n".encode(errors="replace"))
-                rank.profile.publish(self._settings.log_folder)
+                rank.profile.publish(self._options.log_dir)
         if found := [each for rank in self._ranks for each in rank.findings]:
             summary = findings.summary(found)
             self._ranks[0].log.write(f"{summary}\n".encode(errors="replace"))
@@ -135,7 +132,7 @@ class Supervisor:
         for place, (process, report_fd) in zip(plan.places, started, strict=True):
             spec = RankSpec(
                 place,
-                self._settings,
+                self._options,
                 endpoint,
                 self._folder,
                 _preparation(place.local_rank),
@@ -154,17 +151,17 @@ class Supervisor:
     def _start_rank(
         self, place: placement.Placement, env: dict[str, str], descriptors: list[int]
     ) -> tuple["subprocess.Popen[bytes]", int]:
-        rank_log, keeps_lines = Log(self._settings.log_folder, place.rank), "whole_lines" not in self._options.disabled
-        streams = ("stdout", "stderr") if self._settings.is_relayed else ()
+        rank_log, keeps_lines = Log(self._options.log_dir, place.rank), "whole_lines" not in self._options.disabled
+        streams = ("stdout", "stderr") if self._options.is_relayed else ()
         relays = [Relay(each, rank_log, self._open_lines, keeps_lines) for each in streams]
         for relay in relays:
-            relay.lines.has_labels = self._settings.label_output
+            relay.lines.has_labels = self._options.label_output
         lent = [] if self._terminal_fd is None else [self._terminal_fd]
         with contextlib.ExitStack() as write_ends:
             report_fd = self._pipes.open(lambda chunk: self._ranks[place.local_rank].receive(chunk), write_ends)
             stdout, stderr = (self._pipes.open(each, write_ends) for each in relays) if relays else (None, None)
             process = subprocess.Popen(
-                [spawn.get_executable(), *cpython.interpreter_flags(), "-c", BOOTSTRAP],
+                [spawn.get_executable(), *subprocess._args_from_interpreter_flags(), "-c", BOOTSTRAP],  # type: ignore[attr-defined]
                 env={**env, **placement.rank_environment(place)},
                 pass_fds=(report_fd, self._janitor.tracker_fd, self._logging.fd, *lent, *descriptors),
                 stdin=subprocess.PIPE,

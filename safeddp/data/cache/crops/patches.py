@@ -16,7 +16,6 @@ from monai.data import MetaTensor, affine_to_spacing, get_track_meta
 from monai.data.meta_obj import MetaObj
 from monai.utils import ImageMetaKey, MetaKeys, TraceKeys, fall_back_tuple
 
-from safeddp.compat import libraries, torch_loaders
 from safeddp.utils.messages import warn
 
 CROPPERS = T.RandCropByPosNegLabel, T.RandCropByLabelClasses, T.RandSpatialCrop
@@ -76,7 +75,7 @@ class Cutter(T.Randomizable, T.LazyTrait):
                 crops = [T.SpatialCrop(center, size) for center in cropper.centers]
                 if all(each.tracing and len(each.slices) == len(shape) for each in crops):
                     return [self._around_center(volume, plain, each, index) for index, each in enumerate(crops)]
-            elif cropper.random_center and len(slices := libraries.drawn_slices.of(cropper)) == len(shape):
+            elif cropper.random_center and len(slices := cropper._slices) == len(shape):
                 return self._cut(volume, plain, slices, cropper)
         return cropper(volume, randomize=randomize, lazy=lazy)
 
@@ -94,7 +93,7 @@ class Cutter(T.Randomizable, T.LazyTrait):
             start, stop, _ = part.indices(side)
             shift[axis, -1] = part.start
             cropped += start, side - stop
-        patch: MetaTensor = torch_loaders.make_subclass(MetaTensor, plain[(slice(None), *slices)], False)
+        patch: MetaTensor = torch.Tensor._make_subclass(MetaTensor, plain[(slice(None), *slices)], False)
         patch.is_batch = False  # first, so that the attributes have MONAI's order
         vars(patch).update({name: copy.copy(vars(volume)[name]) for name in _ATTRIBUTES})
         meta = patch.meta

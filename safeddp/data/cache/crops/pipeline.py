@@ -13,7 +13,7 @@ from monai.transforms import Compose, LazyTrait, RandomizableTrait, Transform
 from safeddp.data.cache.crops.patches import cutter_for
 from safeddp.data.cache.crops.voxels import Kinds, voxels_of
 from safeddp.errors import SafeDDPError
-from safeddp.model.plain import to_tensor
+from safeddp.utils.meta_tensors import to_tensor
 
 _BY_LABEL = (T.RandCropByPosNegLabeld, T.RandCropByLabelClassesd)
 _CROPS = (*_BY_LABEL, T.RandSpatialCropd, T.RandSpatialCropSamplesd)

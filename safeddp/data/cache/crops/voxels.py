@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from monai.transforms.utils import map_binary_to_indices, map_classes_to_indices
 
-from safeddp.model.plain import to_tensor
+from safeddp.utils.meta_tensors import to_tensor
 
 BLOCK = 16384  # voxels at most, so that a count fits in 16 bits
 # Not uint8, for which `torch.any` gives no bool, so that MONAI counts the foreground as background too.

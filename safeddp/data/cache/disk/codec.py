@@ -14,7 +14,6 @@ import numpy as np
 import torch
 from monai.data import MetaTensor
 
-from safeddp.compat import torch_loaders
 from safeddp.data.cache.disk import dates
 from safeddp.data.transport.serialize import as_transposed, is_ordinary, rebuild_tensor
 
@@ -88,7 +87,7 @@ class Encoder:
             pairs = [(self.add(key), self.add(each, f"[{key!r}]")) for key, each in value.items()]
             return [kind.__name__, [key for key, _ in pairs], [each for _, each in pairs]]
         if kind in _TENSORS.values():
-            with torch_loaders.as_plain_tensors():
+            with torch._C.DisableTorchFunctionSubclass():
                 plain, requires_grad = value.detach().resolve_conj().resolve_neg(), value.requires_grad
             if is_ordinary(plain):
                 return [kind.__name__, self._part(plain), requires_grad, self.add(vars(value), ".__dict__")]

@@ -11,7 +11,6 @@ from typing import TypeVar
 
 from monai.transforms import LoadImaged
 
-from safeddp import collectives, ranks
 from safeddp.data.cache.crops.voxels import Kinds
 from safeddp.data.cache.digests import digest
 from safeddp.data.cache.disk import keys
@@ -21,6 +20,7 @@ from safeddp.data.cache.disk.trial import Trial, generators_restored, subfolders
 from safeddp.data.cache.recipe import Recipe, recipe_of
 from safeddp.data.cache.source import Source
 from safeddp.data.cache.teamwork import NAME, Team
+from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.system import limits, temporary
 from safeddp.utils.messages import warn

@@ -20,9 +20,9 @@ from safeddp.data.cache.disk.entries import Damaged
 from safeddp.data.cache.disk.pieces import Pieces
 from safeddp.data.cache.source import Source
 from safeddp.data.cache.storage import with_own_pixdim
-from safeddp.model.plain import to_tensor
 from safeddp.system import mounts, pages
 from safeddp.utils.messages import warn
+from safeddp.utils.meta_tensors import to_tensor
 
 
 def listing(folder: Path) -> set[str]:

@@ -1,1 +1,0 @@
-"""The collectives that a script calls: `gather`, `reduce`, `broadcast` and `main_first`."""

@@ -1,0 +1,1 @@
+"""`train_loader` and `eval_loader`, with their samplers."""

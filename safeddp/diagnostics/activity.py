@@ -1,0 +1,108 @@
+"""What the thread that trains is doing: computing, waiting or saving, and for which pass over a loader."""
+
+import threading
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch.utils.data import DataLoader
+from torch.utils.weak import WeakIdKeyDictionary
+
+from safeddp.diagnostics.emitter import Emitter
+from safeddp.diagnostics.events import Activity, Feed, Pass, innermost
+from safeddp.patching.dynamo import runs_eagerly
+from safeddp.utils.messages import Line
+
+
+class ActivityTracker(Emitter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.follows_waits = False
+        self.describe_wait: Callable[[], str] = lambda: ""  # for a loader; the stall notice supplies it
+        self.requests: dict[int, tuple[Pass, object]] = {}  # by thread, the iterator that it waits for
+        self.events = 0  # of any kind, as a sign of progress
+        self._served = WeakIdKeyDictionary()  # the loaders that have begun a pass
+        self.reset()
+
+    def reset(self) -> None:
+        self.backwards = 0
+        self.activity: Activity = "compute"
+        self.feed: Feed | None = None  # that was last asked for a batch, until the script moves on from it
+        self._asked: deque[Feed] = deque(maxlen=8)  # since the last backward
+        self.training_thread = threading.get_ident()
+        self._backward_thread: int | None = None  # on a GPU, autograd has one of its own
+
+    def begin(self, activity: Activity, feed: Feed | None = None) -> bool:
+        """Return whether it counts, and must be ended: not on another thread, or inside another activity."""
+        if self.activity != "compute" or threading.get_ident() not in (self.training_thread, self._backward_thread):
+            return False
+        if feed is not None:
+            self.feed, feed.requests = feed, feed.requests + 1
+            feed.is_without_grad |= not torch.is_grad_enabled()
+            if feed not in self._asked:
+                self._asked.append(feed)
+        self.activity, self.events = activity, self.events + 1
+        self.emit("activity_changed")
+        return True
+
+    @runs_eagerly(callees_too=True)
+    def end(self) -> None:
+        self.activity, self.events = "compute", self.events + 1
+        self.safely(self.emit, "activity_changed")
+
+    @contextmanager
+    def doing(self, activity: Activity) -> Iterator[None]:
+        has_begun = self.safely(self.begin, activity)
+        try:
+            yield
+        finally:
+            if has_begun:
+                self.end()
+
+    def fetch(self, feed: Feed, take: Callable[[Any], Any], source: object) -> Any:
+        """Return `take(source)`, as a wait for data."""
+        if not self.safely(self.begin, "data", feed):
+            return take(source)
+        try:
+            return take(source)
+        except StopIteration:
+            feed.is_over = True
+            raise
+        finally:
+            self.end()
+            if feed.is_over:
+                self.safely(self._move_on, None)
+
+    def note_dropped(self, feed: Feed) -> None:
+        """The iterator is gone, as after `break`. One that gave a single batch may yet be trained on."""
+        if feed.validates:
+            feed.is_over = True
+            if feed is self.feed:
+                self._move_on(None)
+
+    def _move_on(self, feed: Feed | None) -> None:
+        self.feed = feed
+        if self.activity == "compute" and threading.get_ident() == self.training_thread:
+            self.emit("activity_changed")
+
+    def _note_backward(self) -> None:
+        """A pass trains if a backward follows its batch directly or, as with two loaders in one loop, regularly."""
+        self.training_thread = threading.get_ident()
+        self.backwards, self.events = self.backwards + 1, self.events + 1
+        while self._asked:
+            if not (feed := self._asked.pop()).is_over:
+                feed.rounds += 1
+                feed.trains |= feed is self.feed or 4 < 4 * feed.rounds > self.backwards - feed.first_backward
+        if self.feed is not None and self.feed.is_over:
+            self._move_on(None)
+
+    def new_feed(self, source: object, line: Line | None) -> Feed:
+        if not isinstance(source, DataLoader):
+            return Feed(line, first_backward=self.backwards)
+        is_new = not (source.persistent_workers and source in self._served)
+        self._served[source] = True
+        size = source.batch_size or getattr(source.batch_sampler, "batch_size", None) or 1
+        starts = source.num_workers > 0 and is_new
+        return Feed(line, id(innermost(source.dataset)), source.num_workers, size, starts, self.backwards)

@@ -1,0 +1,1 @@
+"""Checks that the ranks train one model on different data."""

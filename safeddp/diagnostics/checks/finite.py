@@ -1,0 +1,235 @@
+"""Checking that weights and running statistics stay finite: the few values that each backward and step leaves."""
+
+import math
+import os
+import threading
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils.hooks import unserializable_hook
+
+from safeddp.diagnostics import probes, sources
+from safeddp.diagnostics.check import Check
+from safeddp.diagnostics.checks import origins
+from safeddp.diagnostics.checks.names import name_of
+from safeddp.diagnostics.checks.origins import Audience, Origin
+from safeddp.diagnostics.events import Forward, Model, Optimization, Pass
+from safeddp.diagnostics.runner import Checks
+from safeddp.distributed import ranks
+from safeddp.patching.dynamo import runs_eagerly
+from safeddp.utils.messages import Line, calling_line, some
+from safeddp.utils.tree import children
+
+_READ_TOGETHER = 32  # backwards and steps, since each reading costs a copy and an event
+_KEPT_BYTES = 8192  # a larger gradient, or a view of one, is sampled
+Key = tuple[str, object]  # a kind of value, and which one
+Judge = Callable[[list[Key]], None]  # of the values that are not finite
+
+
+class _Statistic(NamedTuple):
+    """That of a model's last layer, which gets a NaN from any earlier one."""
+
+    path: str
+    layer: "weakref.ref[nn.Module]"
+    audience: Audience
+
+
+class _Inputs(NamedTuple):
+    files: list[str]
+    tensors: "list[weakref.ref[Tensor]]"
+    sums: list[Tensor]
+
+
+def _sums(inputs: Iterable[object], device_type: str) -> list[Tensor]:
+    """Only a whole input shows a single bad voxel."""
+    tensors = map(probes.plain, filter(probes.is_readable, inputs))
+    wanted = (each for each in tensors if each.device.type == device_type and each.is_floating_point())
+    return [each.data.sum(dtype=torch.float32) for each in wanted]
+
+
+def _names(values: Iterable[object]) -> list[str]:
+    for each in values:
+        names = [each] if isinstance(each, (str, os.PathLike)) else each
+        if isinstance(names, (list, tuple)) and names and isinstance(names[0], (str, os.PathLike)):
+            return list(names[:64])
+    return []
+
+
+def _files_of(values: Iterable[object]) -> list[str]:
+    """Return the names that MONAI's metadata gives the cases of MetaTensors, or that it is itself."""
+    metas = [getattr(each, "meta", each) for each in values]
+    return _names([each.get("filename_or_obj") for each in metas if isinstance(each, dict)])
+
+
+def _files_in(batch: object) -> list[str]:
+    fields = [each for _, each in children(batch)[:32]]
+    return _files_of([batch, *fields]) or _names(fields)
+
+
+def _audience(model: Model | None) -> Audience:
+    rank = ranks.world()[0]
+    return Audience(model.key, model.peers) if model else Audience(f"rank {rank}", [rank])
+
+
+class Finite(Check):
+    name, follows = "finite_check", (sources.passes, sources.forwards, sources.backwards, sources.steps)
+
+    def __init__(self, runner: Checks) -> None:
+        self._unhooks: list[weakref.finalize[[], object]] = []
+        super().__init__(runner)
+
+    def reset(self) -> None:
+        while self._unhooks:
+            self._unhooks.pop()()
+        self._entries: list[tuple[Judge, dict[Key, Tensor]]] = []  # that wait to be read
+        self._forwards: dict[Model, _Inputs] = {}  # since the last backward
+        self._batch_files: list[str] = []
+        self._inputs_have_files = False
+        self._line: Line | None = None  # of a backward
+        self._steps = 0
+        self._newest_files: list[str] = []
+        # Of the backward that is running:
+        self._probes: dict[Key, Tensor] = {}
+        self._cases: tuple[str, list[str]] = "", []
+        self._probed: list[_Statistic] = []
+        self._is_urgent = False  # its loss is known to be bad, and the script may end for that
+        self._tracer, self._troubles = origins.Tracer(self._confirm), Counter[str]()
+
+    def model_found(self, model: Model) -> None:
+        @unserializable_hook
+        @runs_eagerly(callees_too=True)
+        def note(gradient: Tensor) -> None:
+            if not torch.compiler.is_compiling() and self.observer.backwards_running:
+                self.observer.safely(self._note_gradient, model.key, gradient)
+
+        # This sees the rank's own gradient, before DDP joins it.
+        if (first := probes.canary(each for _, each in model.named_parameters())) is not None:
+            unhook = weakref.finalize(model.ddp(), first.register_hook(note).remove)
+            unhook.atexit = False
+            self._unhooks = [*(each for each in self._unhooks if each.alive), unhook]
+        for path, layer in model.ddp().module.named_modules():
+            if "running_var" in dict(layer.named_buffers(recurse=False)):
+                model.states[self.name] = _Statistic(path, weakref.ref(layer), _audience(model))
+
+    def _note_gradient(self, key: str, gradient: Tensor | None) -> None:
+        if probes.is_readable(gradient):
+            # autograd does not write to a gradient that someone else holds. It has a graph under create_graph=True.
+            is_kept = gradient.untyped_storage().nbytes() <= _KEPT_BYTES and not gradient.requires_grad
+            self._probes["gradient", key] = gradient if is_kept else probes.snapshot(gradient)
+
+    def batch_taken(self, started: Pass, batch: object) -> None:
+        is_in_step = threading.current_thread() is threading.main_thread()  # another thread prefetches
+        files = _files_in(batch) if is_in_step and not self._inputs_have_files else []
+        is_ahead = started.batches > started.feed.rounds + 1  # so the step may be on the batch before
+        self._batch_files, self._newest_files = [*self._newest_files * is_ahead, *files], files
+
+    def forward_begins(self, forward: Forward, inputs: list[Tensor]) -> None:
+        files, is_on_cpu = _files_of(inputs), forward.model.ddp().device_type == "cpu"
+        self._inputs_have_files = bool(files)
+        # On the CPU they are looked at only after a bad loss. A GPU's loss is known too late for that.
+        self._forwards[forward.model] = _Inputs(
+            files, list(map(weakref.ref, inputs)), [] if is_on_cpu else _sums(inputs, "cuda")
+        )
+
+    def backward_begins(self, losses: list[Tensor]) -> None:
+        forwards, self._forwards, self._probes = self._forwards, {}, {}
+        files = next((each.files for each in forwards.values() if each.files), [])
+        self._cases = (", in the cases ", files) if files else (", and its last batch had ", self._batch_files)
+        sums = [total for each in forwards.values() for total in each.sums]
+        with torch._C.DisableTorchFunctionSubclass():
+            loss = losses[0] if losses and losses[0].numel() == 1 and losses[0].is_floating_point() else None
+            is_on_cpu = loss is not None and loss.is_cpu
+            self._is_urgent = loss is not None and is_on_cpu and not math.isfinite(loss.item())
+            if loss is not None and (self._is_urgent or not is_on_cpu) and probes.is_readable(loss):
+                self._probes["loss", 0] = loss.data.clone()
+        if self._is_urgent:
+            sums += _sums([found() for each in forwards.values() for found in each.tensors], "cpu")
+        self._probes.update({("input", index): total for index, total in enumerate(sums)})
+        self._probed = [found for model in forwards if (found := model.states.get(self.name))]
+        for statistic in self._probed:
+            if probes.is_readable(variance := getattr(statistic.layer(), "running_var", None)):
+                self._probes["statistic", statistic.audience.key] = probes.snapshot(variance)
+
+    def backward_ended(self, reached: list[Forward]) -> None:
+        # A step's micro-batches have one clock, and the last of them moves it.
+        clock = min([each.model.joined - each.joins for each in reached], default=0)
+        if self._probed and self.observer.backwards.bit_count() == 1:
+            self._line = calling_line()
+        origin = Origin("", self._steps + 1, self._line, clock)
+        self._add(partial(self._judge_backward, origin, self._cases, self._probed), self._probes, self._is_urgent)
+
+    def _judge_backward(
+        self, origin: Origin, cases: tuple[str, list[str]], statistics: list[_Statistic], bad: list[Key]
+    ) -> None:
+        if stage := origins.first_stage([kind for kind, _ in bad]):
+            names = list(dict.fromkeys(map(str, cases[1])))
+            origin = origin._replace(stage=stage, cases=cases[0] + some(names) if names else "")
+        self._tracer.backward(origin)
+        for path, _, audience in statistics:
+            spoilt = origin._replace(what=f"the running statistic {f'{path}.running_var'.lstrip('.')}")
+            self._tracer.statistic(spoilt if ("statistic", audience.key) in bad else None, audience)
+
+    def stepped(self, record: Optimization, optimizer: Optimizer) -> None:
+        self._steps = record.steps
+        if record.canary is None:
+            return
+        found: dict[Key, Tensor] = {("parameter", id(record.canary[0])): record.canary[1]}
+        if record.is_due:
+            found.update({("parameter", id(each)): values for each, values in record.samples() if each.requires_grad})
+        origin, audience = Origin("", record.steps, record.line), _audience(None if record.is_beside else record.model)
+        self._add(
+            partial(self._judge_step, id(record), record.is_due, origin, audience),
+            found,
+            record.is_due or self._is_urgent,
+        )
+
+    def _judge_step(self, optimizer: int, saw_all: bool, origin: Origin, audience: Audience, bad: list[Key]) -> None:
+        if not bad:
+            self._tracer.good_step(optimizer, saw_all)
+        else:
+            what = "" if self._tracer.is_spoilt else name_of(bad[0][1], self.observer)
+            self._tracer.bad_step(optimizer, origin._replace(what=what), audience)
+
+    def step_skipped(self, record: Optimization) -> None:
+        self._steps = record.steps
+        self._add(lambda _: self._tracer.skipped_step(), {})
+
+    def optimizer_released(self, record: Optimization) -> None:
+        key = id(record)
+        self._entries.append((lambda _: self._tracer.forget(key), {}))
+
+    def job_ends(self) -> None:
+        self._add(lambda _: self._tracer.end(ranks.world()[0]), {}, is_urgent=True)
+
+    def _add(self, judge: Judge, found: dict[Key, Tensor], is_urgent: bool = False) -> None:
+        self._entries.append((judge, found))
+        if is_urgent or len(self._entries) >= _READ_TOGETHER:
+            entries, self._entries = self._entries, []
+            layout = [(judge, list(found)) for judge, found in entries]
+            tensors = [each for _, found in entries for each in found.values()]
+            self.runner.read_later(tensors, partial(_go_through, layout))
+
+    def _confirm(self, origin: Origin, audience: Audience) -> None:
+        if len(audience.peers) == 1:
+            self.report(origins.explain({audience.peers[0]: origin})[0], origin.line, is_own=True)
+            return
+        self._troubles[audience.key] += 1
+        self.post([audience.key, self._troubles[audience.key]], origin, audience.peers)
+
+    def compare(self, values: dict[int, Any]) -> None:
+        text, first = origins.explain({rank: Origin(*each) for rank, each in values.items()})
+        self.report(text, first.line)
+
+
+def _go_through(layout: list[tuple[Judge, list[Key]]], values: list[np.ndarray]) -> None:
+    is_fine, remaining = not values or np.isfinite(np.concatenate(values)).all(), iter(values)
+    for judge, keys in layout:
+        pairs = () if is_fine else zip(keys, remaining, strict=False)
+        judge([key for key, each in pairs if not np.isfinite(each).all()])

@@ -1,0 +1,297 @@
+"""A rank's monitor: opening the node's journals, hooking each group, and ending the job on a desync."""
+
+import contextlib
+import os
+import sys
+import threading
+import time
+import traceback
+import zlib
+from collections import Counter
+from collections.abc import Callable
+
+import torch
+import torch.distributed as dist
+
+from safeddp.compat.torch_names import nccl_backend
+from safeddp.diagnostics.desync import reports
+from safeddp.diagnostics.desync.local.hooks import MethodHook, NativeHook, choose_hook
+from safeddp.diagnostics.desync.local.journal import SLOTS, Journal
+from safeddp.diagnostics.desync.local.recorder import History, Recorder
+from safeddp.diagnostics.desync.local.stalls import has_failed
+from safeddp.diagnostics.desync.local.watcher import NodeWatcher
+from safeddp.diagnostics.desync.notes import Notes
+from safeddp.diagnostics.desync.remote.client import StatusClient
+from safeddp.diagnostics.desync.remote.store import StatusStore
+from safeddp.distributed import collectives, ranks
+from safeddp.distributed.job_errors import Failure, failure_of, is_clean
+from safeddp.errors import DesyncError, SafeDDPError
+from safeddp.patching import protections
+from safeddp.patching.patcher import Function, Patcher
+from safeddp.system.descriptors import share_on_node
+from safeddp.system.memfd import MemFile
+from safeddp.utils import timing
+from safeddp.utils.logging import log
+from safeddp.utils.messages import name_ranks, warn
+from safeddp.utils.threads import start_thread
+
+Hook = NativeHook | MethodHook
+
+
+class Monitor:
+    """Watches whichever default group is up, from `start` to `stop`."""
+
+    def __init__(
+        self, warn_after: float, timeout: Callable[[], float], tell_supervisor: Callable[[Failure], None] | None
+    ) -> None:
+        """With no supervisor to tell, a rank prints a verdict and exits: its main thread may be blocked for good."""
+        self.warn_after, self._timeout, self._tell_supervisor = warn_after, timeout, tell_supervisor
+        self._hook_class: type[Hook] | None = None  # None while the protection desync_monitor is off
+        self._hooks: dict[int, Hook] = {}
+        self.default_hook: Hook | None = None
+        self._uses: Counter[str] = Counter()
+        self._recorder: Recorder | None = None
+        self._client: StatusClient | None = None
+        self.notes = Notes()
+        self.before_leaving: Callable[[], None] = lambda: None  # while notes can still travel
+        self.is_paused: Callable[[], bool] = lambda: False
+        self.describe_wait: Callable[[], str] = lambda: ""
+        self.share_output: Callable[[memoryview, MemFile], None] = lambda memory, file: None
+        self._abandoned: Journal | None = None  # of a group that the script destroyed with an exception in flight
+        self._lock = threading.RLock()  # keeps the thread off a group that is being destroyed
+        self._ending = threading.Lock()
+        self._is_raising = self._is_full = False
+
+    def install_hooks(self, patch: Patcher) -> None:
+        patch.wrap(dist, "new_group", self._new_group)
+        patch.wrap(dist.distributed_c10d, "split_group", self._new_group)
+        patch.wrap(dist, "destroy_process_group", self._destroy)
+        self._hook_class = choose_hook(patch)
+        patch.callback(self.stop, finished=False)
+
+    def install_exit_hook(self, patch: Patcher) -> None:
+        def exit_now(original: Function, /, status: int) -> None:
+            if status == 0 and threading.current_thread() is threading.main_thread():
+                self.stop(finished=True)  # or the others would take this rank for lost
+            original(status)
+
+        patch.wrap(os, "_exit", exit_now)
+
+    def _open_journals(self) -> dict[int, Journal]:
+        """Collective. Return the journals of this node's ranks, or none on all ranks if one cannot make its own."""
+        rank, own, reason = ranks.world()[0], None, None
+        try:
+            own = Journal.create_file()
+        except OSError as error:
+            reason = (
+                f"it cannot have a few MiB of shared memory, as under a low `ulimit -f`: {error}. Without that, the "
+                "checks cannot compare the ranks either."
+            )
+        reasons = collectives.share(reason)
+        if own is None or any(reasons):
+            failing = [peer for peer, each in enumerate(reasons) if each]
+            for name in filter(protections.is_on, ("desync_monitor", "job_watch")):
+                protections.report_unavailable(name, f"on {name_ranks(failing)} {reasons[failing[0]]}")
+            return {}
+        peers = collectives.topology().peers(rank)
+        files = share_on_node(own, rank, peers, collectives.share)
+        hidden = collectives.share(len(files) < len(peers))
+        if any(hidden) and rank == 0 and self._hook_class is not None:
+            warn(
+                f"The desync monitor of {name_ranks(peer for peer, each in enumerate(hidden) if each)} cannot reach "
+                "the node's other ranks over a Unix socket. A desync between them is found late, or shows as a crash. "
+                "SAFEDDP_LOG=debug shows why."
+            )
+        journals = {peer: Journal(file) for peer, file in files.items()}
+        self.share_output(journals[min(files)].open_lines, files[min(files)])
+        if 0 in journals and not any(hidden):
+            self.notes.use_mailboxes({peer: each.mailbox for peer, each in journals.items()})
+        return journals
+
+    def start(self, has_notes: bool) -> None:
+        """Collective."""
+        rank, size = ranks.world()
+        self.notes = Notes(rank)
+        if size == 1 or not (has_notes or protections.is_on("desync_monitor") or protections.is_on("job_watch")):
+            return
+        if not (journals := self._open_journals()):
+            return
+        log.debug("the monitor reads the journals of %s", name_ranks(journals))
+        self._recorder = Recorder(rank, journals, self._end_job)
+        self._recorder.describe_wait = self.describe_wait
+        self._first_journal = journals[min(journals)]
+        self._pid, self._stopping = os.getpid(), threading.Event()
+        if self._hook_class is None:  # job_watch and the checks need no record of the collectives
+            return
+        self.default_hook = self._watch(dist.group.WORLD)
+        watcher, stopping = NodeWatcher(self._recorder, self.warn_after, self._timeout), self._stopping
+        start_thread("monitor", lambda: self._run(watcher, stopping), "deadlocks, stalls and late ranks go unreported")
+
+    def start_client(self, host: str | None, lost_after: float) -> StatusStore | None:
+        """Collective, after `start`. Also watch the ranks that no common supervisor does, on this node or others."""
+        if self._recorder is not None:
+            client = StatusClient(self._recorder, self.histories, self._end_job, self.notes)
+            if client.start(host, lost_after, self.warn_after, self._timeout):
+                self._client = client
+                return client.status_store
+        return None
+
+    def histories(self) -> list[History]:
+        return [hook.history for hook in list(self._hooks.values())]
+
+    @property
+    def collectives_begun(self) -> int:
+        return sum(each.count for each in self.histories())
+
+    @property
+    def awaits_collective(self) -> bool:
+        """Whether this rank has waited for one for so long that it is about to be reported."""
+        return (recorder := self._recorder) is not None and recorder.journal.state().unfinished is not None
+
+    @property
+    def has_lost_rank_zero(self) -> bool:
+        """Whether this is another rank, and its notes no longer reach that one."""
+        recorder, client = self._recorder, self._client
+        if recorder is not None and 0 in recorder.journals:
+            return recorder.rank != 0 and recorder.journals[0].finished
+        return self.notes.rank != 0 and (client is None or client.is_closing)
+
+    def counts(self) -> dict[str, int]:
+        """Return how many collectives this rank has begun in each watched group, by the group's name."""
+        with self._lock:
+            for hook in self._hooks.values():
+                hook.catch_up()
+            return {hook.group.group_name: hook.history.count for hook in self._hooks.values()}
+
+    def _watch(self, group: dist.ProcessGroup | None) -> Hook | None:
+        if group is None or self._recorder is None or self._hook_class is None:
+            return None
+        name = group.group_name  # the same on all members: a count, or a hash of their ranks
+        self._uses[name] += 1  # older torch gives a hashed name again, and the last group's records are still there
+        counted = name.isdecimal() and len(name) < 9
+        key = int(name) + 1 if counted else 2**32 * self._uses[name] + zlib.crc32(name.encode())
+        if not self._recorder.journal.open_slot(key):
+            if not self._is_full and group.rank() == 0:
+                warn(
+                    f"The desync monitor watches {SLOTS} groups at once, so it will not see a desync in this one. Use "
+                    "a group again, or destroy those that are no longer needed."
+                )
+            self._is_full = True
+            return None
+        history = History(self._recorder, key, group)
+        with self._lock:
+            self._hooks[key] = self._hook_class(group, history)
+        return self._hooks[key]
+
+    def _new_group(self, original: Function, /, *args: object, **kwargs: object) -> object:
+        group = original(*args, **kwargs)
+        if isinstance(group, dist.ProcessGroup):
+            self._watch(group)
+        return group
+
+    def _destroy(self, original: Function, /, group: dist.ProcessGroup | None = None) -> None:
+        if group is None or group is dist.group.WORLD:
+            error = sys.exc_info()[1]
+            if error is None or is_clean(error):
+                self.await_collectives()
+                self.stop(finished=True)
+            elif self._recorder is not None:
+                self._abandoned = self._recorder.journal
+                self.stop(finished=False, failure=failure_of(error).error(self._recorder.rank))
+        with self._lock:
+            for key in [key for key, hook in self._hooks.items() if hook.group is group]:
+                hook = self._hooks.pop(key)
+                hook.catch_up()
+                hook.close()
+                hook.history.recorder.journal.close_slot(key)
+        original(group)
+
+    def _run(self, watcher: NodeWatcher, stopping: threading.Event) -> None:
+        still: dict[int, tuple[int, int]] = {}  # by group: its count, and the ticks for which that has not changed
+        while not stopping.wait(timing.TICK):
+            with self._lock:
+                if stopping.is_set():
+                    return
+                for key, hook in self._hooks.items():
+                    count, ticks = still.get(key, (0, 0))
+                    hook.catch_up(look_closer=ticks == timing.UNRECORDED_TICKS and count == hook.history.count)
+                    still[key] = hook.history.count, ticks + 1 if count == hook.history.count else 0
+                watcher.note_pause(self.is_paused())
+                watcher.look({key: hook.history for key, hook in self._hooks.items()})
+
+    def await_collectives(self) -> None:
+        """Wait for the NCCL calls that this rank has queued, and raise if one failed. The thread watches meanwhile."""
+        if self._recorder is None or self._pid != os.getpid():
+            return
+        histories = [each for each in self.histories() if nccl_backend(each.group) is not None]
+        if histories:
+            torch.cuda.synchronize(ranks.context().device)
+        for history in histories:
+            if error := has_failed(history.group):
+                stack = reports.stack_of(sys._getframe(1))
+                raise DesyncError(reports.given_up(self._recorder.rank, error, stack, history.named_members))
+
+    def look_for_cause(self, error: BaseException | None = None) -> None:
+        """If a desync or another rank has caused this rank's exception, end the job with that, and do not return."""
+        with self._lock:
+            if self._recorder is not None and error is not None and error.__traceback__ is not None:
+                self._recorder.stopped_at = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
+            for hook in self._hooks.values():
+                hook.catch_up(look_closer=True)
+                hook.history.check_leavers()
+        if self._client is not None and error is not None and failure_of(error).lost_a_peer:
+            self._client.await_cause()
+
+    def announce(self, error: SafeDDPError) -> None:
+        """Tell the other ranks why this one, which has no supervisor, is about to raise."""
+        if self._client is not None:
+            self._is_raising = True
+            self._first_journal.claim_report()
+            self._client.status_store.announce(error)
+            self._client.close()
+            self._client = None
+
+    def stop(self, *, finished: bool, failure: SafeDDPError | None = None) -> None:
+        """`finished` says that this rank has done all that it meant to, so a peer that expects more is wrong."""
+        if finished and self._abandoned is not None:  # NCCL does not tell the peers that still wait in that group
+            self._abandoned.finish()
+        if self._recorder is None or self._pid != os.getpid():
+            self.before_leaving()
+            return
+        self._stopping.set()
+        with self._lock:
+            if finished:
+                for hook in self._hooks.values():
+                    hook.catch_up()
+                self._recorder.journal.finish()
+                if self._client is not None:
+                    self._client.finish()
+            self.look_for_cause()
+        self.before_leaving()
+        with self._lock:
+            if self._client is not None:
+                self._client.leave(finished, failure)
+            with self._ending:  # a rank that has heard a verdict must not slip out with status 0
+                self._is_raising = False
+            while self._hooks:
+                self._hooks.popitem()[1].close()
+            self._recorder = self._client = self.default_hook = None
+        log.debug("the monitor has stopped")
+
+    def _end_job(self, error: SafeDDPError) -> None:
+        with self._ending:
+            log.debug("ending the job with a %s", type(error).__name__)
+            is_first = self._first_journal.claim_report()  # on this node
+            if self._tell_supervisor is not None:
+                time.sleep(0 if is_first else timing.REPORT_GRACE)
+                self._tell_supervisor(Failure.of_job(error))
+            if is_first and not self._is_raising:
+                with contextlib.suppress(OSError, ValueError):
+                    sys.stdout.flush()
+                    print(f"safeddp.errors.{type(error).__name__}: {error}", file=sys.stderr, flush=True)
+                if (client := self._client) is not None:
+                    client.status_store.announce(error)
+            if not (is_first and isinstance(error, DesyncError)):
+                time.sleep(timing.REPORT_GRACE)
+            if not self._is_raising:  # as when all ranks raise the same error, which the script may yet handle
+                os._exit(1)

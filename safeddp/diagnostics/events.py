@@ -1,0 +1,156 @@
+"""What the observer knows of the script's models, optimizers, passes and saves."""
+
+import weakref
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import torch.distributed as dist
+from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
+from torch.utils.data import Subset
+
+from safeddp.diagnostics import probes
+from safeddp.model.prepared import Distributed
+from safeddp.utils.messages import Line
+
+PERIOD = 100  # steps between two comparisons, once the first few have passed
+Activity = Literal["compute", "data", "ranks", "saving"]  # of the thread that trains; the middle two are waits
+Share = Literal["training", "evaluation"] | None  # what all ranks divide a dataset for; only eval_loader tells
+
+
+def period_of(step: int) -> tuple[int, int]:
+    """Return a value that changes at steps 1, 2, 4 and so on to 128, and at every 100th."""
+    return min(step, 128).bit_length(), step // PERIOD
+
+
+class Model:
+    """One DDP. `joined` is a clock that its ranks share, since DDP itself needs them to agree on it."""
+
+    def __init__(self, ddp: DistributedDataParallel) -> None:
+        self.ddp: Callable[[], Any] = weakref.ref(ddp)
+        self.peers: list[int] = sorted(dist.get_process_group_ranks(ddp.process_group))
+        self.key = ""  # the same on those ranks
+        named = list(ddp.module.named_parameters())
+        self.first_ids = {name: id(each) for name, each in named}
+        self._first_joined = [
+            name for name, each in named if each.requires_grad and name not in ddp.parameters_to_ignore
+        ]
+        self.forwards = 0  # with grad on
+        self.backwards = 0  # that have come to the result of one
+        self.joined = 0  # those of them that were not under no_sync
+        self.is_uneven = False  # it has run under Join
+        self.is_local = False  # it is trained by local SGD
+        self.states: dict[str, Any] = {}  # by check; a weak reference would die before its optimizer's last look
+
+    @property
+    def is_shared(self) -> bool:
+        return len(self.peers) > 1
+
+    def joined_names(self) -> list[str]:
+        """Return the names of the parameters whose gradients it joins, in its own order."""
+        ddp = self.ddp()
+        return ddp._reduced_names if isinstance(ddp, Distributed) else self._first_joined
+
+    def named_parameters(self) -> list[tuple[str, Tensor]]:
+        ddp = self.ddp()
+        return [] if ddp is None else list(ddp.module.named_parameters())
+
+
+@dataclass
+class Forward:
+    model: Model
+    joins: bool
+    is_training: bool
+    batch_size: int | None  # of its first input
+    awaits_backward: bool = True
+
+
+@dataclass(eq=False)
+class Optimization:
+    """One optimizer. It is the optimizer's attribute, so that it goes when that does, and can look once more then."""
+
+    on_release: Callable[["Optimization"], None] | None = None
+    parameters: list[Tensor] = field(default_factory=list)
+    model: Model | None = None  # the DDP that has some of them, or else the one that trains beside them
+    is_beside: bool = False
+    layout: object = None  # from which those three were found
+    steps: int = 0  # with those that GradScaler skipped
+    skipped: int = 0
+    clock: int = 0  # the model's, at the last step
+    idle: int = 0  # steps since that last moved
+    period: object = None
+    is_due: bool = False  # for a comparison
+    line: Line | None = None  # of the last step that was due
+    canary: tuple[Tensor, Tensor] | None = None  # a parameter, and a snapshot of it after the last step
+    scaler: Any = None
+
+    def samples(self) -> list[tuple[Tensor, Tensor]]:
+        return [(each, probes.sample(each)) for each in self.parameters if probes.is_readable(each)]
+
+    def __del__(self) -> None:
+        if self.on_release is not None:
+            self.on_release(self)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return OrderedDict, ()  # for an optimizer that saves all its attributes; weights_only allows this class
+
+
+def innermost(dataset: Any) -> Any:
+    """Return the dataset that loads the cases, beneath subsets and train_loader's seeding."""
+    while isinstance(dataset, Subset) or type(dataset).__module__ == "safeddp.data.seeding.per_sample":
+        dataset = dataset.dataset
+    return dataset
+
+
+@dataclass(eq=False)
+class Feed:
+    """What a pass is to the loop. It holds nothing of the script's, so it may be kept."""
+
+    line: Line | None = None
+    dataset_id: int = 0
+    workers: int = 0
+    batch_size: int = 1
+    starts_workers: bool = False
+    first_backward: int = 0  # the observer's count, when it began
+    requests: int = 0  # for its iterator, and then for batches
+    rounds: int = 0  # backwards that came after such a request
+    is_without_grad: bool = False
+    trains: bool = False
+    is_over: bool = False
+    account: object = None  # the ledger's
+
+    @property
+    def validates(self) -> bool:
+        """Whether it is under way, and surely does. A first batch may yet be trained on."""
+        return not (self.trains or self.is_over) and (self.is_without_grad or self.requests > 2)
+
+
+@dataclass(eq=False)
+class Pass:
+    """One pass over a DataLoader."""
+
+    dataset: Any
+    sampler: Any  # the one that divides the cases among ranks, if any
+    share: Share
+    line: Line | None
+    site: str
+    feed: Feed
+    batches: int = 0  # taken so far
+    draws: int = 0  # from the sampler, which workers keep ahead of the batches
+    drawn: "deque[Any]" = field(default_factory=lambda: deque(maxlen=1024))  # the latest of those
+
+    def indices_of(self, batch: int) -> list[int]:
+        """Return the cases of a recent or a coming batch, if the sampler has given numbers."""
+        ahead = self.draws - batch
+        drawn: Any = self.drawn[-ahead] if 0 < ahead <= len(self.drawn) else None
+        drawn = getattr(drawn, "indices", drawn) if isinstance(drawn, tuple) else drawn  # train_loader adds a seed
+        return [int(each) for each in (drawn if isinstance(drawn, list) else [drawn]) if hasattr(each, "__index__")]
+
+
+class Save(NamedTuple):
+    file: Path
+    state: object
+    kind: Literal["torch.save", "rank 0", "collective"]

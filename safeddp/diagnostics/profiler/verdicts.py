@@ -1,0 +1,183 @@
+"""Finding in the ranks' figures what the job loses time to, and what to do about it."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from statistics import fmean, median_low
+from typing import NamedTuple
+
+from safeddp.diagnostics.profiler.figures import Figures
+from safeddp.utils.messages import name_ranks, some
+
+_GROWTH = 64 << 20  # bytes, below which caches and allocators explain it
+
+
+class Verdict(NamedTuple):
+    cause: str
+    share: float  # of the job's time
+    text: str  # the problem on its first line, and the next step on its last
+
+
+def duration(seconds: float) -> str:
+    if seconds < 1:
+        return f"{1000 * seconds:.{int(seconds < 0.01)}f} ms"
+    return f"{seconds:.1f} s" if seconds < 120 else f"{seconds / 60:.0f} min"
+
+
+def _lines(*parts: str) -> str:
+    return "\n".join(filter(None, parts))
+
+
+def _restart_share(rank: Figures) -> float:
+    """Return the part of the wait for new workers that lasting ones would save. They too must load a first batch."""
+    loader = rank.loader
+    if loader is None or not loader.restarts or not rank.total:
+        return 0
+    later = rank.seconds["data"] - loader.restart_seconds
+    if loader.loading:
+        per_batch = loader.loading.seconds_per_case * loader.batch_size
+    else:  # workers that never catch up take this long each
+        is_starved = later > 0.1 * rank.seconds["compute"]
+        per_batch = is_starved * loader.workers * (later + rank.seconds["compute"]) / max(rank.steps, 1)
+    return max(loader.restart_seconds - loader.restarts * per_batch, 0) / rank.total
+
+
+def _starved_share(rank: Figures) -> float:
+    return rank.share("data") - _restart_share(rank)
+
+
+def _more_workers(rank: Figures) -> str:
+    assert rank.loader is not None
+    workers, loading = rank.loader.workers, rank.loader.loading
+    ratio = _starved_share(rank) / max(rank.share("compute"), 0.01)
+    needed = math.ceil(workers * (1 + ratio) if workers else ratio)
+    if loading and loading.cpu_share < 0.5:
+        return (
+            f"More workers would help: they mostly wait, as for a disk. Try num_workers={min(needed, 32)}, not "
+            f"{workers}, or copy the files to the node's own disk."
+        )
+    if workers < rank.cpus:
+        most = f" To keep up would take {needed}, and more CPUs." if needed > rank.cpus else ""
+        return f"More workers would help: try num_workers={min(needed, rank.cpus)}, not {workers}.{most}"
+    return f"More workers would not help, since a rank has {rank.cpus} CPU(s). To keep up would take {needed}."
+
+
+def _about_loader(rank: Figures) -> str:
+    if rank.loader is None:
+        return ""
+    loading, place = rank.loader.loading, rank.loader.line and f"  at {rank.loader.line}"
+    if loading is None:
+        return _lines(place, _more_workers(rank))
+    transforms = ", ".join(f"{name} {share:.0%}" for name, share in loading.transform_shares.items() if share >= 0.05)
+    cases = ", ".join(f"{name} {duration(seconds)}" for name, seconds in loading.slowest_cases.items())
+    cache = "A cache would not help much, since little of that comes before the first random transform."
+    if loading.cacheable_share >= 0.3:
+        cache = (
+            f"safeddp.SharedCacheDataset would save {loading.cacheable_share:.0%} of that. With cache_dir=, the cases "
+            "need not fit in memory."
+        )
+    return _lines(
+        place,
+        f"  Slowest cases: {cases}",
+        transforms and f"  Slowest transforms: {transforms}",
+        f"A case takes {duration(loading.seconds_per_case)} to load. {cache if transforms else ''}".rstrip(),
+        _more_workers(rank),
+    )
+
+
+def _input(ranks: Mapping[int, Figures]) -> Iterator[Verdict]:
+    """By the median rank, since one that is starved alone is a straggler."""
+    share = median_low(map(_starved_share, ranks.values()))
+    rank = next(each for each in ranks.values() if _starved_share(each) == share)
+    yield Verdict(
+        "input", share, _lines(f"Input-bound: {share:.0%} of the time is a wait for data.", _about_loader(rank))
+    )
+    rank = max(ranks.values(), key=_restart_share)
+    if (share := _restart_share(rank)) and (loader := rank.loader):
+        text = _lines(
+            f"Workers restart at each epoch: {share:.0%} of the time is a wait for that, "
+            f"{duration(share * rank.total / loader.restarts)} each time.",
+            loader.line and f"  at {loader.line}",
+            "Make the loader once, with persistent_workers=True.",
+        )
+        yield Verdict("restarts", share, text)
+
+
+def _on_nodes(ranks: Mapping[int, Figures], chosen: Iterable[int]) -> str:
+    chosen = list(chosen)
+    return f"{name_ranks(chosen)} on {some(sorted({ranks[each].node for each in chosen}), 4)}"
+
+
+def _uneven(ranks: Mapping[int, Figures], column: str) -> Verdict | None:
+    """Look for ranks that spend more on one thing than the others, for as long as those wait."""
+    shares = {rank: _starved_share(each) if column == "data" else each.share(column) for rank, each in ranks.items()}
+    low, high = min(shares.values()), max(shares.values())
+    slow = [rank for rank, share in shares.items() if share >= low + 0.7 * (high - low)]
+    if not (rest := [rank for rank in ranks if rank not in slow]):
+        return None
+    excess = fmean(shares[each] for each in slow) - fmean(shares[each] for each in rest)
+    share = min(excess, fmean(ranks[each].share("ranks") for each in rest))
+    worst = ranks[max(slow, key=shares.__getitem__)]
+    waits = f"the others wait {share:.0%} of the time for {_on_nodes(ranks, slow)}"
+    if column == "data":
+        return Verdict("slow data", share, _lines(f"A straggler: {waits}, whose data is slow.", _about_loader(worst)))
+    if column == "validation":
+        advice = "Divide the cases with safeddp.eval_loader. If they are, deal the large ones out evenly."
+        return Verdict("uneven validation", share, f"Uneven validation: {waits}.\n{advice}")
+    own, others = (fmean(ranks[i].seconds[column] / max(ranks[i].steps, 1) for i in part) for part in (slow, rest))
+    text = (
+        f"A straggler: {waits}, whose compute is slow.\n  A step takes {duration(own)} there, and {duration(others)} "
+        "on the others.\nLook for work that only it does, such as logging, or for larger cases. Else its GPU is "
+        "slower, hot or shared: see nvidia-smi there."
+    )
+    return Verdict("slow compute", share, text)
+
+
+def _saves(ranks: Mapping[int, Figures]) -> Verdict:
+    number, rank = max(ranks.items(), key=lambda each: each[1].share("saving"))
+    text = (
+        f"Slow saves: rank {number} saves for {rank.share('saving'):.0%} of the time, "
+        f"{duration(rank.seconds['saving'] / max(rank.saves, 1))} each time.\nSave less often, or to a faster disk."
+    )
+    return Verdict("saves", rank.share("saving"), text)
+
+
+def losses(ranks: Mapping[int, Figures], least: float) -> list[Verdict]:
+    """Return the causes that cost at least that share of the time, the largest first."""
+    uneven = [each for column in ("data", "compute", "validation") if (each := _uneven(ranks, column))]
+    saves = _saves(ranks)
+    # The rank behind the largest cause still waits for those behind the others.
+    explained = sum(sorted(each.share for each in (*uneven, saves))[:-1])
+    share = min(each.share("ranks") for each in ranks.values()) - explained
+    exchange = (
+        f"Exchange-bound: every rank waits for the others {share:.0%} of the time.\nEither the links are slow for "
+        "this model, or the ranks take turns at being late, as with cases of different sizes. A larger batch or "
+        "safeddp.accumulate helps with both."
+    )
+    found = [*_input(ranks), *uneven, saves, Verdict("exchange", share * (len(ranks) > 1), exchange)]
+    return sorted((each for each in found if each.share >= least), key=lambda each: -each.share)
+
+
+def _growth(points: list[tuple[int, int]]) -> float:
+    """Return the bytes gained per step if each of the last three quarters has a higher floor, and else 0."""
+    if len(points) < 12:
+        return 0
+    size = len(points) // 4
+    floors = [
+        min(points[start : start + size], key=lambda each: each[1])
+        for start in range(len(points) - 3 * size, len(points), size)
+    ]
+    (first, low), (_, middle), (last, high) = floors
+    keeps_growing = high - low > _GROWTH and min(middle - low, high - middle) > (high - low) / 4
+    return (high - low) / (last - first) if keeps_growing else 0
+
+
+def leaks(ranks: Mapping[int, Figures]) -> Iterator[Verdict]:
+    for index, kind in enumerate(("Host", "GPU"), 1):
+        rates = {rank: _growth([(point[0], point[index]) for point in each.memory]) for rank, each in ranks.items()}
+        if growing := [rank for rank, rate in rates.items() if rate]:
+            text = (
+                f"{kind} memory keeps growing on {name_ranks(growing)}, by {max(rates.values()) * 100 / 2**20:.3g} MiB "
+                "in 100 steps.\nLook for tensors that are kept from step to step. Add up loss.item(), not loss, and "
+                "reset each metric."
+            )
+            yield Verdict(f"{kind.lower()} memory", 0, text)

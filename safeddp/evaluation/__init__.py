@@ -1,1 +1,0 @@
-"""Joining what the ranks computed."""

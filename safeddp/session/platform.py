@@ -1,0 +1,37 @@
+"""What the launcher asks of the machine that a job runs on. It imports no torch, which a script may configure first."""
+
+import os
+from typing import Any
+
+from safeddp.session.placement import choose_backend
+
+
+class Platform:
+    """The real machine. A subclass may stand in for it, and is pickled to the ranks."""
+
+    is_real = True  # so its speed means something
+    cluster: Any = None  # a ClusterEnvironment to look for, before the real ones
+
+    def gpu_count(self) -> int:
+        import torch
+
+        return torch.cuda.device_count()  # asks NVML, which opens no CUDA context
+
+    def backend(self, asked: str | None, local_size: int) -> str:
+        return choose_backend(asked or None, self.gpu_count(), local_size, "NCCL_HOSTID" in os.environ)
+
+    def set_up_rank(self) -> None:
+        """Runs first in each process that `launch` starts."""
+
+    def check_larger_world(self, asked: int, running: int) -> None:
+        """Raise if the other ranks that a script's init_process_group asks for cannot come."""
+
+    def note_error(self, error: Exception) -> None:
+        """Hear of an error of `launch`, which the script may catch."""
+
+    def takes_strict_finding(self, line: str, text: str) -> bool:
+        """Hear of a finding under `strict`. Return True to have the job go on all the same."""
+        return False
+
+    def note_wrong_gpu(self, line: str, text: str) -> None:
+        """Hear of an error about another rank's GPU, which the script may catch."""
