@@ -5,12 +5,15 @@ OLDEST ?= .venv-oldest
 # It is followed by the interpreter, and then by what to install there.
 INSTALL ?= sh -c 'exec "$$0" -m pip install "$$@"'
 
-.PHONY: demo test test-internals test-oldest lint format bench
+.PHONY: demo test test-all test-internals test-oldest lint format bench
 
 demo: $(VENV)/.tutorials
 	$(VENV)/bin/python tutorials/swinunetr.py $(ARGS)
 
 test: $(VENV)/.dev
+	$(VENV)/bin/python -m pytest -n 2 --dist loadfile -m 'not slow' $(ARGS)
+
+test-all: $(VENV)/.dev
 	$(VENV)/bin/python -m pytest -n 2 --dist loadfile $(ARGS)
 
 test-internals: $(VENV)/.test

@@ -14,7 +14,7 @@ from tests import preloaded
 from tests.helpers import ROOT
 from tests.pool import Pool, forget_training
 
-IDLE_POOL_MEMORY = 3.5 * 2**30  # in each of pytest's workers; the pools of two and of three ranks fit together
+IDLE_POOL_MEMORY = 2**30  # in each of pytest's workers
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("quick")
@@ -24,6 +24,14 @@ def pytest_addoption(parser):
     parser.addoption(
         "--share-one-gpu", action="store_true", help="put the NCCL ranks on one GPU where a test allows it"
     )
+    parser.addoption("--fresh-ranks", action="store_true", help="start the pools' ranks as new Pythons, not as forks")
+
+
+@pytest.hookimpl(tryfirst=True)  # before -m selects
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu"):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_configure(config):
@@ -62,7 +70,7 @@ def forking():
 @pytest.fixture(autouse=True)
 def _forks_if_marked(request, forking):
     mark = request.node.get_closest_marker("preloaded")
-    assert not mark or "on_ranks" not in request.fixturenames, "the pools serve other tests too, so they never fork"
+    assert not mark or "on_ranks" not in request.fixturenames, "a pool chooses for itself whether its ranks are forks"
     with forking(*mark.args) if mark else contextlib.nullcontext():
         yield
 
@@ -82,7 +90,7 @@ def pools():
 
 @pytest.fixture(scope="module", autouse=True)
 def _rests_idle_pools(pools):
-    """An idle rank takes a percent of a core, and half a GiB, or twice that with a fork server for its workers."""
+    """An idle rank takes a percent of a core, and keeps the memory that it has used."""
     kept = 0
     for pool in sorted(pools.values(), key=lambda each: each.used_at, reverse=True):
         if kept + (memory := pool.memory()) > IDLE_POOL_MEMORY:
@@ -93,9 +101,10 @@ def _rests_idle_pools(pools):
 
 
 @pytest.fixture(scope="session")
-def on_ranks(pools):
+def on_ranks(request, pools, forking):
     """`on_ranks(3)(function, *args)` runs the function on three ranks."""
-    return lambda size: pools.setdefault(size, Pool(size))
+    starting = contextlib.nullcontext if request.config.getoption("fresh_ranks") else lambda: forking("monai")
+    return lambda size: pools.setdefault(size, Pool(size, starting))
 
 
 @pytest.fixture

@@ -65,7 +65,8 @@ class Pool:
     To the checks each call is a whole job, and `findings` holds those of the last.
     """
 
-    def __init__(self, size):
+    def __init__(self, size, starting):
+        self._starting = starting
         self.size, self.findings, self.used_at = size, [], time.monotonic()
         self._thread, self._pids, self._is_suspended = None, [], False
 
@@ -81,13 +82,12 @@ class Pool:
         self._is_suspended = True
 
     def memory(self):
-        """Return the bytes that the ranks and their children hold, less the files that they map."""
+        """Return the bytes that closing the pool would free."""
         total = 0
         for rank in map(psutil.Process, self._running()):
             for process in (rank, *rank.children(recursive=True)):
                 with contextlib.suppress(psutil.NoSuchProcess):
-                    held = process.memory_info()
-                    total += held.rss - getattr(held, "shared", 0)  # only Linux tells them apart
+                    total += process.memory_full_info().uss
         return total
 
     def _start(self):
@@ -101,8 +101,9 @@ class Pool:
                 self._error = error
 
         self._thread = threading.Thread(target=run, daemon=True)
-        self._thread.start()
-        self._pids = [self._ready(connection, time.monotonic() + 100).recv() for connection in self._ours]
+        with self._starting():
+            self._thread.start()
+            self._pids = [self._ready(connection, time.monotonic() + 100).recv() for connection in self._ours]
 
     def _ready(self, connection, deadline):
         while not connection.poll(0.05):

@@ -25,6 +25,8 @@ from safeddp.patching import protections, registry
 from safeddp.system import memfd
 from tests.helpers import caught_warnings, python, wait_until
 
+pytestmark = pytest.mark.slow
+
 NAMES = [*registry.NAMES, ",".join(registry.NAMES)]
 CASES = [MetaTensor(torch.arange(16.0).add(index).sin().reshape(1, 4, 4)) for index in range(8)]
 

@@ -92,6 +92,7 @@ def test_inside_launch(two_ranks, alone, make_loader):
         assert "1 case(s) for 2 ranks" in too_few
 
 
+@pytest.mark.slow
 def test_by_name_under_lightnings_launcher_with_a_desync_at_the_end(tmp_path, alone):
     source = """
     import json, psutil, torch, safeddp

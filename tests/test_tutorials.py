@@ -15,7 +15,7 @@ from sklearn.metrics import f1_score
 
 from tests.helpers import ROOT, run_python
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 
 @pytest.fixture(scope="module")

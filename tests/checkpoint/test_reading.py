@@ -58,6 +58,7 @@ def test_everyday_values_load_with_no_code_run(two_ranks, tmp_path, numpy_packag
     assert two_ranks(read_both_ways, tmp_path / "last.pt") == [(expected, expected)] * 2
 
 
+@pytest.mark.preloaded
 def test_meta_tensors_load_in_a_script_that_has_not_imported_monai(tmp_path):
     torch.save(everyday_values(), tmp_path / "last.pt")
     code = "import safeddp; print(type(safeddp.load_checkpoint('last.pt')['image']).__name__)"

@@ -20,7 +20,7 @@ from safeddp.diagnostics.profiler.ledger import COLUMNS
 from safeddp.diagnostics.profiler.profile import profile_of
 from safeddp.utils import timing
 from tests.checks.programs import rank, sgd
-from tests.checks.timed import profiled, program
+from tests.checks.timed import on_a_fake_clock, profiled, program
 from tests.helpers import command, write_script
 
 # The delays, the verdict, what its text says, and each rank's largest column.
@@ -46,6 +46,7 @@ def largest_columns(data):
 
 @pytest.mark.internals
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.slow
 def test_a_delay_is_named(two_ranks, tmp_path, case):
     delays, cause, words, columns = CASES[case]
     text, data = two_ranks(partial(profiled, program, tmp_path, **delays))[0]
@@ -57,6 +58,7 @@ def test_a_delay_is_named(two_ranks, tmp_path, case):
         assert re.search(r"Slowest cases: case3.nii .*\n +Slowest transforms: SlowLoad", text), text
 
 
+@pytest.mark.slow
 def test_a_healthy_job_with_a_long_validation_is_blamed_for_nothing(two_ranks, tmp_path):
     options = {"num_workers": 1, "persistent_workers": True, "start": 1}
     text, data = two_ranks(partial(profiled, program, tmp_path, load=0.01, compute=0.2, validate=0.2, **options))[0]
@@ -147,13 +149,13 @@ def validates_between_steps():
     ],
 )
 def test_training_is_told_from_validation(two_ranks, loop, column):
-    text, data = two_ranks(profiled, loop)[0]
+    text, data = two_ranks(on_a_fake_clock, profiled, loop)[0]
     assert largest_columns(data) == [column] * 2, text
 
 
 def test_of_two_loaders_the_slow_one_is_described(two_ranks):
-    text, data = two_ranks(profiled, two_loaders)[0]
-    assert all(each["loader"]["loading"]["seconds_per_case"] >= 0.05 for each in data["ranks"]), text
+    text, data = two_ranks(on_a_fake_clock, profiled, two_loaders)[0]
+    assert all(each["loader"]["loading"]["seconds_per_case"] == pytest.approx(0.05) for each in data["ranks"]), text
 
 
 def keeps(leaks):
@@ -224,6 +226,7 @@ def straggles(local_rank, advice_after, fails=False):
 
 @pytest.mark.preloaded("monai")
 @pytest.mark.parametrize(("advice_after", "notices"), [(0.5, 1), (timing.ADVICE_AFTER, 0)])
+@pytest.mark.slow
 def test_a_long_job_gets_one_notice_which_strict_ignores(capfd, advice_after, notices):
     safeddp.launch(straggles, (advice_after,), nprocs=2, strict=True)
     said = capfd.readouterr().err

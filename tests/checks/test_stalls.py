@@ -126,6 +126,7 @@ def notices(tmp_path_factory):
     return {each.stem: list(map(json.loads, each.read_text().splitlines())) for each in folder.glob("*.notices")}
 
 
+@pytest.mark.slow
 def test_ranks_that_wait_for_workers_show_the_cases_and_the_workers_stacks(notices):
     (text,) = notices["in_workers"]
     assert re.match(r"ranks 0-1 made no progress for \d+ s.\n  ranks 0-1   test_stalls.py:\d+ in in_workers", text)

@@ -1,8 +1,10 @@
 """A small training program with known delays, and its profile on a pool's ranks."""
 
 import json
+import sys
 import time
 
+import pytest
 import torch
 import torch.distributed as dist
 from monai import transforms as T
@@ -10,6 +12,7 @@ from monai.data import Dataset, ThreadDataLoader
 from torch import nn
 
 import safeddp
+from safeddp.diagnostics.profiler import stopwatch
 from safeddp.diagnostics.profiler.step_timing import StepTiming
 from safeddp.distributed import ranks
 from safeddp.patching import protections
@@ -76,6 +79,23 @@ def program(folder, load=0, augment=0, compute=0.01, validate=0, save=0, start=0
         if save and rank() == 0:
             torch.save({"weights": SlowToSave(save)}, folder / "last.pt")
     dist.barrier()
+
+
+def on_a_fake_clock(function, *args):
+    """Only the script's sleeps take time, and none that is real."""
+    now, real_sleep = [0.0], time.sleep
+
+    def sleep(seconds):
+        if sys._getframe(1).f_globals["__name__"].startswith("tests."):
+            now[0] += seconds
+        else:
+            real_sleep(seconds)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(time, "sleep", sleep)
+        for module in time, stopwatch:
+            patch.setattr(module, "perf_counter", lambda: now[0])
+        return function(*args)
 
 
 def profiled(function, *args, **kwargs):

@@ -55,6 +55,7 @@ def test_a_failed_self_test_and_a_bad_variable_are_reported():
         assert text in " ".join(screen.split())
 
 
+@pytest.mark.slow
 def test_what_is_switched_on_but_does_not_work_is_found_by_using_it(tmp_path):
     source = """
     import safeddp.data.transport.hooks, safeddp.system.descriptors

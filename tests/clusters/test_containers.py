@@ -18,7 +18,7 @@ from safeddp.system.memfd import MemFile
 from tests.clusters.test_rendezvous import free_port
 from tests.helpers import ROOT, write_script
 
-pytestmark = pytest.mark.internals
+pytestmark = [pytest.mark.slow, pytest.mark.internals]
 USER_NAMESPACE = ["unshare", "--user", "--map-current-user"]
 JOB = """
 import os, sys, safeddp, torch, torch.distributed as dist

@@ -11,6 +11,8 @@ from tests.clusters.machines import MPIRUN
 from tests.clusters.outcomes import JOB, check_healthy, check_report, logs
 from tests.helpers import write_script
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def open_mpi():

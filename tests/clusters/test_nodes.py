@@ -10,7 +10,7 @@ from tests.clusters.machines import finish
 from tests.clusters.outcomes import JOB, REPORTS, check_healthy, check_report, check_success, logs, statuses
 from tests.helpers import wait_until
 
-pytestmark = pytest.mark.timeout(300)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(300)]
 FAULTS = [name for name in REPORTS if name not in ("stalls", "skips_backward")]  # those two need NCCL
 HARMLESS = ["outlives_rank_zero", "leaves_abruptly"]
 

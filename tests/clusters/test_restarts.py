@@ -10,6 +10,8 @@ from tests.helpers import write_script
 SCRIPT = """
 import os, signal, torch, safeddp
 
+pytestmark = pytest.mark.slow
+
 def main_worker(local_rank):
     torch.manual_seed(0)
     size, attempt = safeddp.context().world_size, os.environ.get("TORCHELASTIC_RESTART_COUNT")

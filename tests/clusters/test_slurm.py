@@ -15,7 +15,7 @@ from tests.clusters.outcomes import JOB, check_healthy, check_report
 from tests.helpers import ROOT, wait_until, write_script
 from tests.test_lightning import fit
 
-pytestmark = pytest.mark.timeout(400)
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
 
 @pytest.fixture(scope="module")

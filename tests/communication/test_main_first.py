@@ -31,6 +31,7 @@ def outlast_the_timeout(rank, path):
 
 
 @pytest.mark.preloaded
+@pytest.mark.slow
 def test_neither_turn_is_timed(tmp_path, capfd):
     assert safeddp.launch(outlast_the_timeout, (tmp_path,), 2, timeout=2, warn_after=1, join_timeout=60) == [1, 1]
     assert "waited" not in capfd.readouterr().err

@@ -324,6 +324,7 @@ def slow_fill(rank, folder):
 
 
 @pytest.mark.preloaded("monai")
+@pytest.mark.slow
 def test_a_long_fill_does_not_trip_the_timeout(tmp_path, capfd):
     assert safeddp.launch(slow_fill, (tmp_path,), 2, timeout=4, warn_after=3, join_timeout=60) == [[[0, 1]] * 2] * 2
     assert "waited" not in capfd.readouterr().err

@@ -281,7 +281,7 @@ def test_kept_batches_are_never_overwritten_and_stop_costing_mappings(protected,
         if index % 3 == 0:
             kept[index] = batch.numpy()[0, 1:] if index % 2 else batch
     assert all((batch == index).all() for index, batch in kept.items())
-    wait_until(lambda: usage()[0] <= before[0], limit=10)
+    wait_until(lambda: usage()[0] == before[0], limit=10)
     assert len(mapped_slabs() - earlier) == 20
     kept.clear()
     del batch

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import ctypes
 import os
 import re
 import signal
@@ -281,11 +282,18 @@ def test_after_nccls_own_timeout_no_rank_runs_on(gpus):
     assert "went on with 1" not in first.log
 
 
+def stalls_in_stock():
+    rank, libc = int(os.environ["RANK"]), ctypes.CDLL(None)
+    libc.signal(signal.SIGABRT, libc.pause)  # the freed main thread races with torch's abort, so let it win
+    torch.cuda.set_device(rank)
+    dist.init_process_group("nccl")
+    stalls(rank, group=dist.new_group(timeout=timedelta(seconds=3)))
+
+
 def test_stock_runs_on_with_wrong_data(simulated_gpus):
-    options = {"env": as_under_torchrun, "disable": ["desync_monitor", "nccl_timeout"]}
-    first, _ = simulated_gpus.start_ranks(stalls_in_own_group, **options)
-    first.status()
-    assert "went on with 1.0" in first.log
+    first, _ = simulated_gpus.start_tasks(stalls_in_stock, env=as_under_torchrun)
+    wait_until(lambda: "went on with" in first.log)
+    assert "went on with 1.0\n" in first.log
 
 
 def test_a_rank_zero_that_is_late_for_the_first_collective_is_named(gpus):

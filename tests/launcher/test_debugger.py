@@ -76,6 +76,7 @@ def on_terminal(*args):
 
 
 @pytest.mark.parametrize("starter", ["launch", "log_dir", "torchrun"])
+@pytest.mark.slow
 def test_the_ranks_get_the_prompt_in_turn_and_the_others_wait_with_no_alarm(tmp_path, starter):
     before = ["-m", "torch.distributed.run", "--nproc-per-node=2", "--standalone", "--local-addr=127.0.0.1"]
     words = [*before * (starter == "torchrun"), write_script(tmp_path, SCRIPT), *[tmp_path] * (starter == "log_dir")]

@@ -146,6 +146,7 @@ def test_ending_the_caller_ends_everything(folder, sent, method):
     assert "leaked" not in output
 
 
+@pytest.mark.slow
 def test_stock_leaves_processes_when_the_caller_is_killed(folder):
     with python(write_script(folder, CALLER), "stock", folder, "hang", "fork") as caller:
         wait_until((folder / "ready").exists)

@@ -158,6 +158,7 @@ def test_init_as_one_of_many_tasks_never_runs_alone(monkeypatch):
         safeddp.init()
 
 
+@pytest.mark.slow
 def test_init_and_launch_under_torchrun(tmp_path):
     source = """
     import pathlib, torch.distributed as dist, safeddp
@@ -177,6 +178,7 @@ def test_init_and_launch_under_torchrun(tmp_path):
 
 
 @pytest.mark.parametrize("ending", ["safeddp.setup_sharing()", "safeddp.init()", "safeddp.init(); 1 / 0"])
+@pytest.mark.slow
 def test_a_script_that_never_undoes_the_set_up_exits_quietly(ending):
     output = run_python("-c", f"import safeddp; {ending}")[1]
     assert "Exception ignored" not in output

@@ -49,6 +49,7 @@ def kernel(tmp_path_factory):
         yield started
 
 
+@pytest.mark.slow
 def test_the_tutorial(kernel):
     cells = nbformat.read(ROOT / "tutorials/notebook.ipynb", 4).cells
     shown = "\n".join(kernel.run(cell.source) for cell in cells if cell.cell_type == "code")

@@ -22,6 +22,7 @@ from tests.helpers import run_python, wait_until
 
 pytestmark = pytest.mark.internals
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}  # as under torchrun, and in many containers
+WAYS = ["direct", pytest.param("unbuffered", marks=pytest.mark.slow), "relayed"]
 
 
 class Prints:
@@ -63,11 +64,13 @@ def lines_of(*options, **settings):
     return output.splitlines()  # also at the bar's carriage returns
 
 
+@pytest.mark.slow
 def test_without_the_protection_lines_join():
     assert any("a" in line and "b" in line for line in lines_of("disable=whole_lines", env=UNBUFFERED)[:1206])
 
 
-@pytest.mark.parametrize("way", ["direct", "unbuffered", "relayed"])
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.preloaded
 def test_lines_stay_whole_and_a_bar_still_draws(tmp_path, way):
     options = ["label_output=1", *[f"log_dir={tmp_path}"] * (way == "relayed")]
     lines = lines_of(*options, env=UNBUFFERED if way == "unbuffered" else {})
@@ -90,7 +93,8 @@ def is_killed(rank):
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-@pytest.mark.parametrize("way", ["direct", "unbuffered", "relayed"])
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.preloaded
 def test_flushed_text_outlasts_a_kill(tmp_path, way):
     options, env = [f"log_dir={tmp_path}"] * (way == "relayed"), {"PYTHONUNBUFFERED": "1" * (way == "unbuffered")}
     status, output = run_python("-m", __name__, "is_killed", *options, env=env)
@@ -201,7 +205,8 @@ def logs_to_the_same_file(rank):
 @pytest.mark.preloaded
 def test_the_callers_own_formats_and_filters_hold_and_a_ranks_own_records_are_not_overwritten(tmp_path):
     status, output = run_python("-m", __name__, "logs_to_the_same_file", cwd=tmp_path)
-    assert (status, output.splitlines()[-2:]) == (0, ["1970 run7 from rank 0", "1970 run7 from rank 1"])
+    lines = [each for each in output.splitlines() if not each.startswith("[Gloo] Rank")]  # which torch 2.8 prints
+    assert (status, lines) == (0, ["1970 run7 from rank 0", "1970 run7 from rank 1"])
     assert (tmp_path / "train.log").read_text().splitlines() == ["secret", "from rank 0", "from rank 1"]
 
 

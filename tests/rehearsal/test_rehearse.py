@@ -58,6 +58,7 @@ def assert_trained_as_one_process(folder):
 
 @pytest.mark.internals
 @pytest.mark.parametrize("kept", ["mp_spawn", None])
+@pytest.mark.slow
 def test_it_works_with_the_protections_off(tmp_path, kept):
     with socket.create_server(("127.0.0.1", 0)) as probe:
         url = f"tcp://127.0.0.1:{probe.getsockname()[1]}"
@@ -107,6 +108,7 @@ if __name__ == "__main__":
 
 
 @pytest.mark.internals
+@pytest.mark.slow
 def test_compiled_code_is_traced_with_no_compiler_and_uncut_steps_earn_a_note(tmp_path):
     env = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     status, summary = rehearse(tmp_path, "--nprocs", 1, "--steps", 2, write_script(tmp_path, COMPILES), env=env)
