@@ -1,6 +1,7 @@
 """safeddp's own collectives. They use a private gloo group, which keeps them off the GPU."""
 
 import json
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -13,7 +14,7 @@ import torch.distributed as dist
 from safeddp.distributed import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.system.network import Host, Topology
-from safeddp.utils import pickling
+from safeddp.utils import pickling, timing
 from safeddp.utils.messages import by_rank, user_line
 
 T = TypeVar("T")
@@ -90,6 +91,15 @@ def recorded_as(operation: str) -> dist.ProcessGroup:
     if (session := ranks.session()) is not None:
         session.record_collective(operation)
     return control_group()
+
+
+def untimed_barrier(store: dist.Store, key: str, meanwhile: Callable[[], object] = lambda: None) -> None:
+    """Wait for all ranks at a counter in the store, where neither the monitor nor torch times the wait."""
+    start, arrived = time.monotonic(), store.add(key, 1)
+    while arrived < ranks.world()[1]:
+        time.sleep(min((time.monotonic() - start) / 10, timing.TICK))
+        arrived = store.add(key, 0)
+        meanwhile()
 
 
 @torch.inference_mode(False)

@@ -1,4 +1,4 @@
-"""`gather`: every rank's values, joined along the first axis."""
+"""`gather`: every rank's values, concatenated along the first axis."""
 
 from collections.abc import Mapping, Sequence
 from numbers import Number
@@ -49,7 +49,7 @@ def _part(values: object) -> Any:
 
 
 def _kind(part: Any) -> Any:
-    """Return what must be equal for two parts to be joined."""
+    """Return what must be equal for two parts to be concatenated."""
     if isinstance(part, list):
         return list
     text = isinstance(part, np.ndarray) and part.dtype.kind in "SU"  # the width is only that of the longest string
@@ -69,11 +69,13 @@ def _describe(part: Any) -> str:
 
 
 def _cannot_join(what: str, parts: Sequence[object], advice: str) -> SafeDDPError:
-    return SafeDDPError(f"{what} cannot join the ranks' values.\n{by_rank(enumerate(map(_describe, parts)))}\n{advice}")
+    return SafeDDPError(
+        f"{what} cannot concatenate the ranks' values.\n{by_rank(enumerate(map(_describe, parts)))}\n{advice}"
+    )
 
 
-def join(parts: Sequence[Any], what: str = "gather()") -> Any:
-    """Join one part per rank. An empty part fits anything, as a rank with no cases cannot know the others' shape."""
+def concatenate(parts: Sequence[Any], what: str = "gather()") -> Any:
+    """Concatenate one part per rank. An empty one fits anything, as a rank with no cases cannot know the shape."""
     filled = [part for part in parts if len(part)]
     if not filled:
         return max(parts, key=lambda part: getattr(part, "ndim", 0))
@@ -101,10 +103,10 @@ def _join_nested(parts: Sequence[Any], own: object, path: str = "") -> Any:
         raise _cannot_join(what, parts, "Give a scalar on every rank, or on none.")
     if len({type(part.part) for part in filled if isinstance(part, _Scalar)}) > 1:  # such as 0.0 beside np.mean(...)
         parts = [each.part if isinstance(each.part, list) else each.part.tolist() for each in filled]
-    joined = join([part.part if isinstance(part, _Scalar) else part for part in parts], what)
-    if isinstance(joined, torch.Tensor):
-        return joined.to(own.device) if isinstance(own, torch.Tensor) else joined
-    return to_device(joined, torch.device("cpu")) if isinstance(joined, list) else joined
+    whole = concatenate([part.part if isinstance(part, _Scalar) else part for part in parts], what)
+    if isinstance(whole, torch.Tensor):
+        return whole.to(own.device) if isinstance(own, torch.Tensor) else whole
+    return to_device(whole, torch.device("cpu")) if isinstance(whole, list) else whole
 
 
 def _tensors_by_key(values: object, path: tuple[object, ...] = ()) -> dict[tuple[object, ...], torch.Tensor]:
@@ -130,22 +132,22 @@ def _gather_in_graph(values: object) -> Any:
     for at, name in names.items():
         on_device.require_joinable([each[at] for each in found], f"{what}{name and ' of '}{name}")
     own = _tensors_by_key(values)
-    joined = {at: on_device.concatenate(own[at], [each[at] for each in found], what) for at in names}
+    whole = {at: on_device.concatenate(own[at], [each[at] for each in found], what) for at in names}
 
     def rebuild(value: object, path: tuple[object, ...]) -> Any:
         if isinstance(value, Mapping):
             return {key: rebuild(each, (*path, key)) for key, each in value.items()}
-        return joined[path]
+        return whole[path]
 
     return rebuild(values, ())
 
 
 @runs_eagerly(callees_too=True)
 def gather(values: object, *, grad: bool = False) -> Any:
-    """Collective. Join each rank's list, array or tensor along the first axis, in rank order, on every rank.
+    """Collective. Concatenate each rank's list, array or tensor along the first axis, in rank order, on every rank.
 
-    A scalar counts as a part of length 1, and a dict is joined key by key. A tensor comes back plain, detached and on
-    the device that it was on. Tensors inside a list come back on the CPU.
+    A scalar counts as a part of length 1, and a dict is gathered key by key. A tensor comes back plain, detached and
+    on the device that it was on. Tensors inside a list come back on the CPU.
 
     Args:
         values: This rank's part. The parts may differ in length, and may be empty.

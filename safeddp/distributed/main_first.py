@@ -17,18 +17,11 @@ _OPERATION = "main_first()"
 
 
 def _await_all(key: str, error: BaseException | None = None) -> None:
-    """Collective. Wait for all ranks, and raise if another has failed. `error` is this rank's own.
-
-    The wait is at a counter in the store, where neither the monitor nor torch times it.
-    """
+    """Collective. Wait for all ranks, and raise if another has failed. `error` is this rank's own."""
     rank, size = ranks.world()
     if size == 1:
         return
-    store, start = dist.distributed_c10d._get_default_store(), time.monotonic()
-    arrived = store.add(key, 1)
-    while arrived < size:
-        time.sleep(min((time.monotonic() - start) / 10, timing.TICK))
-        arrived = store.add(key, 0)
+    collectives.untimed_barrier(store := dist.distributed_c10d._get_default_store(), key)
     failures = collectives.exchange(
         lambda: None if error is None else "".join(traceback.format_exception(error)), _OPERATION
     )

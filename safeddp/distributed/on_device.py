@@ -1,6 +1,6 @@
 """Collectives on tensors that stay on their device and in the graph. None makes the host wait for the GPU.
 
-DDP divides each gradient by the number of ranks. So a rank's part of a joined value must get the sum of all ranks'
+DDP divides each gradient by the number of ranks. So a rank's part of a gathered value must get the sum of all ranks'
 gradients, which is its own times that number wherever the gradient of the result is the same on all ranks.
 `with_mean_gradient` makes it so.
 """
@@ -35,7 +35,7 @@ class Layout(NamedTuple):
     @classmethod
     def of(cls, tensor: Tensor) -> "Layout":
         if tensor.layout != torch.strided or tensor.is_nested:
-            raise SafeDDPError("A sparse or nested tensor cannot be joined. Make it dense first.")
+            raise SafeDDPError("A sparse or nested tensor cannot be concatenated. Make it dense first.")
         has_graph = tensor.requires_grad and torch.is_grad_enabled()
         return cls(tuple(tensor.shape), tensor.dtype, tensor.device.type, has_graph)
 
@@ -55,7 +55,7 @@ def require_joinable(layouts: Sequence[Layout], what: str) -> None:
         len({each.device for each in layouts}) > 1
     ):
         raise SafeDDPError(
-            f"{what} cannot join the ranks' tensors.\n{by_rank(enumerate(map(str, layouts)))}\n"
+            f"{what} cannot concatenate the ranks' tensors.\n{by_rank(enumerate(map(str, layouts)))}\n"
             "They may differ only along the first axis."
         )
 
@@ -68,7 +68,7 @@ def _group(tensor: Tensor, operation: str) -> dist.ProcessGroup | None:
 
 @torch.inference_mode(False)  # gloo writes into the tensors from a thread of its own, which is outside that mode
 def all_gather(tensor: Tensor, lengths: Sequence[int], operation: str) -> Tensor:
-    """Collective. Return the ranks' tensors, of these lengths, joined along the first axis and detached."""
+    """Collective. Return the ranks' tensors, of these lengths, concatenated along the first axis and detached."""
     padded = torch.zeros(max(lengths), *tensor.shape[1:], dtype=tensor.dtype, device=tensor.device)
     padded[: len(tensor)] = tensor.detach()
     rows = padded.new_empty(len(lengths), *padded.shape)

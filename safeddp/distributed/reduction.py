@@ -103,8 +103,8 @@ def _reduce_one(values: dict[int, _Value], own: Any, key: _Key, op: str, weights
             row = data.to(ranks.context().device, dtype)
         else:
             row = as_plain(own).detach().to(dtype)
-        joined = on_device.all_gather(row[None], [1] * size, "reduce()") if size > 1 else row[None]
-        stacked = torch.stack([joined[each] for each in values])
+        whole = on_device.all_gather(row[None], [1] * size, "reduce()") if size > 1 else row[None]
+        stacked = torch.stack([whole[each] for each in values])
     result = _combine(stacked, op, [weights[each] for each in values])
     return (result.item, lambda: result.numpy()[()], lambda: result)[kind]()
 

@@ -4,6 +4,7 @@ import atexit
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -133,8 +134,8 @@ class Launcher:
         return self.completed(options, self.platform.backend(options.backend, local_size))
 
     def completed(self, options: Options, backend: str) -> Options:
-        given = Options.of(**self.flags)
-        flags = {name: getattr(given, name) or getattr(options, name) for name in _FLAGS}
+        flags = {name: self.flags.get(name) or getattr(options, name) for name in _FLAGS}
+        flags["log_dir"] = flags["log_dir"] and Path(flags["log_dir"]).expanduser().absolute()
         return dataclasses.replace(options, backend=backend, platform=self.platform, **flags)
 
 

@@ -1,8 +1,9 @@
-"""Which backward passes DDP joins: those through a prepared model's methods too, and a warning about the others.
+"""Which backward passes DDP all-reduces: those through a prepared model's methods too, and a warning about the others.
 
-DDP's reducer joins one backward after each `forward`. A method may make no graph, or only a part of one, so the reducer
-is prepared later for it: when a backward that has reached the method's result produces its first gradient.
-Stock DDP joins nothing for a method: https://github.com/pytorch/pytorch/issues/14616
+DDP's reducer all-reduces the gradients of one backward after each `forward`. A method may make no graph, or only a
+part of one, so the reducer is prepared later for it: when a backward that has reached the method's result produces its
+first gradient.
+Stock DDP all-reduces nothing for a method: https://github.com/pytorch/pytorch/issues/14616
 """
 
 import re
@@ -19,8 +20,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safeddp.patching.dynamo import runs_eagerly
 
-# What the next backward is: one that the reducer joins, one that has begun so, or one under no_sync.
-_Expected = Literal["joined", "joining", "local"] | None
+# What the next backward is: one that the reducer all-reduces, one that has begun so, or one under no_sync.
+_Expected = Literal["due", "running", "local"] | None
 
 
 def after_backward(callback: Callable[[], None]) -> None:
@@ -63,12 +64,14 @@ class Gradients:
         self._nodes: list[Node] = []
         self._expected: _Expected = None
         self._task = -1  # autograd's number for the latest backward
-        self._arrived: dict[int, int] = {}  # for each parameter, the backward that last gave it an unjoined gradient
+        self._arrived: dict[
+            int, int
+        ] = {}  # for each parameter, the backward that last gave it a gradient outside the reducer
         self._backwards: weakref.WeakSet[Running] = weakref.WeakSet()
         self._at_methods: weakref.WeakSet[Running] = weakref.WeakSet()  # those that have come to a method's result
-        self._unjoined: set[int] = set()
+        self._local: set[int] = set()
         self._methods_running = 0
-        self._has_methods = self._joined_for_method = False
+        self._has_methods = self._reduced_for_method = False
         self._hooks = ExitStack()
         weakref.finalize(self, self._hooks.close).atexit = False
 
@@ -78,7 +81,7 @@ class Gradients:
         self._parameters, self._nodes, self.names = parameters, [], [""] * len(parameters)
         self._expected = None
         self._arrived.clear()
-        self._unjoined.clear()
+        self._local.clear()
         self.follow_accumulators()
 
     def follow_accumulators(self) -> dict[int, Node]:
@@ -97,12 +100,12 @@ class Gradients:
         self.names = [names.get(id(each), old) for each, old in zip(self._parameters, self.names, strict=True)]
 
     @property
-    def would_join(self) -> bool:
-        """Tell whether the first gradient of a parameter that DDP holds would now begin a joined backward."""
-        return self._expected == "joined" or bool(self._methods_running or self._at_methods)
+    def would_reduce(self) -> bool:
+        """Tell whether the first gradient of a parameter that DDP holds would now begin a synchronized backward."""
+        return self._expected == "due" or bool(self._methods_running or self._at_methods)
 
     def missing(self) -> list[int]:
-        """Return the indices of the gradients that a joined backward has left the reducer waiting for."""
+        """Return the indices of the gradients that a synchronized backward has left the reducer waiting for."""
         return missing_indices(self._unfinished())
 
     def holds(self, parameters: Sequence[Tensor]) -> bool:
@@ -111,7 +114,7 @@ class Gradients:
     def forward_ran(self) -> None:
         # DDP's static_graph and similar modes count backward passes in their own way.
         is_followed = self._ddp.require_backward_grad_sync and not self.needs_forward
-        self._expected = "joined" if is_followed else "local"
+        self._expected = "due" if is_followed else "local"
 
     @property
     def needs_forward(self) -> bool:
@@ -125,7 +128,7 @@ class Gradients:
         syncs = self._ddp.require_backward_grad_sync
         self._has_methods = True
         self._methods_running += syncs
-        if not syncs and self._expected != "joined":
+        if not syncs and self._expected != "due":
             self._expected = "local"
         try:
             yield
@@ -134,15 +137,15 @@ class Gradients:
                 self._methods_running -= 1
                 self._leave_method()
 
-    def join_backward_of(self, results: Sequence[Tensor]) -> None:
+    def reduce_backward_of(self, results: Sequence[Tensor]) -> None:
         if self._ddp.require_backward_grad_sync:
             # An in-place change to a view takes the view's own node out of the graph.
             bases = [each._base for each in results if each._base is not None and each._base.grad_fn]
             when_reached([*results, *bases], partial(_on_result, weakref.ref(self)))
 
     def _leave_method(self) -> None:
-        if self._joined_for_method:
-            self._joined_for_method = False
+        if self._reduced_for_method:
+            self._reduced_for_method = False
             self._ddp._share_buffers()
 
     def _reach_method(self) -> None:
@@ -151,7 +154,7 @@ class Gradients:
         # came from a backward inside this one, which has a higher number, or from the one around it.
         outermost = min([task, *(each.task for each in self._backwards)])
         earlier = [index for index, each in self._arrived.items() if each >= outermost]
-        if earlier and self._expected != "joining":
+        if earlier and self._expected != "running":
             self._prepare_reducer()
             for index in earlier:
                 # A search for unused parameters has dealt with those that are not in this backward's graph.
@@ -161,20 +164,20 @@ class Gradients:
 
     def _begin_backward(self) -> None:
         """With reentrant checkpointing, each segment is a backward of its own inside the script's."""
-        if self._expected == "joining":
+        if self._expected == "running":
             if self._unfinished():
                 return
             self._expected = None
-        if self._expected == "joined":
+        if self._expected == "due":
             if self._has_methods and self._ddp.find_unused_parameters:  # forward's output is not all of the graph
                 self._ddp.reducer.prepare_for_backward(self._used())
-            self._expected = "joining"
-            self._unjoined.clear()
+            self._expected = "running"
+            self._local.clear()
         elif (self._methods_running or self._at_methods) and not self.needs_forward:
             self._prepare_reducer()
         elif not self._ddp.require_backward_grad_sync:
             self._expected = "local"
-        if self._expected != "joining":
+        if self._expected != "running":
             Running(self._backwards, self._end_backward)
 
     def _end_backward(self) -> None:
@@ -202,25 +205,25 @@ class Gradients:
                 ddp._pre_forward(None)
         finally:
             ddp.require_backward_grad_sync = syncs
-        ddp.require_forward_param_sync = True  # as after a forward whose backward is joined
+        ddp.require_forward_param_sync = True  # as after a forward outside no_sync
         ddp.reducer.prepare_for_backward(self._used() if ddp.find_unused_parameters else [])
-        self._expected, self._joined_for_method = "joining", True
-        self._unjoined.clear()
+        self._expected, self._reduced_for_method = "running", True
+        self._local.clear()
 
-    def take_unjoined(self, stepped: Callable[[], set[int]]) -> list[str]:
+    def take_local(self, stepped: Callable[[], set[int]]) -> list[str]:
         """Return, once, the names of those of the `stepped` parameters, by id, whose gradients went around DDP."""
         if self._expected == "local":
             self._expected = None
-        if not self._unjoined:
+        if not self._local:
             return []
         ids, parameters = stepped(), self._parameters
-        found = sorted(index for index in self._unjoined if id(parameters[index]) in ids)
-        self._unjoined.difference_update(found)
+        found = sorted(index for index in self._local if id(parameters[index]) in ids)
+        self._local.difference_update(found)
         return [self.names[index] for index in found if parameters[index].grad is not None]
 
     def left_waiting(self, stepped: Callable[[], set[int]]) -> RuntimeError | None:
         """Return the reducer's complaint if a backward through a method has left out some parameters."""
-        error = self._unfinished() if self._has_methods and self._expected == "joining" else None
+        error = self._unfinished() if self._has_methods and self._expected == "running" else None
         return error if error and not stepped().isdisjoint(map(id, self._parameters)) else None
 
 
@@ -231,10 +234,10 @@ def _on_gradient(gradients: Gradients, index: int, _: object) -> None:
         gradients._task = task
         gradients.on_backward()
         gradients._begin_backward()
-    if gradients._expected != "joining":
+    if gradients._expected != "running":
         gradients._arrived[index] = task
         if gradients._expected is None:
-            gradients._unjoined.add(index)
+            gradients._local.add(index)
 
 
 @runs_eagerly(callees_too=True)

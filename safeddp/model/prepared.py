@@ -15,8 +15,8 @@ from safeddp.errors import SafeDDPError
 from safeddp.model import progress, steps
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.model.buffers import Buffers, from_monai
+from safeddp.model.changes import Changes
 from safeddp.model.gradients import after_backward, missing_indices, when_reached
-from safeddp.model.joining import Joining
 from safeddp.model.plain import require_module, with_plain_inputs
 from safeddp.model.reducer import only_trainable
 from safeddp.model.wrapper import Wrapper
@@ -75,7 +75,7 @@ class Undistributed(Wrapper):
             raise SafeDDPError(
                 f"On rank {ranks.world()[0]}, {some(list(trainable), 4)} can now be trained, but this model was wholly "
                 "frozen at prepare(), or prepared before the group was up. So it has no DDP, and its gradients are not "
-                f"joined.\n  {user_line()}\nAfter unfreezing, call model = safeddp.prepare(safeddp.unwrap(model))."
+                f"all-reduced.\n  {user_line()}\nAfter unfreezing, call model = safeddp.prepare(safeddp.unwrap(model))."
             )
 
 
@@ -103,9 +103,9 @@ class Distributed(Wrapper, DistributedDataParallel):
         self._finish_building()
 
     def _follow_gradients(self) -> None:
-        self._reduced_names: list[str] = []  # of the parameters that are joined, kept up to date by the next line
-        self._joining = Joining(self, never_used=dead_cross_attention(self.module))
-        self._gradients = self._joining.reducer.gradients
+        self._reduced_names: list[str] = []  # of the parameters that are all-reduced, kept up to date by the next line
+        self._changes = Changes(self, never_used=dead_cross_attention(self.module))
+        self._gradients = self._changes.reducer.gradients
         self._went_around: set[str] = set()  # parameters that were stepped on gradients which DDP had not averaged
         # As in DDP, a model that begins with no buffers never shares any.
         shares = self.modules_buffers and all(vars(self).get(name) is not False for name in BUFFER_OPTIONS)
@@ -114,7 +114,7 @@ class Distributed(Wrapper, DistributedDataParallel):
 
     def _register_builtin_comm_hook(self, comm_hook_type: object) -> None:
         super()._register_builtin_comm_hook(comm_hook_type)
-        self._joining.reducer.builtin_hook = comm_hook_type  # DDP keeps no record of it
+        self._changes.reducer.builtin_hook = comm_hook_type  # DDP keeps no record of it
 
     @runs_eagerly(callees_too=True)
     def will_sync_module_buffers(self) -> bool:
@@ -127,8 +127,8 @@ class Distributed(Wrapper, DistributedDataParallel):
         try:
             if not torch.is_grad_enabled():
                 return self.module(*args, **kwargs)
-            self._joining.before_call()
-            self._joining.follow_cast()
+            self._changes.before_call()
+            self._changes.follow_cast()
             self._share_before_forward()
             return super().forward(*args, **kwargs)
         finally:
@@ -143,14 +143,14 @@ class Distributed(Wrapper, DistributedDataParallel):
             self._name_unused_parameters(error)
             raise
         if getattr(self, "_has_rebuilt_buckets", False) != had_rebuilt:
-            self._joining.reducer.note_views()  # which lets go of the old buckets
+            self._changes.reducer.note_views()  # which lets go of the old buckets
         return inputs
 
     @runs_eagerly(callees_too=True)
     def _post_forward(self, output: object) -> Any:
         output = super()._post_forward(output)
         self._gradients.forward_ran()
-        self._joining.after_call(partial(_with_graph, output))
+        self._changes.after_call(partial(_with_graph, output))
         if self._shared_buffers and self.require_backward_grad_sync:
             # After backward too, for an evaluation before the next forward. Now is too early: backward may read them.
             outputs = [each for each in tensors_in(output) if each.requires_grad]
@@ -178,17 +178,17 @@ class Distributed(Wrapper, DistributedDataParallel):
 
     @runs_eagerly(callees_too=False)
     def _run_with_grad(self, call: Callable[[], Any]) -> Any:
-        self._joining.before_call()
+        self._changes.before_call()
         with self._gradients.inside_method():
             output = progress.watching(self, call)
         if not (results := _with_graph(output)):
             return output
-        self._joining.follow_cast()  # only now, since one rank may call a method that saves the model from the CPU
+        self._changes.follow_cast()  # only now, since one rank may call a method that saves the model from the CPU
         if self._gradients.needs_forward:
             self._pre_forward(None)
             return self._post_forward(output)
-        self._joining.after_call(lambda: results)
-        self._gradients.join_backward_of(results)
+        self._changes.after_call(lambda: results)
+        self._gradients.reduce_backward_of(results)
         return output
 
     def _note_new(self, name: str, parameters: list[nn.Parameter]) -> None:
@@ -199,16 +199,16 @@ class Distributed(Wrapper, DistributedDataParallel):
             )
 
     def _check_step(self, stepped: Callable[[], set[int]]) -> None:
-        self._joining.check_step(stepped)
+        self._changes.check_step(stepped)
         if error := self._gradients.left_waiting(stepped):
             self._name_unused_parameters(error)
-        if (names := self._gradients.take_unjoined(stepped)) and self.process_group.size() > 1:
+        if (names := self._gradients.take_local(stepped)) and self.process_group.size() > 1:
             self._went_around.update(names)
             if (session := ranks.session()) is not None and session.compares_weights(self):
                 return  # the check ends the job if they differ, which they do not after a weight penalty
             warn(
-                f"This step uses gradients that went around DDP, for {some(names, 4)}. Unless the script joins them "
-                "itself, each rank now trains its own model. Compute each backward()'s loss from what the prepared "
+                f"This step uses gradients that went around DDP, for {some(names, 4)}. Unless the script averages "
+                "them itself, each rank trains its own model. Compute each backward()'s loss from what the prepared "
                 "model or one of its methods returns, not from `.module` or a submodule."
             )
 
@@ -217,8 +217,8 @@ class Distributed(Wrapper, DistributedDataParallel):
         if names and not self.find_unused_parameters:
             raise SafeDDPError(
                 f"On rank {ranks.world()[0]}, these parameters got no gradient in the last step: {some(names, 20)}. "
-                "DDP waits for all of them, so that step's gradients were not joined. If they are never used, remove "
-                "them or call requires_grad_(False) on them before prepare(). If only some steps use them, call "
+                "DDP waits for all of them, so that step's gradients were not averaged. If they are never used, "
+                "remove them or call requires_grad_(False) on them before prepare(). If only some steps use them, call "
                 "prepare(model, find_unused_parameters=True)."
             ) from None
 

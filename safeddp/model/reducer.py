@@ -131,7 +131,7 @@ class Reducer:
         return not self._views_due
 
     def settle(self) -> None:
-        """Collective. Call after each joined backward until `is_settled`."""
+        """Collective. Call after each synchronized backward until `is_settled`."""
         # DDP would do this in the next forward, which one rank may run alone in the midst of training.
         if self._order_is_due and not self.obstacle() and self._ddp.reducer._rebuild_buckets():
             self._forget_buckets()

@@ -22,7 +22,7 @@ def synced_batch_norm(
     eps: float,
     group: dist.ProcessGroup,
 ) -> Tensor:
-    """Collective. `F.batch_norm` in training mode, as if on the joined batch.
+    """Collective. `F.batch_norm` in training mode, as if on all ranks' batches together.
 
     On a GPU the host never waits, where torch's layer does: https://github.com/pytorch/pytorch/issues/78656
     """
@@ -31,7 +31,7 @@ def synced_batch_norm(
     with torch.autocast(input.device.type, enabled=False):
         values = input.to(accumulate) if on_cpu else _dense(input)
         with torch.no_grad():
-            counts, mean, var = _joined_moments(values, group)
+            counts, mean, var = _global_moments(values, group)
             if on_cpu and counts.sum() == 1:
                 raise ValueError("Expected more than 1 value per channel when training, got 1 on all ranks together")
             if running_mean is not None and running_var is not None:
@@ -67,7 +67,7 @@ def overflow_skipped(layer: nn.Module) -> Iterator[None]:
             torch.where(is_finite, buffer, old, out=buffer)
 
 
-def _joined_moments(input: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor, Tensor]:
+def _global_moments(input: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor, Tensor]:
     """Return each rank's count, and the mean and biased variance per channel over all ranks, in float64."""
     channels = input.shape[1]
     local = input.new_zeros(1 + 2 * channels, dtype=torch.float64)
@@ -110,7 +110,7 @@ _first_derivative_only = first_derivative_only(
 
 
 class _OnCPU(torch.autograd.Function):
-    """Normalizes by the joined moments. Its backward has one collective, and includes their derivatives."""
+    """Normalizes by all ranks' moments. Its backward has one collective, and includes their derivatives."""
 
     @staticmethod
     def forward(
@@ -148,7 +148,7 @@ class _OnCPU(torch.autograd.Function):
             slope, offset = sums * (-gain / max(ctx.total, 1))
             grad_input = _normalize(input, slope, offset, mean, var, ctx.eps)
             grad_input.addcmul_(grad, gain.view(-1, *[1] * (input.dim() - 2)))
-        # The parameters' gradients stay local, since DDP joins those.
+        # The parameters' gradients stay local, since DDP averages those.
         _, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         return grad_input, grad_weight if needs_weight else None, grad_bias if needs_bias else None, *[None] * 5
 

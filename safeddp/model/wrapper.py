@@ -18,7 +18,7 @@ from safeddp.model.plain import finish_writes, follow_writes, strip
 from safeddp.patching.dynamo import graph_break, runs_eagerly
 
 _OF_EVERY_MODULE = {*vars(nn.Module()), *dir(nn.Module), "module"}
-_NOT_PICKLED = ("_is_built", "_gradients", "_joining", "_shared_buffers", "_went_around")
+_NOT_PICKLED = ("_is_built", "_gradients", "_changes", "_shared_buffers", "_went_around")
 method_handlers: list[Callable[..., Any]] = []  # of a DDP's methods; each is called as `Patcher.wrap` calls a handler
 
 

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.overrides import TorchFunctionMode
+from torch.utils._device import DeviceContext
 
 from safeddp.distributed import ranks
 from safeddp.patching import protections
@@ -102,5 +103,5 @@ def keep_on_cpu(patch: Patcher, platform: Platform) -> None:
     patch.wrap(torch.autograd.graph, "_engine_run_backward", with_mode)
     patch.wrap(torch.serialization, "default_restore_location", restore)
     patch.wrap(torch.UntypedStorage, "cuda", storage_to_gpu)
-    patch.wrap(torch.utils._device.DeviceContext, "__init__", default_device)
+    patch.wrap(DeviceContext, "__init__", default_device)
     patch.wrap(torch.amp.GradScaler, "__init__", scaler_init)

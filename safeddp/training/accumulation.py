@@ -1,4 +1,4 @@
-"""`accumulate`: groups of batches whose gradients DDP joins once."""
+"""`accumulate`: groups of batches whose gradients DDP all-reduces once."""
 
 import itertools
 from collections.abc import Iterable, Iterator, Sequence, Sized
@@ -73,7 +73,7 @@ def _parts(loader: Iterable[Any], steps: int) -> Iterator[tuple[Iterator[Any], i
         length = 0
     for start in range(0, length, steps):
         yield batches, min(steps, length - start)
-    while loaded := [batch for batch in itertools.islice(batches, steps)]:  # noqa: C416  # list() of one looks like a peek
+    while loaded := list(itertools.islice(batches, steps)):
         yield iter(loaded), len(loaded)
 
 
@@ -90,7 +90,7 @@ def _wrappers(model: nn.Module) -> list[DistributedDataParallel]:
     if not found and ranks.world()[1] > 1:
         raise SafeDDPError(
             f"accumulate() needs the model that prepare() or DistributedDataParallel returned, but got a "
-            f"{type(model).__name__}, which joins no gradients through DDP."
+            f"{type(model).__name__}, which all-reduces no gradients through DDP."
         )
     # A static graph fails under no_sync: https://github.com/pytorch/pytorch/issues/143580
     ddps = [each for each in found if isinstance(each, DistributedDataParallel)]
@@ -98,7 +98,7 @@ def _wrappers(model: nn.Module) -> list[DistributedDataParallel]:
 
 
 def accumulate(loader: Iterable[Any], model: nn.Module | Sequence[nn.Module], steps: int) -> Iterator[Group]:
-    """Yield one pass over `loader` in groups of batches, whose gradients are joined only at each group's last batch.
+    """Yield one pass over `loader` in groups of batches, whose gradients are all-reduced only at a group's last batch.
 
     A group has a length, which is less than `steps` at the end of a pass, and loads its batches as they are asked for.
 

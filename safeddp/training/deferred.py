@@ -1,4 +1,4 @@
-"""The gradients that `accumulate` has not yet had DDP join, and refusing an optimizer step on them."""
+"""The gradients that `accumulate` has not yet had DDP all-reduce, and refusing an optimizer step on them."""
 
 import weakref
 from collections.abc import Callable
@@ -23,7 +23,7 @@ class Deferred:
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self._ddp: Any = weakref.proxy(ddp)
         self.is_open = False  # a group has begun, and has not come to its last batch
-        self._unjoined: set[int] = set()
+        self._local: set[int] = set()
         for parameter in ddp.parameters():
             if parameter.is_floating_point() or parameter.is_complex():
                 trains = parameter.requires_grad  # a GAN freezes its discriminator at every other step
@@ -38,22 +38,23 @@ class Deferred:
         return _by_model[ddp] if ddp in _by_model else _by_model.setdefault(ddp, cls(ddp))
 
     def _note_gradient(self, parameter: Tensor) -> None:
-        # DDP decides in forward whether it joins, and that backward may come after no_sync has ended.
+        # DDP decides in forward whether it all-reduces, and that backward may come after no_sync has ended.
         if self.is_open and not (self._ddp.require_backward_grad_sync and self._ddp.require_forward_param_sync):
-            self._unjoined.add(id(parameter))
+            self._local.add(id(parameter))
         else:
             self.is_open = False
-            self._unjoined.clear()
+            self._local.clear()
 
     def _check_step(self, stepped: Callable[[], set[int]]) -> None:
-        if not self._unjoined:
+        if not self._local:
             return
-        ids = self._unjoined & stepped()
+        ids = self._local & stepped()
         named = self._ddp.module.named_parameters()
         if names := [name for name, each in named if id(each) in ids and each.grad is not None and each.grad.any()]:
             raise SafeDDPError(
-                f"On rank {ranks.world()[0]}, this step would use gradients that are not joined, for {some(names, 4)}. "
-                "accumulate() joins them in the backward() of a group's last batch, which has not run.\n"
+                f"On rank {ranks.world()[0]}, this step would use gradients that are not all-reduced, for "
+                f"{some(names, 4)}. "
+                "accumulate() all-reduces them in the backward() of a group's last batch, which has not run.\n"
                 f"  {user_line()}\nStep after the loop over the group. If that was left early, drop the group on all "
                 "ranks with optimizer.zero_grad(), and do not step."
             )

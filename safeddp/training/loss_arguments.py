@@ -1,4 +1,4 @@
-"""Joining all ranks' arguments to a loss whose formula is unknown."""
+"""Gathering all ranks' arguments to a loss whose formula is unknown."""
 
 from collections.abc import Mapping
 from numbers import Number
@@ -28,7 +28,7 @@ def holds_cases(value: object) -> bool:
 
 
 def _describe(name: str, value: Any) -> Layout | str:
-    """Return the layout of what is joined, or else a text that must be the same on all ranks."""
+    """Return the layout of what is gathered, or else a text that must be the same on all ranks."""
     if holds_cases(value):
         return Layout.of(value)
     if isinstance(value, nn.Parameter) or callable(value):
@@ -36,7 +36,7 @@ def _describe(name: str, value: Any) -> Layout | str:
     if isinstance(value, (Tensor, np.ndarray)) and value.ndim == 0:
         return repr(value.item())
     if isinstance(value, (np.ndarray, set)) or tensors_in(value, within_objects=3):
-        raise SafeDDPError(f"It cannot join {name}, which is a {type(value).__name__}. Pass tensors. {_ADVICE}")
+        raise SafeDDPError(f"It cannot gather {name}, which is a {type(value).__name__}. Pass tensors. {_ADVICE}")
     is_plain = value is None or isinstance(value, (Number, np.generic, str, bytes))
     return repr(value) if is_plain else f"a {type(value).__name__}"
 
@@ -49,13 +49,13 @@ def _describe_all(leaves: Mapping[str, object]) -> dict[str, Layout | str]:
             ", ".join(f"{name} is {list(each.shape)}" for name, each in batches.items()) or "there is no such tensor"
         )
         raise SafeDDPError(
-            f"This loss is made exact by joining its tensors along the first axis, so each needs one row per case, but "
+            f"This loss's tensors are concatenated along the first axis, so each needs one row per case, but "
             f"{shapes}. Keep what is not per case, such as class weights, inside the loss. {_ADVICE}"
         )
     return found
 
 
-def joined(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[tuple[object, ...], dict[str, object]]:
+def gathered(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[tuple[object, ...], dict[str, object]]:
     """Collective. Return the arguments with all ranks' cases in each batch-first tensor."""
     named = {**{f"argument {index + 1}": each for index, each in enumerate(args)}, **kwargs}
     leaves = {at: leaf for name, each in named.items() for at, leaf in _leaves(each, name).items()}
@@ -68,7 +68,7 @@ def joined(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[tuple[o
             layouts[name] = parts
         elif len(set(parts)) > 1:
             raise SafeDDPError(
-                f"{OPERATION} cannot join {name}, which differs between the ranks and is no batch-first tensor.\n"
+                f"{OPERATION} cannot gather {name}, which differs between the ranks and is no batch-first tensor.\n"
                 f"{by_rank(enumerate(map(str, parts)))}\nMake it one, or give every rank the same value. {_ADVICE}"
             )
     tensors: Mapping[str, Any] = leaves

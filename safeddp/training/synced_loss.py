@@ -16,7 +16,9 @@ from safeddp.training.loss_sums import Sums, has_sums, sums_of
 from safeddp.utils.meta_tensors import to_tensor
 from safeddp.utils.tree import map_tensors
 
-batch_is_joined = ContextVar("batch_is_joined", default=False)  # so a synced loss inside another joins nothing again
+batch_is_gathered = ContextVar(
+    "batch_is_gathered", default=False
+)  # so a synced loss inside another gathers nothing again
 
 
 def _from_all_ranks(sums: Sums) -> Tensor:
@@ -64,7 +66,7 @@ class SyncedLoss(nn.Module):
 
     @runs_eagerly(callees_too=True)
     def forward(self, /, *args: Any, **kwargs: Any) -> Any:
-        if ranks.world()[1] == 1 or not torch.is_grad_enabled() or batch_is_joined.get():
+        if ranks.world()[1] == 1 or not torch.is_grad_enabled() or batch_is_gathered.get():
             return self._loss(*args, **kwargs)
         return graph_break(self._over_all_ranks)(args, kwargs)
 
@@ -73,11 +75,11 @@ class SyncedLoss(nn.Module):
         if isinstance(self._loss, nn.Module) and has_sums(self._loss):
             value = _from_all_ranks(sums_of(self._loss, *args, **kwargs))
         else:
-            value = self._on_gathered(*loss_arguments.joined(args, kwargs))
+            value = self._on_gathered(*loss_arguments.gathered(args, kwargs))
         return map_tensors(lambda each: on_device.with_mean_gradient(each, loss_arguments.OPERATION), value)
 
     def _on_gathered(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        token = batch_is_joined.set(True)
+        token = batch_is_gathered.set(True)
         try:
             if self._order_trials:
                 if verdict := row_order.depends_on_order(self._loss, (args, kwargs)):
@@ -85,7 +87,7 @@ class SyncedLoss(nn.Module):
                 self._order_trials = self._order_trials - 1 if verdict is None else 0
             return self._loss(*args, **kwargs)
         finally:
-            batch_is_joined.reset(token)
+            batch_is_gathered.reset(token)
 
 
 class SyncedLossWithExtraState(SyncedLoss):
@@ -101,7 +103,7 @@ class SyncedLossWithExtraState(SyncedLoss):
 
 
 def sync_loss(loss: Callable[..., Any], *, check_order: bool = True) -> nn.Module:
-    """Return a loss whose value, and whose gradients after DDP's averaging, are `loss`'s on all ranks' batches joined.
+    """Return a loss whose value, and whose gradients after DDP's averaging, are `loss`'s on all ranks' batches.
 
     Its call and its backward are collective. With grad off it is `loss` itself, so validation may be uneven. MONAI's
     Dice family and torch's common losses exchange a few sums. Any other gets all ranks' batch-first tensors.

@@ -193,6 +193,6 @@ def by_rank(texts: Iterable[tuple[int, str]]) -> str:
 
 
 def some(names: Sequence[str], limit: int = 8) -> str:
-    """Join the first few names, and count the rest."""
+    """List the first few names, and count the rest."""
     rest = f" and {len(names) - limit} more" if len(names) > limit else ""
     return ", ".join(names[:limit]) + rest

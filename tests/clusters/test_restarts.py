@@ -10,8 +10,6 @@ from tests.helpers import write_script
 SCRIPT = """
 import os, signal, torch, safeddp
 
-pytestmark = pytest.mark.slow
-
 def main_worker(local_rank):
     torch.manual_seed(0)
     size, attempt = safeddp.context().world_size, os.environ.get("TORCHELASTIC_RESTART_COUNT")
@@ -36,6 +34,7 @@ if __name__ == "__main__":
 """
 
 
+@pytest.mark.slow
 def test_the_job_resumes_and_ends_as_one_process_that_never_stopped(nodes, tmp_path):
     script = write_script(tmp_path, SCRIPT)
     alone = nodes[1].start(sys.executable, script)

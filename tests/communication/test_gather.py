@@ -97,7 +97,7 @@ def test_scalars_and_dicts(three_ranks):
     for message in three_ranks(failure, gather_own, [{"a": [1]}, {"a": [1]}, {"b": [1]}]):
         assert "rank 2      a dict of ['b']" in message
     for message in three_ranks(failure, gather_own, [{"a": [1]}, {"a": [1]}, {"a": torch.ones(1)}]):
-        assert "gather() of ['a'] cannot join" in message
+        assert "gather() of ['a'] cannot concatenate" in message
 
 
 def pairwise(sizes, is_local):

@@ -306,7 +306,7 @@ def test_a_write_that_fails_is_named_on_all_ranks_and_loses_nothing(two_ranks, t
     cached(range(2), Noted(tmp_path / "log"), tmp_path / "cache")
     before = set(tmp_path.glob("cache/*/*"))
     for message in two_ranks(with_small_files):
-        assert re.search(rf"Case \d \(.*\) cannot be cached in {tmp_path}.*File too large", message), message
+        assert re.search(rf"Case \d cannot be cached in {tmp_path}.*File too large", message), message
     assert set(tmp_path.glob("cache/*/*")) == before
     assert numbers(cached(range(6), Noted(tmp_path / "log"), tmp_path / "cache")) == list(range(6))
 

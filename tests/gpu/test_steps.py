@@ -21,7 +21,7 @@ def steps(rank):
             test_sync_loss.assert_equals_one_process(found, name, sizes)
     weights, joins = test_accumulate.train()
     assert_close(weights, test_accumulate.one_process(), atol=1e-9, rtol=0, check_device=False)
-    return joins, "not joined" in test_accumulate.leave_early(safeddp.prepare, "break")
+    return joins, "not all-reduced" in test_accumulate.leave_early(safeddp.prepare, "break")
 
 
 def test_sync_loss_and_accumulate_equal_one_process(gpus):

@@ -129,7 +129,7 @@ def leave_early(wrap, how):
 @pytest.mark.parametrize("how", ["break", "backward after the break", "no last backward", "step inside"])
 def test_a_step_on_unjoined_gradients_raises(two_ranks, wrap, how):
     for message in two_ranks(leave_early, wrap, how):
-        assert "not joined, for 0.weight" in message
+        assert "not all-reduced, for 0.weight" in message
         assert "optimizer.zero_grad()" in message
 
 

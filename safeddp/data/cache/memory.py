@@ -11,11 +11,11 @@ from monai.data import CacheDataset
 from safeddp.data.cache.crops import voxels
 from safeddp.data.cache.crops.voxels import Kinds
 from safeddp.data.cache.digests import digest
-from safeddp.data.cache.fingerprint import cases_of, fingerprint, transforms_in
 from safeddp.data.cache.recipe import differences, recipe_of
-from safeddp.data.cache.source import Source
+from safeddp.data.cache.source import Source, cases_of, transforms_in
 from safeddp.data.cache.storage import FillProgress, Items, Segment
 from safeddp.data.cache.teamwork import NAME, Team
+from safeddp.data.loaders.case_lists import CaseList
 from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.system import limits
@@ -34,12 +34,11 @@ def _open_segments(dataset: CacheDataset, transforms: Mapping[int, Any]) -> dict
     segments = {each: Segment(file) for each, file in files.items()}
 
     def describe() -> tuple[tuple[int, ...], str]:
-        cases = cases_of(dataset.data) if len(segments) > 1 else []
-        if cases is None and rank == min(segments):
+        if len(segments) > 1 and rank == min(segments) and cases_of(dataset.data) is None:
             warn(f"{NAME} cannot check that a {type(dataset.data).__name__} is the same on all ranks. Pass a list.")
         kinds = [type(each).__name__ for each in transforms.values()]
-        data = f"{len(dataset.data)} cases (fingerprint {fingerprint(cases)}), {dataset.cache_num} cached"
-        return tuple(segments), f"{data}, {len(kinds)} transforms ({fingerprint(kinds)})"
+        data = f"{len(dataset.data)} cases (hash {CaseList.of(dataset.data).in_order}), {dataset.cache_num} cached"
+        return tuple(segments), f"{data}, {len(kinds)} transforms ({digest(kinds)[:8]})"
 
     # Nodes may differ, as when each has the files in a scratch folder of its own.
     nodes, layouts = zip(*collectives.exchange(describe, NAME), strict=True)

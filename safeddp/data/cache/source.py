@@ -9,13 +9,44 @@ from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
-from monai.data import CacheDataset
+import numpy as np
+import torch
+from monai.data import CacheDataset, Dataset
+from monai.transforms import Transform
+from torch.utils.data import ConcatDataset, Subset
 
-from safeddp.data.cache.fingerprint import cases_of, summarize_case
+from safeddp.data.loaders.case_lists import case_at, names_in
 from safeddp.errors import SafeDDPError
 from safeddp.system import limits
 
 T = TypeVar("T")
+
+
+def transforms_in(item: object, found: dict[int, Any]) -> dict[int, Any]:
+    """Return the transforms by id, in an order that is the same on all ranks.
+
+    `applied_operations` names a transform by its id, which `Invertd` checks, and which differs between processes.
+    """
+    if isinstance(item, Transform) and id(item) not in found:
+        found[id(item)] = item
+        item = vars(item)
+    if isinstance(item, (list, tuple, dict)):
+        for each in item.values() if isinstance(item, dict) else item:
+            transforms_in(each, found)
+    return found
+
+
+def cases_of(data: object) -> Any:
+    """Return the cases of `data` without loading any, or None if only loading them would tell."""
+    if isinstance(data, Subset):
+        cases = cases_of(data.dataset)
+        return None if cases is None else [cases[index] for index in data.indices]
+    if isinstance(data, ConcatDataset):
+        parts = [cases_of(each) for each in data.datasets]
+        return None if any(each is None for each in parts) else [case for each in parts for case in each]
+    if isinstance(data, Dataset) and len(data) == len(data.data):
+        return cases_of(data.data)
+    return data if isinstance(data, (list, tuple, range, np.ndarray, torch.Tensor)) else None
 
 
 class _Copies(Sequence[Any]):
@@ -65,8 +96,9 @@ class Source:
             cause: BaseException = error
             while cause.__cause__ is not None:  # MONAI's own says only which transform it was applying
                 cause = cause.__cause__
-            cases, index = cases_of(self.dataset.data), self.indices[position]
-            case = "" if cases is None else f" ({summarize_case(cases[index])!r:.500})"
+            index = self.indices[position]
+            names = names_in(case_at(self.dataset.data, index))
+            case = f" ({', '.join(names):.500})" * bool(names)
             hint = " `ulimit -f` holds for shared memory too." * (getattr(cause, "errno", 0) == errno.EFBIG)
             raise SafeDDPError(f"Case {index}{case} cannot be {verb}: {type(cause).__name__}: {cause}{hint}") from error
 

@@ -36,7 +36,7 @@ def block_of(file: MemFile, start: int, size: int) -> np.ndarray:
 
 
 def with_own_pixdim(item: Any) -> Any:
-    """Part a `*_meta_dict` from its MetaTensor, as CacheDataset's copy does, since MONAI 1.6 sets `pixdim` in place."""
+    """Copy `pixdim`, so that a `*_meta_dict` and its MetaTensor do not share it. MONAI 1.6 sets it in place."""
     for case in item if type(item) is list else [item]:
         for key, value in case.items() if type(case) is dict else ():
             if type(value) is dict and type(value.get("pixdim")) is np.ndarray:

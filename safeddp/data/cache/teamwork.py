@@ -1,7 +1,6 @@
 """The ranks' work on one cache: one progress bar, an early stop if one fails, and a wait that nothing times."""
 
 import secrets
-import time
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -9,7 +8,6 @@ import torch.distributed as dist
 from tqdm import tqdm
 
 from safeddp.distributed import collectives, ranks
-from safeddp.utils import timing
 
 NAME = "SharedCacheDataset()"
 T = TypeVar("T")
@@ -20,9 +18,9 @@ class Team:
 
     def __init__(self, total: int, shows_bar: bool) -> None:
         """`total` is this rank's own share of the work."""
-        rank, self._size = ranks.world()
+        rank, size = ranks.world()
         totals, tokens = zip(*collectives.exchange(lambda: (total, secrets.token_hex(8)), NAME), strict=True)
-        store = dist.distributed_c10d._get_default_store() if self._size > 1 else dist.HashStore()
+        store = dist.distributed_c10d._get_default_store() if size > 1 else dist.HashStore()
         self._store = dist.PrefixStore(f"safeddp/cache/{tokens[0]}", store)
         is_hidden = not (shows_bar and rank == 0 and any(totals))
         self._bar = tqdm(total=sum(totals), desc="Loading dataset", disable=is_hidden)
@@ -49,9 +47,5 @@ class Team:
             return collectives.exchange(then_wait, NAME)
 
     def _wait(self) -> None:
-        start, arrived = time.monotonic(), self._store.add("arrived", 1)
-        while arrived < self._size:
-            time.sleep(min((time.monotonic() - start) / 10, timing.TICK))
-            arrived = self._store.add("arrived", 0)
-            self.advance(0)
+        collectives.untimed_barrier(self._store, "arrived", lambda: self.advance(0))
         self.advance(0)

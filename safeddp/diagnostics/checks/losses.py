@@ -9,7 +9,7 @@ from safeddp.diagnostics import probes, sources
 from safeddp.diagnostics.check import Check
 from safeddp.diagnostics.events import Forward
 from safeddp.patching.dynamo import runs_eagerly
-from safeddp.training.synced_loss import batch_is_joined
+from safeddp.training.synced_loss import batch_is_gathered
 from safeddp.utils.messages import Line, calling_line
 
 _CONTRASTIVE = ("ContrastiveLoss", "BarlowTwinsLoss")
@@ -48,7 +48,7 @@ class BatchLosses(Check):
         if kind is None or kind in self._told or forward is None or not forward.model.is_shared:
             return
         inputs = probes.first_tensors(arguments, 1)
-        if batch_is_joined.get() or not isinstance(value, Tensor) or value.grad_fn is None or not inputs:
+        if batch_is_gathered.get() or not isinstance(value, Tensor) or value.grad_fn is None or not inputs:
             return
         is_whole = forward.batch_size and len(inputs[0]) >= forward.batch_size * len(forward.model.peers)
         if is_whole or _comes_from_a_gather(inputs[0]):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from safeddp.distributed import collectives, ranks
-from safeddp.distributed.gathering import compact, join
+from safeddp.distributed.gathering import compact, concatenate
 from safeddp.distributed.metrics import NO_CASES
 from safeddp.errors import SafeDDPError
 from safeddp.patching.patcher import Patcher
@@ -57,7 +57,11 @@ def _all_reduce(value: object, op: str = "SUM", group: Any = None) -> Any:
 
 def _all_gather(value: object, group: Any = None) -> Any:
     parts = _parts("gather", value)
-    return join([torch.atleast_1d(part) for part in parts], "aggregate()") if isinstance(value, torch.Tensor) else parts
+    return (
+        concatenate([torch.atleast_1d(part) for part in parts], "aggregate()")
+        if isinstance(value, torch.Tensor)
+        else parts
+    )
 
 
 def _family(metric: Any) -> list[Any]:
@@ -96,9 +100,9 @@ def aggregate(metric: Any) -> Any:
             if "_result" in vars(part):
                 part._result = None
             if "metric_fn" in vars(part):  # one of MONAI's handlers
-                from safeddp.distributed.metrics.of_monai import joined
+                from safeddp.distributed.metrics.of_monai import with_all_cases
 
-                part.metric_fn = joined(part.metric_fn)
+                part.metric_fn = with_all_cases(part.metric_fn)
         for name, function in stand_ins.items():
             stack.callback(setattr, idist, name, getattr(idist, name))
             setattr(idist, name, function)

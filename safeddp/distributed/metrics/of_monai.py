@@ -10,7 +10,7 @@ import torch
 from monai.metrics import Cumulative, CumulativeAverage
 
 from safeddp.distributed import collectives
-from safeddp.distributed.gathering import join
+from safeddp.distributed.gathering import concatenate
 from safeddp.distributed.metrics import NO_CASES
 from safeddp.errors import SafeDDPError
 from safeddp.utils.meta_tensors import to_tensor
@@ -24,7 +24,9 @@ def _cumulative(metric: Cumulative) -> Cumulative:
     count = max(map(len, shares))
     if count == 0:
         raise SafeDDPError(NO_CASES.format(type(metric).__name__))
-    buffers = [join([share[index] if share else [] for share in shares], "aggregate()") for index in range(count)]
+    buffers = [
+        concatenate([share[index] if share else [] for share in shares], "aggregate()") for index in range(count)
+    ]
     # A copy that believes it has synchronized, so the metric itself still holds only this rank's cases.
     whole = copy.copy(metric)
     whole._synced_tensors = [buffer.cpu() for buffer in buffers]
@@ -44,11 +46,11 @@ def _average(metric: Any) -> CumulativeAverage:
     return whole
 
 
-def joined(metric: Cumulative | CumulativeAverage) -> Any:
+def with_all_cases(metric: Cumulative | CumulativeAverage) -> Any:
     """Collective. Return a copy of `metric` that holds the cases of all ranks, and no longer communicates."""
     return _cumulative(metric) if isinstance(metric, Cumulative) else _average(metric)
 
 
 def aggregate(metric: Any) -> Any:
-    whole = joined(metric)
+    whole = with_all_cases(metric)
     return whole.get_buffer() if type(metric).aggregate is Cumulative.aggregate else whole.aggregate()

@@ -1,4 +1,4 @@
-"""Joining torchmetrics' states. Its own way takes one collective per list item, so unequal lists hang.
+"""Gathering torchmetrics' states. Its own way takes one collective per list item, so unequal lists hang.
 
 https://github.com/Lightning-AI/torchmetrics/pull/3503
 """
@@ -31,7 +31,7 @@ def _has_cases(metric: Any) -> bool:
     return metric.update_called or any(changed(getattr(metric, name), each) for name, each in defaults.items())
 
 
-def _join_states(metric: Any, *_: object, **__: object) -> None:
+def _gather_states(metric: Any, *_: object, **__: object) -> None:
     """Give a metric the states of all ranks, in one exchange."""
     from torchmetrics.utilities.data import dim_zero_cat
 
@@ -45,22 +45,22 @@ def _join_states(metric: Any, *_: object, **__: object) -> None:
     for name, reduce in reductions.items() if shares else ():
         states = [share[name] for share in shares]
         if any(isinstance(state, list) for state in states):
-            joined: Any = [item for state in states for item in (state if isinstance(state, list) else [state])]
-            joined = joined if metric.compute_on_cpu else to_device(joined, metric.device)
+            whole: Any = [item for state in states for item in (state if isinstance(state, list) else [state])]
+            whole = whole if metric.compute_on_cpu else to_device(whole, metric.device)
         elif reduce is dim_zero_cat:
-            joined = to_device(states, metric.device)
+            whole = to_device(states, metric.device)
         else:
-            joined = torch.stack([torch.as_tensor(state) for state in states]).to(metric.device)
-        setattr(metric, name, reduce(joined) if reduce is not None and len(joined) else joined)
+            whole = torch.stack([torch.as_tensor(state) for state in states]).to(metric.device)
+        setattr(metric, name, reduce(whole) if reduce is not None and len(whole) else whole)
 
 
 def _own_sync(metric: Any, sync_function: object, group: object) -> dict[str, object]:
-    """Return the attribute that makes a metric use `_join_states`, unless the user chose a way or a group to sync."""
+    """Return the attribute that makes a metric use `_gather_states`, unless the user chose a way or a group to sync."""
     is_custom = sync_function or not type(metric)._sync_dist.__module__.startswith("torchmetrics.")
     on_all_ranks = (group or metric.process_group) in (None, dist.group.WORLD)
     if is_custom or not on_all_ranks or not metric._reductions:
         return {}
-    return {"_sync_dist": functools.partial(_join_states, metric)}
+    return {"_sync_dist": functools.partial(_gather_states, metric)}
 
 
 @contextlib.contextmanager
@@ -76,7 +76,7 @@ def _attributes(metric: Any, values: dict[str, object]) -> Iterator[None]:
 
 
 def sync_in_one_exchange(patch: Patcher) -> None:
-    from torchmetrics import Metric
+    from torchmetrics.metric import Metric
 
     def sync(
         original: Function,
@@ -98,7 +98,7 @@ def _unsync(metric: Any) -> None:
 
 
 def aggregate(metric: Any) -> Any:
-    from torchmetrics import Metric
+    from torchmetrics.metric import Metric
 
     parts = [part for part in metric.modules() if isinstance(part, Metric)]
     if not any(collectives.exchange(lambda: any(map(_has_cases, parts)), "aggregate()")):

@@ -14,8 +14,8 @@ from monai.transforms import Compose
 from safeddp.data.cache.crops.pipeline import first_random
 from safeddp.data.cache.digests import digest
 from safeddp.data.cache.disk.case_names import LENGTH
-from safeddp.data.cache.fingerprint import transforms_in
 from safeddp.data.cache.recipe import Recipe, differences
+from safeddp.data.cache.source import transforms_in
 from safeddp.utils.messages import some
 
 _NOTE = "recipe.txt"

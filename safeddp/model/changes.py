@@ -1,9 +1,9 @@
-"""Joining the gradients of a model that changes after `prepare`: unfrozen, cast, or given a new head.
+"""Averaging the gradients of a model that changes after `prepare`: unfrozen, cast, or given a new head.
 
-Stock DDP joins those of the parameters that were trainable when it was built, and says nothing of the others.
+Stock DDP all-reduces those of the parameters that were trainable when it was built, and says nothing of the others.
 
-A forward may run on one rank alone, and so may a backward that DDP does not join. So unfrozen parameters are taken in
-at the end of a joined backward: their first gradients are averaged by hand, and the reducer is built anew.
+A forward may run on one rank alone, and so may a backward outside the reducer. So unfrozen parameters are added
+at the end of a synchronized backward: their first gradients are averaged by hand, and the reducer is built anew.
 """
 
 import itertools
@@ -42,8 +42,8 @@ class _Contents:
         return len(values) != len(self._values) or not all(map(operator.is_, values, self._values))
 
 
-class Joining:
-    """Keeps the set of parameters that one DDP joins up to date. The set only grows."""
+class Changes:
+    """Keeps the set of parameters that one DDP all-reduces up to date. The set only grows."""
 
     def __init__(self, ddp: DistributedDataParallel, never_used: tuple[str, ...]) -> None:
         """`never_used` are the prefixes of parameters that stay out."""
@@ -61,7 +61,7 @@ class Joining:
         self._gone: list[str] = []
         self._replacements: dict[str, nn.Parameter] = {}  # new parameters, while known ones are gone
         self._has_grown = False
-        self._were_frozen: set[int] = set()  # ids, in a forward since the last joined backward
+        self._were_frozen: set[int] = set()  # ids, in a forward since the last synchronized backward
         self._hooked: set[int] = set()
         self._reported: set[int] = set()
         self._hooks = ExitStack()
@@ -69,7 +69,7 @@ class Joining:
         # Of the backward that is under way:
         self._running: weakref.WeakSet[Running] = weakref.WeakSet()
         self._ready_times: list[int] = []
-        self._is_due = False  # a parameter outside the reducer got a gradient where DDP would join one
+        self._is_due = False  # a parameter outside the reducer got a gradient where DDP would all-reduce one
 
     @runs_eagerly(callees_too=True)
     def before_call(self) -> None:
@@ -184,7 +184,7 @@ class Joining:
             self._unhook_outsiders()
 
     def check_step(self, stepped: Callable[[], set[int]]) -> None:
-        """Speak of the gradients that could not be joined."""
+        """Warn about gradients that DDP did not all-reduce."""
         ddp = self._ddp
         if self._replacements:
             self._refuse_replacements(stepped)
@@ -194,9 +194,9 @@ class Joining:
             names = [name for name, each in self._known.items() if id(each) in found]
             obstacle = self.reducer.obstacle()
             warn(
-                f"This step's gradients are not joined for {some(names, 4)}, unfrozen or cast after prepare(). "
+                f"This step's gradients are not averaged for {some(names, 4)}, unfrozen or cast after prepare(). "
                 + (f"With {obstacle}, DDP cannot follow such a change. " if obstacle else "")
-                + "Unless the script joins them itself, each rank now trains its own model. After the change, call "
+                + "Unless the script averages them itself, each rank trains its own model. After the change, call "
                 f"{_PREPARE_AGAIN}."
             )
 
@@ -221,13 +221,13 @@ def _average(parameters: list[nn.Parameter], group: dist.ProcessGroup, may_be_un
 
 
 @runs_eagerly(callees_too=True)
-def _on_backward(reference: "weakref.ref[Joining]") -> None:
-    if (joining := reference()) is not None:
-        joining._begin_backward()
+def _on_backward(reference: "weakref.ref[Changes]") -> None:
+    if (changes := reference()) is not None:
+        changes._begin_backward()
 
 
 @runs_eagerly(callees_too=True)
-def _on_outsider(reference: "weakref.ref[Joining]", _: Tensor) -> None:
-    if (joining := reference()) is not None:
-        joining._begin_backward()
-        joining._is_due |= joining._ddp.module.training and joining.reducer.gradients.would_join
+def _on_outsider(reference: "weakref.ref[Changes]", _: Tensor) -> None:
+    if (changes := reference()) is not None:
+        changes._begin_backward()
+        changes._is_due |= changes._ddp.module.training and changes.reducer.gradients.would_reduce
