@@ -2,6 +2,7 @@
 
 import sys
 
+import pytest
 import torch
 from torch.testing import assert_close
 

@@ -48,7 +48,13 @@ def test_a_tables_values_come_back_as_they_were(tmp_path):
     moment, berlin = datetime.datetime(2020, 10, 25, 2, 30, fold=1), zoneinfo.ZoneInfo("Europe/Berlin")
     values = [moment.date(), moment.time().replace(fold=0), moment.replace(fold=0), moment.replace(tzinfo=berlin)]
     values += [datetime.timedelta(-3, 5), decimal.Decimal("1.10"), pd.NA, pd.NaT, float("nan"), pd.Period("2020-03")]
-    values += [pd.Timestamp("2020-01-01"), pd.Timestamp(1, tz=berlin), pd.Timedelta(5), pd.Timedelta(days=2)]
+    values += [
+        pd.Timestamp("2020-01-01"),
+        pd.Timestamp(1, tz=berlin),
+        pd.Timedelta(5),
+        pd.Timedelta(days=2),
+        pd.Interval(1, 5),
+    ]
     values += [np.str_("a"), np.str_(""), np.True_, np.float64("nan"), np.datetime64("NaT", "s"), np.uint8(3)]
     for _ in range(2):
         with caught_warnings() as caught:

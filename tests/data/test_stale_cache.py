@@ -73,6 +73,31 @@ PLACES = {
         {"b.txt": "@@"},
     ),
     "a library's object": "line = np.polynomial.Polynomial([@@])\nstep = lambda x: int(line(0))",
+    "a dict's entry": "cfg = {'data': {'a': @@}, 'lr': LR}\nstep = lambda x: cfg['data']['a']",
+    "a dict with attributes": "class D(dict):\n __getattr__ = dict.__getitem__\n"
+    "c = D(a=@@, lr=LR)\nstep = lambda x: c.a",
+    "such a dict, held": "class D(dict):\n __getattr__ = dict.__getitem__\n"
+    + HOLDER.format("self.held.a")
+    + "step = Step(D(a=@@))",
+    "a tuple's field": "c = collections.namedtuple('C', 'a lr')(@@, LR)\nstep = lambda x: c.a",
+    "a pattern": "import re\npattern = re.compile('.{@@}')\nstep = lambda x: pattern.match('abcd').end()",
+    "a dict's keys": HOLDER.format("max(self.held)") + "step = Step({@@: 0}.keys())",
+    "TorchScript": "net = torch.jit.trace(torch.nn.Threshold(9, @@), torch.ones(1))\n"
+    "step = lambda x: int(net(torch.ones(1)))",
+    "a mask": "table = np.ma.masked_not_equal([1, 2, 3], @@)\nstep = lambda x: int(table.sum())",
+    "a table of scanners": HOLDER.format("[*self.held.values()][0]['a']") + "step = Step({'device': {'a': @@}})",
+    "a table of files": (
+        HOLDER.format("int(np.loadtxt(self.held.get(str(x), self.held['all'])))")
+        + "step = Step({'all': __file__, '77': HERE + '/c.txt'})",
+        {"c.txt": "@@"},
+    ),
+    "a file under a computed name": (
+        "args = argparse.Namespace(n77_stats=HERE + '/d.txt')\n"
+        "step = lambda x: int(np.loadtxt(getattr(args, f'n{x}_stats')))",
+        {"d.txt": "@@"},
+    ),
+    "a dict's attribute": "class D(dict):\n def __missing__(self, key): return self.default\n"
+    "c = D()\nc.default = @@\nstep = lambda x: c[x]",
     "a default": "def step(x, *, a=@@): return a",
     "a function's attribute": "def step(x): return step.a\nstep.a = @@",
     "globals()": "A = @@\nstep = lambda x: globals()['a'.upper()]",
@@ -179,6 +204,29 @@ def test_a_file_that_no_code_reads_or_that_the_transform_writes_rebuilds_nothing
         last.write_text(str(run))
         assert list(cached([1, 2], [Holding(checkpoint=str(last)), Apply(logging)], tmp_path / "cache")) == [2, 4]
     assert len(os.listdir(tmp_path / "cache")) == 1
+
+
+class Remembering(T.Transform):
+    def __init__(self):
+        self.seen = {}
+
+    def __call__(self, x):
+        return self.seen.setdefault(x, x)
+
+
+def test_what_the_fill_leaves_in_a_transform_changes_no_key(tmp_path):
+    step = Remembering()
+    for cases in range(6), range(3, 9), range(9):
+        assert list(cached(cases, step, tmp_path)) == list(cases)
+    assert len(os.listdir(tmp_path)) == 1
+
+
+def test_a_transform_may_read_the_rank_to_log(two_ranks, tmp_path):
+    def run():
+        args = argparse.Namespace(rank=safeddp.context().rank)
+        return list(cached(range(5), Apply(lambda x: x if args.rank else [x][0]), tmp_path))
+
+    assert (two_ranks(run), run(), len(os.listdir(tmp_path))) == ([list(range(5))] * 2, list(range(5)), 1)
 
 
 @pytest.mark.parametrize("is_by_name", [False, True])

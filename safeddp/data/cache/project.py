@@ -10,8 +10,9 @@ import itertools
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from types import CodeType, FunctionType, ModuleType
+from typing import Any
 
 from safeddp.data.cache.digests import content_of
 from safeddp.utils.messages import is_framework_code
@@ -68,16 +69,27 @@ def words_in(code: CodeType) -> set[str]:
     return {each for each in words if isinstance(each, str)}
 
 
-def _follow(name: str, value: object, after: list[dis.Instruction]) -> tuple[str, object]:
-    """Go from `args` to `args.a_max`, as long as each step is a plain look-up, which can read nothing else."""
-    for each in itertools.takewhile(lambda each: each.opname in ("LOAD_ATTR", "LOAD_METHOD"), after):
-        if isinstance(value, ModuleType):
-            found = vars(value).get(each.argval, _MISSING) if is_own(value) else _MISSING
-        elif hasattr(type(found := inspect.getattr_static(value, each.argval, _MISSING)), "__get__"):
-            break  # a method or a property
-        if found is _MISSING:
-            break
-        name, value = f"{name}.{each.argval}", found
+def _look_up(value: Any, name: str) -> object:
+    """Return an attribute that is plain data, or else _MISSING: a method or a property may read any other."""
+    if isinstance(value, ModuleType):
+        return vars(value).get(name, _MISSING) if is_own(value) else _MISSING
+    found = inspect.getattr_static(value, name, _MISSING)
+    is_field = type(found).__name__ in ("member_descriptor", "_tuplegetter")
+    if is_field or (found is _MISSING and isinstance(value, Mapping) and name in value):  # as in OmegaConf
+        return getattr(value, name)
+    return _MISSING if hasattr(type(found), "__get__") else found
+
+
+def _follow(name: str, value: Any, after: list[dis.Instruction]) -> tuple[str, object]:
+    """Go from `args` to `args.a_max` or `args["a_max"]`, as far as each step can read nothing else."""
+    with contextlib.suppress(Exception):  # the look-up fails, which the function may expect
+        for step, following in itertools.pairwise(after):
+            is_key = step.opname == "LOAD_CONST" and (following.opname == "BINARY_SUBSCR" or following.argrepr == "[]")
+            if is_key and isinstance(value, Mapping) and not is_own(type(value)) and step.argval in value:
+                return _follow(f"{name}[{step.argval!r}]", value[step.argval], after[after.index(following) + 1 :])
+            if step.opname not in ("LOAD_ATTR", "LOAD_METHOD") or (found := _look_up(value, step.argval)) is _MISSING:
+                break
+            name, value = f"{name}.{step.argval}", found
     return name, value
 
 
@@ -106,7 +118,7 @@ def reads(function: FunctionType) -> dict[str, object]:
             scope = cells if "DEREF" in step.opname else function.__globals__
             if re.fullmatch(r"LOAD_(.*DEREF|.*GLOBALS?|NAME)", step.opname):
                 if step.argval in scope:
-                    found.update([_follow(step.argval, scope[step.argval], steps[index + 1 : index + 9])])
+                    found.update([_follow(step.argval, scope[step.argval], steps[index + 1 : index + 13])])
                 elif step.argval in ("globals", "eval", "exec") and scope is not cells:
                     found.update((name, each) for name, each in scope.items() if not name.startswith("_"))
             elif step.opname == "IMPORT_NAME":

@@ -3,13 +3,15 @@
 It errs towards holding too much, since an edit may change one case in a thousand, which no trial would find.
 """
 
+import contextlib
 import enum
 import functools
 import hashlib
 import itertools
 import os
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence, Set, ValuesView
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
@@ -26,7 +28,9 @@ from safeddp.distributed import collectives, ranks
 
 # Left out also where no other rank shows that they differ, so that one cache serves any number of ranks.
 _OF_THE_LAUNCH = {"rank", "local_rank", "global_rank", "node_rank", "gpu", "device", "world_size", "ngpus_per_node"}
-_OF_THE_LAUNCH |= {"distributed", "dist_url"}
+_OF_THE_LAUNCH |= {"distributed", "dist_url", "is_main", "is_master", "is_main_process"}
+_OWN_RANK = re.compile(r"\W((local_|global_)?rank|gpu)\W*$")
+_LOGGERS = ("loguru", "structlog", "tqdm")
 _NOT_AT_WORK = ("__init__", "__post_init__", "__repr__", "__str__", "__eq__", "__hash__")  # in an object that exists
 _MAX_DEPTH, _MANY = 100, 1000
 
@@ -46,6 +50,7 @@ class Recipe(NamedTuple):
     values: dict[str, str]
     files: dict[str, str]  # the paths of those that are named, by place
     has_own_code: bool
+    walk: "_Walk"
 
 
 def _short(value: object) -> str:
@@ -68,8 +73,12 @@ class _Walk:
         return [
             name
             for name, keys in place.options
-            if name not in self.words and (keys is None or name in _OF_THE_LAUNCH or not self.words.isdisjoint(keys))
+            if not self._is_named(name) and (keys is None or name in _OF_THE_LAUNCH or not self.words.isdisjoint(keys))
         ]
+
+    def _is_named(self, name: str) -> bool:
+        is_computed = "getattr" in self.words  # as in getattr(args, f"{kind}_stats")
+        return name in self.words or (is_computed and any(each in name for each in self.words if len(each) > 3))
 
     def _note(self, place: Place, value: object) -> None:
         self.values.append((place, _short(value)))
@@ -90,13 +99,15 @@ class _Walk:
     def add(self, value: Any, place: Place) -> None:
         if isinstance(value, IGNORED) or place.depth > _MAX_DEPTH or value is os.environ:
             return
+        if str(type(value).__module__).partition(".")[0] in _LOGGERS:
+            return
         if isinstance(value, ATOMS):
             self._add_atom(value, place)
         elif isinstance(value, np.ndarray) and value.dtype.kind in "OU":
             self.add(value.tolist(), place)
         elif isinstance(value, (np.ndarray, torch.Tensor)):
-            self._note(place, digest(value))
-        elif isinstance(value, (list, tuple, set, frozenset, Mapping)):
+            self._note(place, digest((value, np.ma.getmask(value) if np.ma.isMaskedArray(value) else None)))
+        elif isinstance(value, (Sequence, Set, Mapping, ValuesView)):
             if self._is_new(value, place):
                 self._add_container(value, place)
                 del self._seen[id(value), True]  # whether two equal ones are one depends on how they were made
@@ -125,14 +136,18 @@ class _Walk:
     def _add_container(self, value: Any, place: Place) -> None:
         start = len(self.values)
         self.add_class(type(value), place)
+        if project.is_own(type(value)) and getattr(value, "__dict__", value) is not value:
+            self._add_attributes(vars(value), place, are_options=True)
         if isinstance(value, Mapping):
-            keys = set(value)
-            for key, each in value.items():
+            keys, entries = set(value), _entries(value)
+            is_table = all(isinstance(each, (str, os.PathLike)) and os.path.isfile(each) for each in entries.values())
+            for key, each in entries.items():
                 step = f"[{key!r}]" if isinstance(key, ATOMS) else f"[{digest(key)[:20]}]"
-                self.add(each, place.at(step, *[(key, keys)] * isinstance(key, str)))
-            self.add(getattr(value, "default_factory", None) if isinstance(value, dict) else None, place.at(".default"))
+                self.add(each, place.at(step, *[(key, keys)] * (isinstance(key, str) and not is_table)))
+            self.add(value.default_factory if isinstance(value, defaultdict) else None, place.at(".default_factory"))
         else:
-            for index, each in enumerate(value if isinstance(value, Sequence) else sorted(value, key=digest)):
+            is_unordered = isinstance(value, (set, frozenset))
+            for index, each in enumerate(sorted(value, key=digest) if is_unordered else value):
                 self.add(each, place.at(f"[{index}]"))
         if len(value) > _MANY:
             self.values[start:] = [(place, _short([(where.text, text) for where, text in self.values[start:]]))]
@@ -180,6 +195,12 @@ class _Walk:
             kind
         ):  # as of functools.cache, whose state comes and goes
             self.add(value.__wrapped__, place.at(".__wrapped__"))
+        elif isinstance(value, re.Pattern):
+            self._note(place, (value.pattern, value.flags))
+        elif isinstance(value, torch.jit.ScriptModule):  # which pickle refuses
+            code = [re.sub(r"___torch_mangle_\d+\.", "", getattr(each, "code", "")) for each in value.modules()]
+            self.has_own_code = True
+            self._note(place, (code, digest(value.state_dict())))
         elif isinstance(value, functools.partial):
             self._add_attributes({"func": value.func, "args": value.args, "keywords": value.keywords}, place)
         elif (state := options_of(value) if isinstance(value, ImageReader) else state_of(value)) is not None:
@@ -190,6 +211,14 @@ class _Walk:
                 self._add_attributes(state, place, _holds_options(kind))
             else:
                 self.add(_without(kind, state), place.at(".state"))
+
+
+def _entries(table: Mapping[Any, Any]) -> dict[Any, Any]:
+    found = dict.fromkeys(table)
+    for key in found:
+        with contextlib.suppress(Exception):  # a configuration may have entries that are not set yet
+            found[key] = table[key]
+    return found
 
 
 def _without(kind: type, state: Any) -> Any:
@@ -206,6 +235,9 @@ def _holds_options(kind: type) -> bool:
     )
 
 
+_before_calls: dict[str, _Walk] = {}
+
+
 def _walk(dataset: CacheDataset, version: object) -> _Walk:
     walk, compose = _Walk(), dataset.transform
     settings = {
@@ -220,23 +252,36 @@ def _walk(dataset: CacheDataset, version: object) -> _Walk:
     walk.add_class(type(compose), Place("the Compose"))
     for number, each in enumerate(compose.transforms[: first_random(compose)], 1):
         walk.add(each, Place(f"transform {number} ({type(each).__name__})"))
-    return walk
+    walk._seen.clear()
+    return _before_calls.get(_short([(place.text, text) for place, text in walk.values]), walk)
 
 
-def recipe_of(dataset: CacheDataset, version: object = None) -> Recipe:
-    """Collective. An option that no code names is left out if it differs between ranks, as `args.rank` does."""
+def forget_calls(dataset: CacheDataset, version: object, recipe: Recipe) -> None:
+    """Call after the fill. What it has left in the transforms, such as a count, must not change a later key."""
+    _before_calls[_short([(place.text, text) for place, text in _walk(dataset, version).values])] = recipe.walk
+
+
+def recipe_of(dataset: CacheDataset, version: object = None, has_trial: bool = False) -> Recipe:
+    """Collective. An option that no code names is left out if it differs between ranks, as `args.rank` does.
+
+    The rank itself is left out even if code names it, as for logging, where a trial will compare the ranks' results.
+    """
     made: list[Recipe] = []
+    numbers = (repr(ranks.context().rank), repr(ranks.context().local_rank)) if has_trial else ()
 
     def describe() -> tuple[str, dict[str, str]]:
         walk = _walk(dataset, version)
         values, spare = {}, {}
         for place, text in walk.values:
-            if _OF_THE_LAUNCH.isdisjoint(unread := walk.unread(place)):
-                values[place.text] = text
+            unread = walk.unread(place)
+            is_of_launch = any(place.text.rstrip("']").endswith(name) for name in _OF_THE_LAUNCH.intersection(unread))
+            if not (is_of_launch or (text in numbers and _OWN_RANK.search(place.text))):
+                text = values[place.text] = _short((values[place.text], text)) if place.text in values else text
                 spare.update({place.text: text} if unread else {})
         # A file that an unread option names, such as a checkpoint, would rebuild the cache at each restart.
         texts = [(place.text, text) for place, text in walk.texts if walk.has_own_code and not walk.unread(place)]
-        made.append(Recipe(values, {place: text for place, text in texts if os.path.isfile(text)}, walk.has_own_code))
+        files = {place: text for place, text in texts if os.path.isfile(text) and not text.endswith(".log")}
+        made.append(Recipe(values, files, walk.has_own_code, walk))
         return _short([each for each in values.items() if each[0] not in spare]), spare
 
     found = collectives.exchange(describe, NAME)

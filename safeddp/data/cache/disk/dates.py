@@ -3,9 +3,12 @@
 import datetime
 import decimal
 import importlib
+import numbers
 import sys
 import zoneinfo
 from typing import Any
+
+import numpy as np
 
 
 def _zone_name(value: Any) -> str | None:
@@ -28,6 +31,8 @@ def fields_of(value: Any) -> list[object] | None:
         return ["Timedelta", int(value.asm8.astype("i8")), getattr(value, "unit", "ns")]
     if kind is pandas.Period:
         return ["Period", str(value), value.freqstr]
+    if kind is pandas.Interval and isinstance(value.left, numbers.Real):  # as from pandas.cut
+        return ["Interval", *np.array([value.left, value.right]).tolist(), value.closed]
     return ["NA"] if value is pandas.NA else ["NaT"] if value is pandas.NaT else None
 
 
@@ -44,6 +49,6 @@ def value_of(kind: str, *fields: Any) -> object:
     if kind == "Timestamp":
         stamp = pandas.Timestamp(fields[0]).tz_convert(fields[1]) if fields[1] else pandas.Timestamp(fields[0])
         return stamp.as_unit(fields[2]) if hasattr(stamp, "as_unit") else stamp
-    if kind in ("Timedelta", "Period"):
+    if kind in ("Timedelta", "Period", "Interval"):
         return getattr(pandas, kind)(*fields)
     return {"NA": pandas.NA, "NaT": pandas.NaT}[kind]

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
 
-from monai.transforms import LoadImaged
+from monai.transforms import Lambdad, LoadImaged, MapTransform
 
 from safeddp.data.cache.crops.voxels import Kinds
 from safeddp.data.cache.digests import digest
@@ -17,7 +17,8 @@ from safeddp.data.cache.disk import keys
 from safeddp.data.cache.disk.case_names import LENGTH, CaseNames
 from safeddp.data.cache.disk.folder import Folder
 from safeddp.data.cache.disk.trial import Trial, generators_restored, subfolders
-from safeddp.data.cache.recipe import Recipe, recipe_of
+from safeddp.data.cache.project import is_own
+from safeddp.data.cache.recipe import Recipe, forget_calls, recipe_of
 from safeddp.data.cache.source import Source
 from safeddp.data.cache.teamwork import NAME, Team
 from safeddp.distributed import collectives, ranks
@@ -173,8 +174,12 @@ def _choose_subfolders(folder: Folder, base: Path, version: object, recipe: Reci
 
 def fill(source: Source, root: Path, version: object, kinds: Kinds | None) -> Folder:
     """Collective."""
-    recipe, transforms = recipe_of(source.dataset, version), keys.cached_transforms(source.dataset.transform)
-    loaded = [key for each in transforms.values() if isinstance(each, LoadImaged) for key in each.keys]
+    recipe, transforms = (
+        recipe_of(source.dataset, version, has_trial=True),
+        keys.cached_transforms(source.dataset.transform),
+    )
+    readers = [each for each in transforms.values() if isinstance(each, (LoadImaged, Lambdad)) or is_own(type(each))]
+    loaded = [key for each in readers if isinstance(each, MapTransform) for key in getattr(each, "keys", ())]
     made = []
 
     def describe() -> Path:
@@ -188,6 +193,7 @@ def fill(source: Source, root: Path, version: object, kinds: Kinds | None) -> Fo
         if not _fill_round(folder, helpers, done):
             break
         done = 0
+    forget_calls(source.dataset, version, recipe)
     for path in reversed(folder.paths):
         with contextlib.suppress(OSError):
             os.utime(path, (time.time(),) * 2)  # so that `ls -lt` shows which are in use, and they are tried first
