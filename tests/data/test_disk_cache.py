@@ -251,10 +251,10 @@ def test_jobs_may_fill_one_folder_and_be_killed_at_any_moment(tmp_path):
             job.kill()
         assert [job.communicate(timeout=100)[0] for job in jobs[2:]] == ["True\n"] * 2
         assert [job.wait() for job in jobs[:1]] == [-signal.SIGKILL]
-    (folder,) = (tmp_path / "cache").iterdir()
     assert sum(computed(tmp_path / "log")) < 200
     assert numbers(cached(range(151), Noted(tmp_path / "log"), tmp_path / "cache")) == list(range(151))
     assert computed(tmp_path / "log") == [FEW + 1]
+    (folder,) = (tmp_path / "cache").iterdir()
     assert len(list(folder.iterdir())) == 151 + 1  # with the recipe, and no leftover
 
 

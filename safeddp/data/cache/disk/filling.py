@@ -91,6 +91,7 @@ def _fill_round(folder: Folder, helpers: list[int], done: int) -> bool:
         problem = f"{path} lacks {len(found)} of {len(folder)} cases, and" if found else None
         if (found or counts) and _is_writable(path, problem):
             lacking.update(found, counts)
+            _is_writable(path.parent, None)  # which removes what a job left that was killed as it started a subfolder
         elif counts:
             folder.kinds = None
             if ranks.world()[0] == helpers[0]:
