@@ -177,7 +177,7 @@ class SafeDDPStrategy(DDPStrategy):
         module: Any = self.lightning_module
         share = getattr(dataloader, "sampler", None)
         if isinstance(share, RankSampler) and share.made_early:  # a Trainer starts its group only in fit()
-            share.join_group()
+            share.follow_group()
         if isinstance(share, TrainSampler) and module.trainer.training:
             share.is_held = True  # Lightning sets each epoch, and may cycle a short loader within one
         if module.trainer.evaluating or module.trainer.sanity_checking:

@@ -68,7 +68,7 @@ def _describe(part: Any) -> str:
     )
 
 
-def _cannot_join(what: str, parts: Sequence[object], advice: str) -> SafeDDPError:
+def _cannot_concatenate(what: str, parts: Sequence[object], advice: str) -> SafeDDPError:
     return SafeDDPError(
         f"{what} cannot concatenate the ranks' values.\n{by_rank(enumerate(map(_describe, parts)))}\n{advice}"
     )
@@ -81,26 +81,30 @@ def concatenate(parts: Sequence[Any], what: str = "gather()") -> Any:
         return max(parts, key=lambda part: getattr(part, "ndim", 0))
     if len({_kind(part) for part in filled}) > 1:
         advice = "They may differ only along the first axis. For cases of different shapes, gather a list of them."
-        raise _cannot_join(what, parts, advice)
+        raise _cannot_concatenate(what, parts, advice)
     if isinstance(filled[0], list):
         return [item for part in filled for item in part]
     return np.concatenate(filled) if isinstance(filled[0], np.ndarray) else torch.cat(filled)
 
 
-def _join_nested(parts: Sequence[Any], own: object, path: str = "") -> Any:
+def _concatenate_nested(parts: Sequence[Any], own: object, path: str = "") -> Any:
     """`own` is this rank's value as it was given, which tells where a tensor goes."""
     what = f"gather(){path and ' of '}{path}"
     filled = [part for part in parts if len(part)] or [part for part in parts if isinstance(part, dict)]
     if any(isinstance(part, dict) for part in filled):
         if not all(isinstance(part, dict) and part.keys() == filled[0].keys() for part in filled):
-            raise _cannot_join(what, parts, "Dicts need the same keys, or none. For a table, gather a list of rows.")
+            raise _cannot_concatenate(
+                what, parts, "Dicts need the same keys, or none. For a table, gather a list of rows."
+            )
         given = own if isinstance(own, Mapping) else {}
         return {
-            key: _join_nested([part[key] if len(part) else [] for part in parts], given.get(key), f"{path}[{key!r}]")
+            key: _concatenate_nested(
+                [part[key] if len(part) else [] for part in parts], given.get(key), f"{path}[{key!r}]"
+            )
             for key in filled[0]
         }
     if len({isinstance(part, _Scalar) for part in filled}) > 1:
-        raise _cannot_join(what, parts, "Give a scalar on every rank, or on none.")
+        raise _cannot_concatenate(what, parts, "Give a scalar on every rank, or on none.")
     if len({type(part.part) for part in filled if isinstance(part, _Scalar)}) > 1:  # such as 0.0 beside np.mean(...)
         parts = [each.part if isinstance(each.part, list) else each.part.tolist() for each in filled]
     whole = concatenate([part.part if isinstance(part, _Scalar) else part for part in parts], what)
@@ -130,7 +134,7 @@ def _gather_in_graph(values: object) -> Any:
         keys = (", ".join(names[at] or "a tensor" for at in each) or "an empty dict" for each in found)
         raise SafeDDPError(f"{what} needs the same keys on every rank.\n{by_rank(enumerate(keys))}")
     for at, name in names.items():
-        on_device.require_joinable([each[at] for each in found], f"{what}{name and ' of '}{name}")
+        on_device.require_same_layout([each[at] for each in found], f"{what}{name and ' of '}{name}")
     own = _tensors_by_key(values)
     whole = {at: on_device.concatenate(own[at], [each[at] for each in found], what) for at in names}
 
@@ -160,4 +164,4 @@ def gather(values: object, *, grad: bool = False) -> Any:
     """
     if grad:
         return _gather_in_graph(values)
-    return _join_nested(collectives.exchange(lambda: _part(values), "gather()"), values)
+    return _concatenate_nested(collectives.exchange(lambda: _part(values), "gather()"), values)

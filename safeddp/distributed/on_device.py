@@ -43,7 +43,7 @@ class Layout(NamedTuple):
         return f"{str(self.dtype).removeprefix('torch.')}{list(self.shape)} on {self.device}"
 
 
-def require_joinable(layouts: Sequence[Layout], what: str) -> None:
+def require_same_layout(layouts: Sequence[Layout], what: str) -> None:
     if len({each.has_graph for each in layouts}) > 1:
         rows = (f"{each}, {'in the graph' if each.has_graph else 'with no graph'}" for each in layouts)
         raise SafeDDPError(

@@ -64,7 +64,7 @@ def gathered(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[tuple
     for name in dict.fromkeys(name for each in described for name in each):
         parts: list[Any] = [each.get(name, "absent") for each in described]
         if all(isinstance(each, Layout) for each in parts):
-            on_device.require_joinable(parts, f"{OPERATION}, for {name},")
+            on_device.require_same_layout(parts, f"{OPERATION}, for {name},")
             layouts[name] = parts
         elif len(set(parts)) > 1:
             raise SafeDDPError(

@@ -35,7 +35,7 @@ class RankSampler(DistributedSampler[int]):
         super().__init__(dataset, world_size, rank, shuffle, seed)
         self.made_early = not ranks.has_group()
 
-    def join_group(self) -> None:
+    def follow_group(self) -> None:
         """Collective. Take this rank's share of a group that came up after the sampler was made."""
         self.rank, self.num_replicas = ranks.world()
         self.seed = collectives.exchange(lambda: self.seed, "the loader's set-up")[0]
@@ -118,8 +118,8 @@ class DrawnSampler(TrainSampler):
                 "same sampler over the whole dataset: the same weights, no seed of the rank's own, and no set's order."
             )
 
-    def join_group(self) -> None:
-        super().join_group()
+    def follow_group(self) -> None:
+        super().follow_group()
         self.require_same_draws()
 
     def refresh(self) -> None:
