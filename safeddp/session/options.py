@@ -52,7 +52,6 @@ class Options:
     label_output: bool
     platform: Platform = Platform()  # noqa: RUF009
     cpu_sharers: int = 1
-    is_relayed: bool = False  # the ranks' output, by their supervisor
 
     @classmethod
     def of(

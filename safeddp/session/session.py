@@ -117,16 +117,12 @@ class Session:
         if options.profile and not self.job.wants_profile:
             self.job.wants_profile = True
             self.job.expect_profile()
-        if options.label_output and self.options.is_relayed and protections.is_on("whole_lines"):
-            self.tell_supervisor("labels", None)
         for writer in self._writers:
             writer.has_labels |= options.label_output
 
     def keep_lines_whole(self, patch: Patcher) -> None:
-        if not self.options.is_relayed and (self.context.world_size > 1 or self.options.label_output):
-            open_lines = lines.OpenLines()
-            patch.replace(self.monitor, "share_output", open_lines.share)
-            self._writers = lines.intercept(patch, open_lines, lambda: tag.rank or 0)
+        if self.context.world_size > 1 or self.options.label_output:
+            self._writers = lines.intercept(patch)
             patch.callback(self._writers.clear)
 
     def _publish_profile(self) -> None:
@@ -164,7 +160,7 @@ class Session:
         self._has_failed = True
         if os.getpid() == self._pid:  # a child that the script forked does not speak for the rank
             for writer in self._writers:
-                writer.release()
+                writer.flush()
             self.monitor.look_for_cause(error)
             self._stop_checks()  # whose findings may explain it
             if self.supervisor is not None:

@@ -17,8 +17,10 @@ from hypothesis import strategies as st
 from tqdm import tqdm
 
 import safeddp
-from safeddp.session.lines import LineWriter, OpenLines
-from tests.helpers import run_python, wait_until
+from safeddp.launcher.output.relay import Log, Relay
+from safeddp.session.lines import LineWriter
+from safeddp.utils import timing
+from tests.helpers import run_python
 
 pytestmark = pytest.mark.internals
 UNBUFFERED = {"PYTHONUNBUFFERED": "1"}  # as under torchrun, and in many containers
@@ -48,11 +50,10 @@ def prints(rank):
         dist.barrier()
         print(letter)
     list(torch.utils.data.DataLoader(Prints(letter), num_workers=1, multiprocessing_context="fork"))
-    for _ in tqdm(range(3), mininterval=0, disable=rank == 1):
-        dist.barrier()
-        if rank == 1:
-            print("beside a bar")
-        dist.barrier()
+    for _ in range(300):
+        print(f"\n{letter}", "after a blank line")
+    dist.barrier()
+    list(tqdm(range(3), mininterval=0, disable=rank == 1))
     dist.barrier()
     if rank == 0:
         print("unfinished", end="", flush=True)
@@ -65,7 +66,7 @@ def lines_of(*options, **settings):
 
 
 @pytest.mark.slow
-def test_without_the_protection_lines_join():
+def test_without_the_protection_lines_mix():
     assert any("a" in line and "b" in line for line in lines_of("disable=whole_lines", env=UNBUFFERED)[:1206])
 
 
@@ -80,12 +81,13 @@ def test_lines_stay_whole_and_a_bar_still_draws(tmp_path, way):
             (letter * 20_000, 300),
             (letter * 2, 3),
             (" ".join(letter * 4), 200),
+            (f"{letter} after a blank line", 300),
         ):
             assert lines.count(f"[rank {rank}] {text}") == count, [line[:60] for line in lines[-30:]]
-    assert (lines.count("[rank 1] beside a bar"), lines[-1]) == (3, "[rank 0] unfinished")
+    assert lines[-1] == "[rank 0] unfinished"
     assert {found[1] for line in lines if (found := re.match(r" *\d+%.* (\d)/3", line))} == set("0123")
     if way == "relayed":
-        assert "[rank" not in (tmp_path / "rank1.log").read_text()
+        assert (tmp_path / "rank1.log").read_text().count("[rank 1] b bbb\n") == 300
 
 
 def is_killed(rank):
@@ -101,33 +103,26 @@ def test_flushed_text_outlasts_a_kill(tmp_path, way):
     assert (status, output.startswith("loading case17 ...")) == (1, True), output
 
 
-def writers(count):
-    shown, open_lines = bytearray(), OpenLines()
-    return shown, [LineWriter(shown.extend, 1, open_lines, lambda rank=rank: rank) for rank in range(count)]
+@given(st.lists(st.tuples(st.integers(0, 2), st.text("x\n", max_size=5)), max_size=30))
+def test_however_it_is_divided_into_writes_each_line_arrives_whole(writes):
+    shown, expected = bytearray(), [b""] * 3
+    writers = [LineWriter(shown.extend) for _ in range(3)]
+    for rank, text in [*writes, *((rank, "\n") for rank in range(3))]:
+        data = text.replace("x", str(rank)).encode()
+        assert writers[rank].write(data) == len(data)
+        expected[rank] += data
+    assert sorted(shown.splitlines()) == sorted(b"".join(expected).splitlines())
 
 
-@given(st.lists(st.tuples(st.integers(0, 2), st.text("x\n\r", max_size=5), st.booleans()), max_size=30))
-def test_whatever_is_written_no_line_holds_two_ranks_and_nothing_is_lost(writes):
-    shown, ranks = writers(3)
-    for rank, text, has_waited in writes:
-        ranks[rank]._is_timed = True  # so that no thread starts
-        ranks[rank].write(text.replace("x", str(rank)).encode())
-        if has_waited:
-            ranks[rank].release()
-    for each in ranks:
-        each.close()
-    assert all(len(set(line)) <= 1 for line in shown.splitlines())
-    for rank in range(3):
-        assert shown.count(b"%d" % rank) == sum(text.count("x") for each, text, _ in writes if each == rank)
-
-
-def test_an_unfinished_line_is_shown_after_a_moment_and_two_bars_draw_over_each_other():
-    shown, (first, second) = writers(2)
-    first.write(b"loading")
-    wait_until(lambda: shown == b"loading")
-    for writer, text in [(second, b"\r1"), (first, b"\r2"), (second, b"\r3"), (second, b"\n"), (first, b"\n")]:
-        writer.write(text)
-    assert shown == b"loading\n\r1\r2\r3\n"
+def test_a_bar_is_relayed_at_once_and_an_unfinished_line_after_a_moment(capsys):
+    relay, start = Relay("stdout", Log(None, 0), keeps_lines=True), time.monotonic()
+    relay(b"\r1")
+    assert capsys.readouterr().out == "\r1"
+    relay(b"\nloading")
+    relay.flush_if_due(start + timing.LINE_WAIT)
+    assert capsys.readouterr().out == "\n"
+    relay.flush_if_due(time.monotonic() + 2 * timing.LINE_WAIT)
+    assert capsys.readouterr().out == "loading"
 
 
 class Logs:

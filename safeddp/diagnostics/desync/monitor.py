@@ -29,7 +29,6 @@ from safeddp.errors import DesyncError, SafeDDPError
 from safeddp.patching import protections
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.system.descriptors import share_on_node
-from safeddp.system.memfd import MemFile
 from safeddp.utils import timing
 from safeddp.utils.logging import log
 from safeddp.utils.messages import name_ranks, warn
@@ -56,7 +55,6 @@ class Monitor:
         self.before_leaving: Callable[[], None] = lambda: None  # while notes can still travel
         self.is_paused: Callable[[], bool] = lambda: False
         self.describe_wait: Callable[[], str] = lambda: ""
-        self.share_output: Callable[[memoryview, MemFile], None] = lambda memory, file: None
         self._abandoned: Journal | None = None  # of a group that the script destroyed with an exception in flight
         self._lock = threading.RLock()  # keeps the thread off a group that is being destroyed
         self._ending = threading.Lock()
@@ -103,7 +101,6 @@ class Monitor:
                 "SAFEDDP_LOG=debug shows why."
             )
         journals = {peer: Journal(file) for peer, file in files.items()}
-        self.share_output(journals[min(files)].open_lines, files[min(files)])
         if 0 in journals and not any(hidden):
             self.notes.use_mailboxes({peer: each.mailbox for peer, each in journals.items()})
         return journals

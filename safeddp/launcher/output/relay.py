@@ -4,10 +4,12 @@ import codecs
 import contextlib
 import os
 import sys
+import time
 from pathlib import Path
 
 from safeddp.errors import LaunchError
-from safeddp.session.lines import LineWriter, OpenLines, identity_of
+from safeddp.session.lines import LineWriter
+from safeddp.utils import timing
 from safeddp.utils.messages import warn
 
 
@@ -45,15 +47,22 @@ def make_log_folder(folder: Path) -> None:
 class Relay:
     """Copies one of a rank's streams to the caller's stream of the same name, and to the rank's log."""
 
-    def __init__(self, stream: str, log: Log, open_lines: OpenLines, keeps_lines: bool) -> None:
-        self._stream, self._log = stream, log
-        self.lines = LineWriter(self._show, identity_of(getattr(sys, stream)), open_lines, lambda: log.rank)
-        self._write = self.lines.write if keeps_lines else self._show
+    def __init__(self, stream: str, log: Log, keeps_lines: bool) -> None:
+        self._stream, self._log, self._keeps_lines = stream, log, keeps_lines
+        self._lines, self._held_since = LineWriter(self._show), 0.0
         self._decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
 
     def __call__(self, chunk: bytes) -> None:
         self._log.write(chunk)
-        self._write(chunk)
+        starts_line = b"\n" in chunk or not self._lines.held
+        self._lines.write(chunk, flush=not self._keeps_lines)
+        if starts_line:
+            self._held_since = time.monotonic()
+
+    def flush_if_due(self, now: float) -> None:
+        """A read may end in the middle of a line. If the rest does not follow soon, the rank has flushed early."""
+        if now > self._held_since + timing.LINE_WAIT:
+            self._lines.flush()
 
     def _show(self, chunk: bytes) -> None:
         stream = getattr(sys, self._stream)

@@ -48,9 +48,6 @@ class RankProcess:
                 self.profile = content
             elif kind == "prompt":
                 self.is_at_prompt, self.has_prompted = content, True
-            elif kind == "labels":
-                for relay in self.relays:
-                    relay.lines.has_labels = True
             elif kind == "status_store":
                 self.status_store = content
 

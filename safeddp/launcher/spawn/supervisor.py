@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 import multiprocessing
 import os
 import pickle
@@ -34,7 +35,6 @@ from safeddp.launcher.spawn.rank_process import RankProcess
 from safeddp.launcher.spawn.signals import SignalRelay
 from safeddp.patching import registry
 from safeddp.session import placement, rendezvous
-from safeddp.session.lines import OpenLines
 from safeddp.session.options import Options
 from safeddp.system import limits, network
 from safeddp.system.folders import folder_for_sockets
@@ -58,9 +58,8 @@ class Supervisor:
     """Owns the processes and files of one `launch`, and removes them all before `run` returns or raises."""
 
     def __init__(self, plan: TaskPlan, options: Options) -> None:
-        is_relayed = options.log_dir is not None or not streams_are_inheritable()
-        self._options = dataclasses.replace(options, cpu_sharers=plan.cpu_sharers, is_relayed=is_relayed)
-        self._plan, self._open_lines = plan, OpenLines()
+        self._options = dataclasses.replace(options, cpu_sharers=plan.cpu_sharers)
+        self._plan = plan
         self._ranks: list[RankProcess] = []
         self._signals = SignalRelay(self._ranks)
         self._oom_kills = limits.oom_kills()
@@ -107,7 +106,7 @@ class Supervisor:
     def _sum_up(self) -> None:
         for rank in self._ranks:
             for relay in rank.relays:
-                relay.lines.close()
+                relay.flush_if_due(math.inf)
             if rank.profile is not None:
                 rank.log.write(f"{rank.profile.text}\n".encode(errors="replace"))
                 rank.profile.publish(self._options.log_dir)
@@ -152,10 +151,8 @@ class Supervisor:
         self, place: placement.Placement, env: dict[str, str], descriptors: list[int]
     ) -> tuple["subprocess.Popen[bytes]", int]:
         rank_log, keeps_lines = Log(self._options.log_dir, place.rank), "whole_lines" not in self._options.disabled
-        streams = ("stdout", "stderr") if self._options.is_relayed else ()
-        relays = [Relay(each, rank_log, self._open_lines, keeps_lines) for each in streams]
-        for relay in relays:
-            relay.lines.has_labels = self._options.label_output
+        is_relayed = self._options.log_dir is not None or not streams_are_inheritable()
+        relays = [Relay(each, rank_log, keeps_lines) for each in ("stdout", "stderr") if is_relayed]
         lent = [] if self._terminal_fd is None else [self._terminal_fd]
         with contextlib.ExitStack() as write_ends:
             report_fd = self._pipes.open(lambda chunk: self._ranks[place.local_rank].receive(chunk), write_ends)
@@ -176,6 +173,7 @@ class Supervisor:
 
     def _wait(self) -> None:
         while not all(rank.over and not rank.outcome.failure for rank in self._ranks):
+            before_read = time.monotonic()
             try:
                 self._pipes.read(timing.POLL)
             except KeyboardInterrupt:  # at a debugger's prompt, Ctrl-C only drops the line
@@ -183,6 +181,8 @@ class Supervisor:
                     raise
                 debugged[0].process.send_signal(signal.SIGINT)
             for rank in self._ranks:
+                for relay in rank.relays:
+                    relay.flush_if_due(before_read)
                 if not rank.over and rank.process.poll() is not None:
                     self._note_exit(rank)
             if error := verdict([rank.outcome for rank in self._ranks], time.monotonic()):

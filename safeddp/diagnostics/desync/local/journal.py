@@ -38,8 +38,7 @@ _STACK = _COUNTS + SLOTS * _COUNT.size
 _TEXTS = _STACK + _STACK_BYTES
 _RINGS = _TEXTS + SITES * _SITE_BYTES
 _MAILBOX = _RINGS + SLOTS * DEPTH * RECORD
-_OPEN_LINES = _MAILBOX + mailbox.SIZE
-_SIZE = _OPEN_LINES + 4096
+_SIZE = _MAILBOX + mailbox.SIZE
 
 
 class Site(NamedTuple):
@@ -63,7 +62,6 @@ def _search_order(key: int) -> Iterator[int]:
 class Journal:
     def __init__(self, file: MemFile) -> None:
         self._memory = mmap.mmap(file.fd, _SIZE)
-        self.open_lines = memoryview(self._memory)[_OPEN_LINES:]  # for the node's output, in its first journal
         self.mailbox = mailbox.Mailbox(self._memory, _MAILBOX)
         self._sites = 0
         self._live: dict[int, int] = {}  # by key, the slots of the writer's groups
