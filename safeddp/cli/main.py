@@ -1,7 +1,6 @@
 """The commands and their flags."""
 
 import argparse
-import math
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -33,15 +32,6 @@ def _count_or_auto(text: str) -> int | str:
     return text if text == "auto" else _count(text)
 
 
-def _seconds(text: str) -> float:
-    try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"{text!r} is not a positive number of seconds")
-
-
 def _add_script_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--nprocs",
@@ -56,7 +46,7 @@ def _add_script_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--profile", action="store_true", default=None, help="print where each rank's time went")
     parser.add_argument("--label-output", action="store_true", default=None, help="begin each line with its rank")
     for name, text in _SECONDS.items():
-        parser.add_argument(f"--{name.replace('_', '-')}", type=_seconds, metavar="S", help=f"seconds {text}")
+        parser.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="S", help=f"seconds {text}")
     parser.add_argument("-m", dest="is_module", action="store_true", help="the script is a module, as with python -m")
     parser.add_argument("script", nargs=argparse.REMAINDER, help="the script or a command on PATH, and its arguments")
 
@@ -106,9 +96,11 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     try:
         script = script.resolved()
         from safeddp.cli import rehearse, run
+        from safeddp.session.options import Options
         from safeddp.utils.logging import configure_log
 
         configure_log()
+        Options.of(**options)  # refuses a bad value before the script starts
         run.switch_off(args.disable or [])
         if args.command == "rehearse":
             sys.exit(rehearse.main(script, args.nprocs, options, args.gpus, args.nodes, args.steps))

@@ -17,7 +17,7 @@ from safeddp.session.options import Options
 from safeddp.session.platform import Platform
 
 if TYPE_CHECKING:
-    from safeddp.cli.spawn import CommandLauncher
+    from safeddp.launcher.launcher import Launcher
 
 LOCAL_RANK_FLAGS = ("--local_rank", "--local-rank")
 NO_RANKS = (
@@ -55,17 +55,17 @@ class Command:
 
     def __init__(self, script: Script, nprocs: int | str | None, flags: Mapping[str, Any], platform: Platform):
         self._script, self._nprocs, self._flags, self._platform = script, nprocs, flags, platform
-        self._launcher: CommandLauncher | None = None
+        self._launcher: Launcher | None = None
 
     @property
     def job_sizes(self) -> list[int]:
         return self._launcher.job_sizes if self._launcher else []
 
-    def _install_launcher(self) -> "CommandLauncher":
+    def _install_launcher(self) -> "Launcher":
         importlib.import_module("torch")  # first, since a rehearsal acts on that import with modules of ours
-        from safeddp.cli.spawn import CommandLauncher
+        from safeddp.launcher import api, launcher
 
-        self._launcher = self._launcher or CommandLauncher(self._platform, self._flags)
+        self._launcher = api.given_launcher = self._launcher or launcher.Launcher(self._platform, self._flags)
         return self._launcher
 
     def run(self) -> None:

@@ -7,13 +7,13 @@ import importlib.machinery
 import os
 import pkgutil
 import runpy
+import shutil
 import sys
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from safeddp.cli import executables
 from safeddp.errors import LaunchError
 
 _replaced_mains: list[ModuleType] = []  # kept, since their code is still running
@@ -27,25 +27,16 @@ class Script(NamedTuple):
     def resolved(self) -> "Script":
         """Return the script with a command's name replaced by its path, having checked that it can run."""
         if self.is_module:
-            top = self.name.partition(".")[0]  # looking further would run the package
-            finders = (finder.find_spec(top, None) for finder in sys.meta_path)
-            if not top or not (importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or any(finders)):
-                raise LaunchError(f"there is no module named {self.name!r}.")
             return self
-        exists = os.path.exists(self.name)
+        path = Path(self.name)
         # A folder with no __main__.py cannot be meant, and often has the name of its project's command.
-        is_local = any(Path(self.name).glob("__main__.py*")) if os.path.isdir(self.name) else exists
-        if not is_local and (command := executables.find_command(self.name)):
-            return self._replace(name=command)
-        if not exists:
-            nor = "" if os.sep in self.name else ", and PATH has no such command"
-            hint = " Name the script alone, without python." if self.name.startswith("python") else ""
-            raise LaunchError(f"the script {self.name!r} does not exist{nor}.{hint}")
-        if not os.access(self.name, os.R_OK):
-            raise LaunchError(f"the script {self.name!r} cannot be read.")
-        if os.path.isfile(self.name):
-            executables.refuse_other_languages(self.name)
-        return self
+        is_local = any(path.glob("__main__.py*")) if path.is_dir() else path.exists()
+        command = None if is_local else shutil.which(self.name)
+        name = os.path.abspath(command) if command else self.name
+        if self.name == "torchrun" and not is_local:
+            raise LaunchError("torchrun's ranks would have no protection. Leave it out, and pass --nprocs.")
+        _require_python(name)
+        return self._replace(name=name)
 
     def execute(self) -> None:
         main = ModuleType("__main__")
@@ -74,6 +65,20 @@ class Script(NamedTuple):
         except (OSError, SyntaxError, ValueError):
             return None
         return None if b"add_argument" in source else next((each for each in flags if {each, f"{each}="} & texts), None)
+
+
+def _require_python(name: str) -> None:
+    """Like `python`, accept any file that is valid Python, whatever its shebang."""
+    hint = " Name the script alone, without python." if os.path.basename(name).startswith("python") else ""
+    try:
+        os.stat(name)
+        if os.path.isfile(name) and not name.endswith(".py") and pkgutil.get_importer(name) is None:  # nor a zip file
+            compile(Path(name).read_bytes(), name, "exec", dont_inherit=True)
+    except OSError as error:
+        raise LaunchError(f"the script {name!r} cannot be read: {error.strerror}.{hint}") from None
+    except (SyntaxError, ValueError) as error:
+        hint = hint or " Name the Python script that it starts, or put safeddp before that script's name inside it."
+        raise LaunchError(f"{name} is not a Python program: {error}.{hint}") from None
 
 
 def _look_first_in(folder: str) -> None:

@@ -1,8 +1,7 @@
-"""How a script starts its ranks under the `safeddp` command: mp.spawn becomes `launch`, which obeys the flags."""
+"""How a script starts its ranks under the `safeddp` command: mp.spawn becomes `launch`."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from concurrent import futures
-from contextlib import ExitStack
 from functools import partial
 
 import torch
@@ -10,24 +9,7 @@ import torch
 import safeddp
 from safeddp.distributed import ranks
 from safeddp.errors import LaunchError
-from safeddp.launcher import api
-from safeddp.launcher.launcher import Launcher, Worker
 from safeddp.patching.patcher import Function, Patcher
-from safeddp.session.platform import Platform
-
-
-class CommandLauncher(Launcher):
-    def __init__(self, platform: Platform, flags: Mapping[str, object]) -> None:
-        super().__init__(platform)
-        self.flags = flags
-        self.own_rank = ExitStack()  # of a task that was taken for a rank, and may yet start its node's ranks
-        api.given_launcher = self
-
-    def launch(
-        self, worker: Worker, args: tuple[object, ...], nprocs: int | None, given: dict[str, object]
-    ) -> list[object]:
-        self.own_rank.close()
-        return super().launch(worker, args, nprocs, given)
 
 
 class _Running:

@@ -4,6 +4,7 @@ import atexit
 import dataclasses
 import os
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -31,15 +32,17 @@ _FLAGS = ("strict", "profile", "label_output", "log_dir")  # that a command also
 
 
 class Launcher:
-    def __init__(self, platform: Platform) -> None:
+    def __init__(self, platform: Platform, flags: Mapping[str, Any] | None = None) -> None:
         configure_log()
         self.platform = platform
-        self.flags: Mapping[str, Any] = {}  # of the `safeddp` command, which overrule the script
+        self.flags = flags or {}  # of the `safeddp` command, which overrule the script
+        self.own_rank = ExitStack()  # the session of a task that runs as a rank, but may yet start its node's ranks
         self.job_sizes: list[int] = []  # the world size of each job that it has run
 
     def launch(
         self, worker: Worker, args: tuple[object, ...], nprocs: int | None, given: dict[str, Any]
     ) -> list[object]:
+        self.own_rank.close()
         try:
             return self._launch(worker, args, nprocs, Options.of(**{**given, **self.flags}))
         except SafeDDPError as error:
@@ -55,7 +58,7 @@ class Launcher:
             if task.place.world_size > 1 and not (may_be_own and task.place.world_size == nprocs):
                 warn(
                     f"WORLD_SIZE is {task.place.world_size}, but with no LOCAL_RANK this node trains alone, unless the "
-                    "script's own init_process_group joins the others. Export LOCAL_RANK=0 to have launch join them."
+                    "script's own init_process_group connects the others. Export LOCAL_RANK=0 to have launch do so."
                 )
             task = None
         elif task is not None and ranks.world()[1] > 1:  # the script has called init, or made its own group
@@ -125,7 +128,7 @@ class Launcher:
         if task is None and (sign := environments.unjoined_tasks(os.environ)):
             warn(
                 f"{sign}, so this seems to be one of several tasks, but safeddp cannot find the others. It trains "
-                "alone, unless the script's own init_process_group joins them. Start the script with torchrun, or "
+                "alone, unless the script's own init_process_group connects them. Start the script with torchrun, or "
                 "export RANK, WORLD_SIZE, LOCAL_RANK, MASTER_ADDR and MASTER_PORT in each task."
             )
         return task

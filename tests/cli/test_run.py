@@ -7,7 +7,6 @@ import zipfile
 
 import pytest
 
-from safeddp.cli import executables
 from safeddp.cli.scripts import Script
 from safeddp.errors import LaunchError
 from tests.clusters import machines
@@ -52,13 +51,12 @@ def test_a_script_runs_as_under_python(tmp_path, target, ending):
 @pytest.mark.parametrize(
     ("args", "message"),
     [
-        (["run", "missing.py"], "the script 'missing.py' does not exist"),
+        (["run", "missing.py"], "the script 'missing.py' cannot be read: No such file"),
         (["run", "python", "train.py"], "without python"),
-        (["run", "-m", "missing.train"], "no module named 'missing.train'"),
         (["run"], "no script is named"),
         (["run", "--nproc", "2", "train.py"], "unknown option --nproc"),
         (["run", "--nprocs", "0", "train.py"], "'0' is not a whole number from 1 up"),
-        (["run", "--timeout", "nan", "train.py"], "not a positive number of seconds"),
+        (["run", "--timeout", "nan", "train.py"], "timeout must be a positive number of seconds"),
         (["rehearse", "train.py"], "--gpus"),
         (["rehearse", "--gpus", "2", "--nprocs", "3", "train.py"], "--nprocs is 3, but"),
         (["train.py"], "invalid choice"),
@@ -69,6 +67,10 @@ def test_a_mistake_gets_one_line(tmp_path, args, message):
     status, output = command(*args, cwd=tmp_path)
     assert (status, output.count("\n")) == (2, 1)
     assert message in output
+
+
+def test_a_missing_module_ends_as_under_python():
+    assert command("run", "-m", "missing.train") == run_python("-m", "missing.train")
 
 
 def trampoline(interpreter):
@@ -94,23 +96,6 @@ def resolved(name):
     return Script(name, False, []).resolved().name
 
 
-@pytest.mark.parametrize(
-    ("head", "interpreter"),
-    [
-        ("#!/env/bin/python3.12 -E\n", "/env/bin/python3.12"),
-        ("#! /usr/bin/env -S A=1 python3 -u\n", "python3"),
-        (trampoline("/long/bin/python"), "/long/bin/python"),
-        (trampoline('"/my env/bin/python"'), "/my env/bin/python"),
-        (trampoline("""\"$(dirname -- "$(realpath -- "$0")")"/'python3'"""), "./python3"),
-        ("#!/bin/sh\nexec python train.py\n", "/bin/sh"),
-        ("#!\n", None),
-        ("\x7fELF", None),
-    ],
-)
-def test_the_interpreter_of_a_command(head, interpreter):
-    assert executables.interpreter_of(head) == interpreter
-
-
 @pytest.mark.parametrize("head", [f"#!{sys.executable}", "#!/usr/bin/env python3", trampoline(f'"{sys.executable}"')])
 def test_a_command_is_found_unless_something_here_can_run(tmp_path, install, head):
     path = install(head)
@@ -130,16 +115,6 @@ def test_a_program_that_is_not_python_is_refused(install, source, name):
     install(source)
     with pytest.raises(LaunchError, match="bin/train is not a Python program"):
         resolved(name)
-
-
-def test_a_command_of_another_environment_is_refused_unless_its_packages_are_seen(tmp_path, install, monkeypatch):
-    (tmp_path / "bin/python").symlink_to(sys.executable)
-    path = str(install(f"#!{tmp_path}/bin/python"))
-    with pytest.raises(LaunchError, match=f"another Python environment: it runs with {tmp_path}/bin/python"):
-        resolved("train")
-    assert resolved(path) == path
-    monkeypatch.syspath_prepend(tmp_path / f"lib/python3.{sys.version_info.minor}/site-packages")
-    assert resolved("train") == path
 
 
 def test_torchrun_is_refused(install):
