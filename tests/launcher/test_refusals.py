@@ -27,14 +27,12 @@ def yielding(local_rank):
         ({"nprocs": 2, "backend": "nccl"}, "2 ranks and 0 GPUs. Leave backend out"),
         ({"backend": "mpi"}, "'nccl', 'gloo' or None"),
         ({"timeout": 0}, "positive number of seconds"),
-        ({"args": (1, 2)}, r"worker\(local_rank, args=None\) cannot take"),
-        ({"main_worker": lambda: None}, "cannot take the local rank"),
         ({"main_worker": None}, "must be a function"),
         ({"main_worker": yielding}, "runs nothing"),
         ({"args": argparse.Namespace()}, r"args=\(args,\)"),
         (
             {"args": (argparse.Namespace(io={"lock": threading.Lock()}),)},
-            r"args\[0\].io\['lock'\] .* inside the worker",
+            "cannot pickle '_thread.lock' object. .* inside the worker",
         ),
         ({"join": False}, "only join=True"),
         ({"start_method": "fork"}, "only start_method='spawn'"),
@@ -53,16 +51,14 @@ def test_more_nccl_ranks_than_gpus(monkeypatch):
         safeddp.launch(worker, nprocs=3)
 
 
-@pytest.mark.parametrize(("extra", "runs"), [("", 1), ("    if __name__ == '__main__': pass", 2)])
-def test_a_missing_guard(tmp_path, extra, runs):
-    source = f"""
+def test_a_missing_guard(tmp_path):
+    source = """
     import safeddp
     print("top level")
-{extra}
     safeddp.launch(print)
     """
     status, output = run_python(write_script(tmp_path, source))
     assert status == 1
     assert "LaunchError" in output
     assert "under\n    if __name__ == '__main__':" in output
-    assert output.count("top level") == runs
+    assert output.count("top level") == 2  # in the caller and in its rank, as under mp.spawn

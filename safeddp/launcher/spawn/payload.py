@@ -7,7 +7,6 @@ import sys
 from collections.abc import Callable
 from multiprocessing import context as mp_context
 from multiprocessing.reduction import ForkingPickler
-from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
@@ -15,11 +14,6 @@ import torch
 from safeddp.errors import LaunchError
 from safeddp.utils import pickling
 from safeddp.utils.messages import warn
-
-MISSING_GUARD = (
-    "launch() runs when the script is imported, and every rank imports the script again. Put the call, and whatever "
-    "else should run once, under\n    if __name__ == '__main__':"
-)
 
 COPIED_FROM_GPU = (
     "main_worker or args holds a CUDA tensor. Each rank gets a copy on its own GPU, where mp.spawn would share the "
@@ -41,35 +35,6 @@ def check_worker(worker: object, args: object) -> None:
     name = getattr(worker, "__name__", type(worker).__name__)
     if inspect.iscoroutinefunction(worker) or inspect.isgeneratorfunction(worker):
         raise LaunchError(f"{name} is async or yields, so calling it runs nothing. Pass a plain function.")
-    try:
-        signature = inspect.signature(worker, follow_wrapped=False)  # a decorator may supply arguments itself
-    except ValueError:
-        return
-    try:
-        signature.bind(0, *args)
-    except TypeError as error:
-        raise LaunchError(
-            f"{name}{signature} cannot take the local rank and the {len(args)} value(s) in args: {error}. "
-            f"Each rank calls {name}(local_rank, *args); change its parameters or args."
-        ) from None
-
-
-def check_main_guard() -> None:
-    """Refuse a script that plainly has no guard. The ranks find the other cases, but run its top level to do so."""
-    if not pickling.main_origin():
-        return
-    main, frame = vars(sys.modules["__main__"]), inspect.currentframe()
-    while frame is not None:
-        if frame.f_globals is main and frame.f_code.co_name == "<module>" and not _may_guard(frame.f_code):
-            raise LaunchError(f"{frame.f_code.co_filename}:{frame.f_lineno}: {MISSING_GUARD}")
-        frame = frame.f_back
-
-
-def _may_guard(code: CodeType) -> bool:
-    constants = code.co_consts
-    if any(isinstance(each, str) and each in ("__main__", "__mp_main__", "MainProcess") for each in constants):
-        return True
-    return any(_may_guard(each) for each in constants if isinstance(each, CodeType))
 
 
 class _Inherited(NamedTuple):
@@ -163,25 +128,9 @@ def pack(worker: Callable[..., object], args: tuple[object, ...]) -> Payload:
     try:
         return Payload(pickling.dumps((worker, args, _Cells()), _PayloadPickler), spawning.descriptors)
     except Exception as error:
-        parts = {"main_worker": worker, **{f"args[{index}]": value for index, value in enumerate(args)}}
         raise LaunchError(
-            f"{_unpicklable_part(parts) or 'args'} cannot be pickled, so it cannot reach the ranks: {error}. "
-            "Create it inside the worker, and pass only what that takes, such as a path."
+            f"main_worker or args cannot be pickled, so it cannot reach the ranks: {error}. "
+            "Create that object inside the worker, and pass only what it is made from, such as a path."
         ) from error
     finally:
         mp_context.set_spawning_popen(None)
-
-
-def _unpicklable_part(parts: dict[str, Any], depth: int = 4) -> str | None:
-    """Name the innermost part that cannot be pickled, such as `args[0].writer`."""
-    for name, value in parts.items():
-        try:
-            pickling.dumps(value, _PayloadPickler)
-        except Exception:
-            if isinstance(value, (dict, list, tuple)):
-                items = value.items() if isinstance(value, dict) else enumerate(value)
-                inner = {f"{name}[{key!r}]": each for key, each in items}
-            else:
-                inner = {f"{name}.{key}": each for key, each in getattr(value, "__dict__", {}).items()}
-            return (_unpicklable_part(inner, depth - 1) if depth else None) or f"{name} ({type(value).__name__})"
-    return None

@@ -16,7 +16,6 @@ from safeddp.errors import LaunchError
 from safeddp.launcher.output import records
 from safeddp.launcher.spawn import results
 from safeddp.launcher.spawn.channel import RankSpec, Refusal, SupervisorPipe, crash_file
-from safeddp.launcher.spawn.payload import MISSING_GUARD
 from safeddp.patching import protections
 from safeddp.session import crashes, table
 from safeddp.session.endpoints import Endpoint, endpoint_for_job
@@ -31,7 +30,10 @@ def refuse_launch_inside_rank() -> None:
     session = ranks.session()
     if isinstance(session, Session) and session.supervisor is not None:
         if session.supervisor.is_importing:
-            raise Refusal(MISSING_GUARD)
+            raise Refusal(
+                "launch() runs when the script is imported, and every rank imports the script again. Put the call, "
+                "and whatever else should run once, under\n    if __name__ == '__main__':"
+            )
         raise LaunchError(
             "launch() was called inside a rank. Call it once, and do the work in main_worker itself. If `safeddp run "
             "--nprocs` has started the script, leave --nprocs out."

@@ -71,7 +71,6 @@ class Supervisor:
         """Return the ranks' results, or raise for the first that failed. `on_start` gets the world size."""
         with contextlib.ExitStack() as cleanup:
             try:
-                payload.check_main_guard()
                 packed = payload.pack(worker, args)
                 if self._options.log_dir is not None:
                     make_log_folder(self._options.log_dir)
