@@ -48,36 +48,16 @@ def _gpus() -> dict[str, Any]:
     return {**found, "visible": torch.cuda.device_count(), "cuda": torch.version.cuda}
 
 
-def _cluster(gpus: int) -> dict[str, Any]:
+def _cluster() -> dict[str, Any]:
     try:
         task = environments.find_task(os.environ)
-        if task is None and (sign := environments.unjoined_tasks(os.environ)):
+        if task is None and (sign := environments.sign_of_other_tasks(os.environ)):
             return {"error": f"{sign}, but safeddp cannot find the other tasks. Start the script with torchrun."}
         if task is None or task.place.world_size == 1:
-            environment = (
-                task.environment.name
-                if task
-                else "sbatch or salloc, with no srun"
-                if "SLURM_JOB_ID" in os.environ
-                else None
-            )
-            return {
-                "started_by": environment,
-                "ranks": f"launch starts {max(gpus, 1)} on this node, and waits for nobody",
-            }
-        place, endpoint = task.place, endpoints.endpoint_of(task, os.environ)
+            return {"task": "the only one, so launch starts its ranks on this node"}
+        return {"task": str(task), "rendezvous": str(endpoints.endpoint_of(task, os.environ))}
     except LaunchError as error:
         return {"error": str(error)}
-    index = placement.device_index(place.local_rank, gpus)
-    ranks = f"this task is rank {place.rank} of {place.world_size}, on {'cpu' if index is None else f'cuda:{index}'}"
-    if place.local_size == 1 and gpus > 1:
-        ranks = f"this task is node {place.rank} of {place.world_size}, and launch starts {gpus} here"
-    return {
-        "started_by": task.environment.name,
-        "ranks": ranks,
-        "tasks_on_node": place.local_size,
-        "meets_at": str(endpoint),
-    }
 
 
 def _limits() -> dict[str, Any]:
@@ -123,11 +103,10 @@ def examine() -> dict[str, Any]:
     facts = {
         "versions": _versions(),
         "gpus": gpus,
-        "cluster": _cluster(gpus["visible"]),
+        "cluster": _cluster(),
         "settings": {name: os.environ[name] for name in SETTINGS if name in os.environ},
         "limits": _limits(),
-        "protections": test.pop("protections", {}),
-        "reasons": test.pop("reasons", {}),
+        "unavailable": test.pop("unavailable", {}),
         "self_test": test,
     }
     return {**facts, "problems": [each._asdict() for each in remedies.problems(facts)]}
@@ -143,7 +122,7 @@ def _pairs(values: dict[str, Any]) -> str:
 
 
 def render(report: dict[str, Any]) -> str:
-    gpus, states = report["gpus"], report["protections"]
+    gpus = report["gpus"]
     kinds = [f"{each['name']}, {each['memory.total']}, {each['compute_mode']} mode" for each in gpus["on_node"]]
     rows = [
         ("versions", _pairs({name: value for name, value in report["versions"].items() if value})),
@@ -153,10 +132,6 @@ def render(report: dict[str, Any]) -> str:
             for kind in dict.fromkeys(kinds)
         ),
         *((name, _pairs(report[name])) for name in ("cluster", "settings", "limits")),
-        *(
-            (state, ", ".join(name for name in states if states[name] == state))
-            for state in dict.fromkeys(states.values())
-        ),
         ("self-test", _pairs(report["self_test"])),
         *(("PROBLEM", f"{each['problem']} {each['remedy']}") for each in report["problems"]),
     ]

@@ -44,32 +44,12 @@ def _of_gpus(gpus: dict[str, Any], settings: dict[str, str]) -> Iterator[Problem
 
 
 def _of_limits(limits: dict[str, Any], gpus: int) -> Iterator[Problem]:
-    def below(name: str, least: int) -> bool:
-        return limits[name] is not None and limits[name] < least
-
-    if below("open_files_hard", 4096):
-        yield Problem(
-            f"A process may open only {limits['open_files_hard']} files, which stock DataLoaders use up.",
-            "Use launch or setup_sharing(), whose batches need none. Look for `ulimit -n` in your ~/.bashrc.",
-        )
-    if below("max_map_count", 65530):
-        yield Problem("vm.max_map_count is below Linux's default.", "Keep loss.item(), not tensors, across steps.")
-    if below("shm_free_bytes", GIB):
+    if limits["shm_free_bytes"] is not None and limits["shm_free_bytes"] < GIB:
         yield Problem(
             "/dev/shm has less than 1 GiB free. safeddp's loaders need none, but NCCL does.",
             "If NCCL fails to start, set NCCL_SHM_DISABLE=1, or start the container with a larger --shm-size.",
         )
-    if below("file_size_bytes", 64 * GIB):
-        yield Problem(
-            "`ulimit -f` limits files, and so batches, caches and checkpoints too.",
-            'Run `ulimit -f "$(ulimit -Hf)"`, or keep those below it.',
-        )
-    if below("free_memory_bytes", 4 * GIB * max(gpus, 1)):
-        yield Problem(
-            "Less than 4 GiB of memory is free for each rank.",
-            "Ask the scheduler for more (--mem), lower num_workers, or cache with SharedCacheDataset.",
-        )
-    if below("usable_cpus", 2 * gpus):
+    if limits["usable_cpus"] < 2 * gpus:
         yield Problem(
             f"{gpus} GPUs have {limits['usable_cpus']} CPUs to load their data.",
             "Ask the scheduler for more (--cpus-per-task), or give mpirun --bind-to none.",
@@ -82,12 +62,9 @@ def problems(facts: dict[str, Any]) -> Iterator[Problem]:
     if "error" in facts["cluster"]:
         yield Problem("The cluster's variables cannot be used.", facts["cluster"]["error"])
     yield from _of_limits(facts["limits"], facts["gpus"]["visible"])
-    for name in (name for name, state in facts["protections"].items() if state == "broken"):
-        reason = facts["reasons"].get(name, "it could not be applied").rstrip(".")
+    for name, reason in facts["unavailable"].items():
         remedy = "Install supported versions with pip." if "has moved" in reason else _SHARED_MEMORY
-        yield Problem(f"The protection {name} does not work here, because {reason}.", remedy)
-    if facts["self_test"].get("shared_cache", "works") != "works":
-        yield Problem("SharedCacheDataset keeps one copy for each rank.", _SHARED_MEMORY)
+        yield Problem(f"The protection {name} does not work here, because {reason.rstrip('.')}.", remedy)
     if not facts["self_test"]["passed"]:
         yield Problem(
             "The self-test failed.",

@@ -125,7 +125,7 @@ class Launcher:
     def _find_task(self) -> Task | None:
         task = environments.task_on(self.platform)
         log.debug("found %s", task or "no cluster, so the job is on this node alone")
-        if task is None and (sign := environments.unjoined_tasks(os.environ)):
+        if task is None and (sign := environments.sign_of_other_tasks(os.environ)):
             warn(
                 f"{sign}, so this seems to be one of several tasks, but safeddp cannot find the others. It trains "
                 "alone, unless the script's own init_process_group connects them. Start the script with torchrun, or "

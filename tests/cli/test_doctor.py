@@ -7,7 +7,6 @@ import resource
 import pytest
 
 from safeddp.cli import doctor
-from safeddp.patching import registry
 from tests.clusters.test_environment import STEP
 from tests.helpers import ROOT, command, write_script
 
@@ -27,13 +26,12 @@ def output(tmp_path_factory):
 
 
 @pytest.mark.internals
-def test_the_self_test_runs_alone_inside_a_step_and_every_protection_works(output):
+def test_the_self_test_runs_alone_inside_a_step_and_no_protection_is_unavailable(output):
     report = json.loads(output)
     assert report["self_test"]["passed"]
-    assert report["protections"] == {**dict.fromkeys(registry.NAMES, "works"), "thread_gpu": "switched off"}
-    assert report["self_test"]["shared_cache"] == "works"
-    assert report["cluster"]["ranks"] == "this task is rank 6 of 7, on cpu"
-    assert report["cluster"]["meets_at"].startswith("gpu08:")
+    assert (report["unavailable"], report["settings"]["SAFEDDP_DISABLE"]) == ({}, "thread_gpu")
+    assert report["cluster"]["task"] == "srun: task 6 of 7, one of 1 on this node"
+    assert report["cluster"]["rendezvous"].startswith("gpu08:")
 
 
 def test_problems_come_with_remedies_on_one_screen_and_with_no_secret(output):
@@ -43,7 +41,7 @@ def test_problems_come_with_remedies_on_one_screen_and_with_no_secret(output):
     words = " ".join(screen.split())
     assert "2 x A100, 40960 MiB, Exclusive_Process mode, driver 550.54" in words
     assert "open_files=512, open_files_hard=1024" in words
-    for problem in ("torch sees none", "exclusive mode", "only 1024 files"):
+    for problem in ("torch sees none", "exclusive mode"):
         assert any(problem in each["problem"] and each["remedy"] in words for each in json.loads(output)["problems"])
 
 
@@ -56,16 +54,9 @@ def test_a_failed_self_test_and_a_bad_variable_are_reported():
 
 
 @pytest.mark.slow
-def test_what_is_switched_on_but_does_not_work_is_found_by_using_it(tmp_path):
-    source = """
-    import safeddp.data.transport.hooks, safeddp.system.descriptors
-    safeddp.data.transport.hooks.send_through_memfds = lambda patch: None
-    safeddp.system.descriptors._receive = lambda *args: {}
-    """
+def test_a_protection_that_cannot_work_here_is_a_problem(tmp_path):
+    source = "import safeddp.system.memfd as memfd; memfd.why_unavailable = lambda: 'memfds are hidden'"
     write_script(tmp_path, source, "sitecustomize.py")
     report = json.loads(command("doctor", "--json", env={"PYTHONPATH": f"{tmp_path}:{ROOT}"})[1])
-    broken = {name for name, state in report["protections"].items() if state != "works"}
-    assert broken == {"batch_transport", "desync_monitor"}
-    problems = " ".join(each["problem"] for each in report["problems"])
-    for text in ("kept batches cost descriptors", "did not report a desync", "one copy for each rank"):
-        assert text in problems
+    problems = [each["problem"] for each in report["problems"]]
+    assert "The protection batch_transport does not work here, because memfds are hidden." in problems

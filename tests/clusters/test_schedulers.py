@@ -73,7 +73,7 @@ def environment_of_a_rank(first):
 @pytest.mark.parametrize("first", [{}, STEP, {**STEP, **MPI}, {**POD, "WORLD_SIZE": "2"}])
 def test_a_job_that_a_rank_submits_forgets_what_it_inherited(first):
     rank = environment_of_a_rank(first)
-    assert (environments.find_task(rank), environments.unjoined_tasks(rank)) == (None, None)  # the rank's helper
+    assert (environments.find_task(rank), environments.sign_of_other_tasks(rank)) == (None, None)  # the rank's helper
     assert found({**rank, **NEXT_STEP}) == ("srun", Placement(1, 2), ("next2",))
     assert found({**rank, **NEXT_STEP, "MASTER_ADDR": "chosen"})[2] == ("chosen",)
     interfaces = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "ib0"}  # safeddp's, and the new job's own
@@ -108,7 +108,10 @@ def test_mpichs_task_0_is_not_taken_for_the_rank_that_submitted_its_job():
 def test_a_submitted_job_that_cannot_be_joined_is_still_noticed():
     flux = {"FLUX_JOB_SIZE": "4", "FLUX_JOB_ID": "a"}
     rank = environment_of_a_rank(flux)
-    assert [environments.unjoined_tasks({**rank, "FLUX_JOB_ID": each}) for each in "ab"] == [None, "FLUX_JOB_SIZE is 4"]
+    assert [environments.sign_of_other_tasks({**rank, "FLUX_JOB_ID": each}) for each in "ab"] == [
+        None,
+        "FLUX_JOB_SIZE is 4",
+    ]
 
 
 @pytest.mark.parametrize(("pods", "rank"), [("1", "0"), ("1", "1"), ("2", "1")])

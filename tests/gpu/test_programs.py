@@ -88,7 +88,7 @@ def test_doctor_runs_over_nccl(two_gpus):
     status, output = command("doctor", "--json", env=two_gpus.env, limit=300)
     report = json.loads(output)
     assert (status, report["self_test"]["backend"], report["self_test"]["devices"]) == (0, "nccl", "cuda:0 cuda:1")
-    assert set(report["protections"].values()) == {"works"}
+    assert report["unavailable"] == {}
 
 
 def test_under_run_choosing_gpus_after_the_rank_has_one_is_an_error(one_gpu, tmp_path):

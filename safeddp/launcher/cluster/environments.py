@@ -208,7 +208,7 @@ def counts_nodes(task: Task, env: Mapping[str, str]) -> bool:
     return task.environment is TORCHRUN and TORCHRUN.local_rank not in env
 
 
-def unjoined_tasks(env: Mapping[str, str]) -> str | None:
+def sign_of_other_tasks(env: Mapping[str, str]) -> str | None:
     """For a process with no task: return the variable, with its value, by which it seems to be one of several."""
     if "others" in (_unchanged(env) or ()) or SRUN.world_size in env:
         return None  # a rank's helper, or the prompt of srun
