@@ -48,7 +48,7 @@ def node(arguments_path: str) -> None:
         for finding in findings.about_size(command.job_sizes, plan.gpus * plan.nodes):
             findings.record(plan.folder, *finding)
         if command.job_sizes:
-            findings.mark(plan.folder, findings.BEGUN)
+            Path(plan.folder, findings.BEGUN).touch()
         else:
             findings.record(plan.folder, "note", "", run.why_no_ranks())
 
@@ -99,9 +99,8 @@ def main(
             for process in started:
                 process.kill()
                 process.wait()
-        found = findings.read(folder)
-        if steps is not None:
-            found += findings.about_steps(steps, findings.is_marked(folder, findings.CUT), found)
-        has_begun = findings.is_marked(folder, findings.BEGUN)
+        found, has_begun = findings.read(folder), Path(folder, findings.BEGUN).exists()
+    if steps is not None and any("StopIteration" in each.text for each in found):
+        found.append(findings.Finding("note", "", "That StopIteration may come from --steps. Try without it."))
     print(findings.summary(found, status), file=sys.stderr)
     return status or int(not has_begun or any(each.kind == "fault" for each in found))

@@ -1,7 +1,6 @@
 """What a rehearsal has found: recording it from any process, and the summary."""
 
 import json
-import os
 import re
 import textwrap
 import traceback
@@ -9,32 +8,28 @@ from pathlib import Path
 from typing import NamedTuple
 
 from safeddp.errors import DesyncError, LaunchError, WorkerError
-from safeddp.rehearsal import tracebacks
-from safeddp.utils.messages import describe_stack
+from safeddp.utils.messages import Line, describe_stack
 
 INTERRUPTED = 130
-BEGUN, CUT = "begun", "cut"  # events that any process may mark: ranks have started; --steps has shortened a pass
+BEGUN = "begun"  # a file that any process may create, to show that ranks have started
 UNCHECKED = (
     "A rehearsal cannot check GPU memory, mixed precision, NCCL itself, compiled kernels, speed, or a tensor that the "
     "script leaves on the CPU by mistake."
 )
+_FRAME = re.compile(r'^  File "(.+)", line (\d+)(?:,? in (.+))?$', re.MULTILINE)
+_FRAME_AND_SOURCE = re.compile(r"^  File .*\n(?:    .*\n|  \[Previous line .*\n)*", re.MULTILINE)
 
 
 class Finding(NamedTuple):
     kind: str  # a fault would end the real job; a warning would spoil it; a note is about the rehearsal
     place: str
     text: str
-    is_error: bool = True  # a line has one at most, while it may have the findings of several checks
+    is_error: bool = True  # a line has one at most, while it may have findings from several checks
 
 
 def record(folder: str, kind: str, place: str, text: str, is_error: bool = True) -> None:
-    fd = os.open(os.path.join(folder, "findings"), os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o600)
-    try:
-        os.write(
-            fd, f"{json.dumps([kind, place, text, is_error])}\n".encode()
-        )  # in one call, so that ranks do not mix lines
-    finally:
-        os.close(fd)
+    with open(Path(folder, "findings"), "ab", buffering=0) as file:  # one write, so that the ranks' lines do not mix
+        file.write(f"{json.dumps([kind, place, text, is_error])}\n".encode())
 
 
 def record_error(folder: str, error: Exception) -> None:
@@ -43,29 +38,20 @@ def record_error(folder: str, error: Exception) -> None:
         return
     text = str(error) if isinstance(error, WorkerError) else "".join(traceback.format_exception(error))
     heading, _, details = text.partition("\n") if isinstance(error, WorkerError) else ("", "", text)
-    cause = tracebacks.root_cause(details)
-    record(folder, "fault", describe_stack(cause.stack), f"{heading} {cause.text}".strip())
+    # An exception that was only being handled may be innocent. What follows it is a chain of `raise ... from`.
+    details = details.rpartition("During handling of the above exception")[2]
+    around_loader, _, chain = details.rpartition("Original Traceback")  # as a DataLoader quotes its worker
+    root, *wrappers = chain.split("The above exception was the direct cause")
+    frames = _FRAME.findall("\n".join([around_loader, *reversed(wrappers), root]))
+    stack = [Line(path, int(number), function or "<module>") for path, number, function in frames]
+    if "most recent call first" in root:  # the stack of a crash
+        stack.reverse()
+    cause = f"Root cause: {_message(root)}\nRaised from it: {_message(wrappers[-1])}" if wrappers else _message(root)
+    record(folder, "fault", describe_stack(stack), f"{heading} {cause}".strip())
 
 
-def mark(folder: str, event: str) -> None:
-    Path(folder, event).touch()
-
-
-def is_marked(folder: str, event: str) -> bool:
-    return Path(folder, event).exists()
-
-
-def about_steps(steps: int, has_cut: bool, found: list[Finding]) -> list[Finding]:
-    faults = [each.text for each in found if each.kind == "fault"]
-    if has_cut and any("StopIteration" in each for each in faults):
-        return [Finding("note", "", "That StopIteration may come from --steps. Try without it.")]
-    if has_cut or faults:  # a fault may have come before the first loader
-        return []
-    text = (
-        f"--steps {steps} cut nothing: the script made no pass over a torch DataLoader of a known, greater length. To "
-        "shorten any other loop, use the script's own settings."
-    )
-    return [Finding("note", "", text)]
+def _message(text: str) -> str:
+    return _FRAME_AND_SOURCE.split(f"{text}\n")[-1].strip()
 
 
 def about_size(job_sizes: list[int], gpus: int) -> list[Finding]:

@@ -3,6 +3,7 @@
 import inspect
 import os
 from functools import partial
+from pathlib import Path
 from typing import Any
 from urllib.parse import urlparse
 
@@ -58,7 +59,7 @@ def use_gloo(patch: Patcher, platform: Platform, plan: Plan) -> None:
             os.environ["MASTER_ADDR"] = LOOPBACK
         os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
         if spawn_is_off:  # no launch has counted these ranks
-            findings.mark(folder, findings.BEGUN)
+            Path(folder, findings.BEGUN).touch()
         original(**{**call, **_ON_GLOO, "init_method": on_loopback(call.get("init_method"))})
 
     def ddp_init(original: Function, /, *args: object, **kwargs: object) -> None:

@@ -1,14 +1,11 @@
-"""`--steps`: cutting each pass over a loader short, so that equal lengths stay equal and unequal ones unequal."""
+"""`--steps`: shortening each iteration over a loader, so that equal lengths stay equal and unequal ones unequal."""
 
 import contextlib
 import itertools
-import json
 import os
-import sys
 import time
-import traceback
-import zlib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,65 +15,46 @@ from safeddp.distributed import ranks
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.rehearsal import findings
 from safeddp.utils import timing
-from safeddp.utils.messages import is_framework, user_line
+from safeddp.utils.messages import call_site, user_line
 
 LONGEST_WALK = 10**6  # batches of indices to skip, to reach the last
 
 
-def cut_lengths(decided: Mapping[int, int], lengths: Collection[int], steps: int) -> dict[int, int]:
-    """Add the number of steps for each of `lengths` to those that are `decided` already, giving each its own."""
-    result = dict(decided)
-    for length in sorted(set(lengths) - set(decided)):
-        free = [each for each in range(1, min(length, steps + len(result)) + 1) if each not in result.values()]
-        disorder = {each: sum((other < length) != (cut < each) for other, cut in result.items()) for each in free}
-        result[length] = min(free, key=lambda each: (disorder[each], each < steps, abs(each - steps)), default=length)
-    return result
+def _first_value(path: Path, value: str) -> str:
+    """Return the value that any process gave first. A symlink is created atomically, also where flock is missing."""
+    with contextlib.suppress(FileExistsError):
+        path.symlink_to(value)
+    return os.readlink(path)
 
 
-@contextlib.contextmanager
-def _opened(path: str) -> Iterator[dict[str, Any]]:
-    while True:  # a folder is the lock, since TMPDIR may have no flock
-        with contextlib.suppress(FileExistsError):
-            os.mkdir(f"{path}.lock")
-            break
-        time.sleep(timing.POLL / 10)
-    try:
-        with open(path, "a+") as file:
-            file.seek(0)
-            content = json.loads(file.read() or '{"lengths": {}, "cuts": []}')
-            yield content
-            file.truncate(0)
-            json.dump(content, file)
-    finally:
-        os.rmdir(f"{path}.lock")
+def cut_length(folder: Path, length: int, steps: int) -> int:
+    """Claim a number of steps for a loader's length. Equal lengths get the same number, and others a different one."""
+    first = min(steps, length)
+    choices = itertools.chain(range(first, length + 1), range(first - 1, 0, -1))
+    return next((each for each in choices if _first_value(folder / f"cut-{each}", str(length)) == str(length)), length)
 
 
 class _SharedLengths:
-    """What the ranks know of the loaders made at one place in the script. A file, since some ranks may make none."""
+    """The lengths of the loaders made at one place in the script. They are in files, since some ranks may make none."""
 
     def __init__(self, folder: str, steps: int, length: int) -> None:
-        frames = traceback.walk_stack(sys._getframe())
-        place = [(frame.f_code.co_filename, line) for frame, line in frames if not is_framework(frame)]
-        self._path, self._steps = os.path.join(folder, f"loader-{zlib.crc32(repr(place).encode())}"), steps
+        self._folder, self._steps = Path(folder, f"loader-{call_site()}"), steps
+        self._folder.mkdir(exist_ok=True)
+        (self._folder / f"rank-{ranks.context().rank}-{length}").touch()
         self._known: dict[int, int] = {}
-        self.folder = folder
-        with _opened(self._path) as content:
-            content["lengths"][str(ranks.context().rank)] = length
 
     def steps(self, length: int) -> int:
         deadline = time.monotonic() + timing.PEER_LOADER_WAIT
         while length not in self._known:
-            with _opened(self._path) as content:
-                if len(content["lengths"]) >= ranks.world()[1]:
-                    content.setdefault("decided_in", f"{self._path}-cuts")
-                elif time.monotonic() > deadline:  # the other ranks may make theirs at another place
-                    content.setdefault("decided_in", os.path.join(os.path.dirname(self._path), "other-cuts"))
-            if "decided_in" not in content:
+            found = [path.name.split("-") for path in self._folder.glob("rank-*")]
+            has_all = len({rank for _, rank, _ in found}) >= ranks.world()[1]
+            if has_all or time.monotonic() > deadline or (self._folder / "claims").is_symlink():
+                # Ranks that make their loaders at different places claim in the parent folder, which all places share.
+                claims = self._folder / _first_value(self._folder / "claims", "." if has_all else "..")
+                for each in sorted({length, *(int(other) for _, _, other in found)}):  # so the longer stays the longer
+                    self._known[each] = cut_length(claims, each, self._steps)
+            else:
                 time.sleep(timing.POLL)
-                continue
-            with _opened(content["decided_in"]) as decided:
-                self._known = cut_lengths(dict(decided["cuts"]), [length, *content["lengths"].values()], self._steps)
-                decided["cuts"] = list(self._known.items())
         return self._known[length]
 
 
@@ -90,8 +68,6 @@ class _Cut:
         return self._lengths.steps(len(self._batches))
 
     def __iter__(self) -> Iterator[Any]:
-        if len(self) < len(self._batches):
-            findings.mark(self._lengths.folder, findings.CUT)
         if len(self._batches) > LONGEST_WALK:
             yield from itertools.islice(self._batches, len(self))
             return

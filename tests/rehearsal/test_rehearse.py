@@ -5,6 +5,7 @@ import os
 import re
 import socket
 import sys
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -12,9 +13,10 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from safeddp import Context
 from safeddp.patching import registry
 from safeddp.patching.patcher import Patcher
-from safeddp.rehearsal import findings, step_limit
+from safeddp.rehearsal import step_limit
 from safeddp.utils import timing
 from tests.helpers import ROOT, command, run_python, save_as_if_from_gpu, write_script
 
@@ -109,11 +111,10 @@ if __name__ == "__main__":
 
 @pytest.mark.internals
 @pytest.mark.slow
-def test_compiled_code_is_traced_with_no_compiler_and_uncut_steps_earn_a_note(tmp_path):
+def test_compiled_code_is_traced_with_no_compiler(tmp_path):
     env = {"CXX": "no-such-compiler", "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
     status, summary = rehearse(tmp_path, "--nprocs", 1, "--steps", 2, write_script(tmp_path, COMPILES), env=env)
     assert (status, summary[:10]) == (0, "0 fault(s)"), summary
-    assert "--steps 2 cut nothing" in summary
 
 
 @pytest.mark.preloaded
@@ -180,6 +181,15 @@ def test_a_script_for_torchrun_on_two_nodes_whose_fault_is_swallowed(tmp_path):
     assert "The script ran 2 rank(s) on 4 GPUs" in summary
 
 
+@pytest.mark.preloaded
+def test_a_stop_iteration_is_put_down_to_steps(tmp_path):
+    source = "import torch\nbatches = iter(torch.utils.data.DataLoader(range(9)))\nnext(batches), next(batches)"
+    assert (
+        "That StopIteration may come from --steps"
+        in rehearse(tmp_path, "--steps", 1, write_script(tmp_path, source))[1]
+    )
+
+
 def test_a_script_that_starts_no_ranks_has_not_been_rehearsed(tmp_path):
     status, summary = rehearse(tmp_path, write_script(tmp_path, ""))
     assert status == 1
@@ -192,9 +202,10 @@ def test_a_script_that_starts_no_ranks_has_not_been_rehearsed(tmp_path):
 )
 def test_a_cut_keeps_equal_lengths_equal_and_unequal_ones_unequal(arrivals, steps):
     decided = {}
-    for lengths in arrivals:  # ranks that come late cannot change what the others have begun
-        before, decided = decided, step_limit.cut_lengths(decided, lengths, steps)
-        assert decided.items() >= before.items()
+    with tempfile.TemporaryDirectory() as folder:
+        for length in itertools.chain(*arrivals):
+            cut = step_limit.cut_length(Path(folder), length, steps)
+            assert decided.setdefault(length, cut) == cut  # a late rank cannot change what the others have begun
     assert len(set(decided.values())) == len(decided)
     assert all(1 <= cut <= min(length, steps + len(decided)) for length, cut in decided.items())
 
@@ -207,16 +218,25 @@ def test_a_cut_pass_ends_with_the_real_last_batch_and_a_stream_stays_whole(tmp_p
     with Patcher() as patch:
         step_limit.cut_passes(patch, str(tmp_path), 2)
         assert len(list(torch.utils.data.DataLoader(range(1)))) == 1
-        assert not findings.is_marked(tmp_path, findings.CUT)
         loader = torch.utils.data.DataLoader(range(9), 2)
         assert (len(loader), [batch.tolist() for batch in loader]) == (2, [[0, 1], [8]])
-        assert findings.is_marked(tmp_path, findings.CUT)
         assert len(list(torch.utils.data.DataLoader(Stream()))) == 5
         assert list(torch.utils.data.DataLoader([])) == []
         endless = torch.utils.data.DataLoader(range(9), 2)
         object.__setattr__(endless, "batch_sampler", itertools.repeat([0]))
         assert len(list(itertools.islice(endless, 7))) == 7
     assert len(loader) == 5
+
+
+def test_the_longer_loader_stays_the_longer_whichever_rank_asks_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(step_limit.ranks, "world", lambda: (0, 2))
+    with Patcher() as patch:
+        step_limit.cut_passes(patch, str(tmp_path), 3)
+        loaders = []
+        for rank, length in enumerate([20, 18]):
+            monkeypatch.setattr(step_limit.ranks, "context", lambda rank=rank: Context(rank, rank, 2, None))
+            loaders.append(torch.utils.data.DataLoader(range(length)))
+        assert list(map(len, loaders)) == [4, 3]
 
 
 def test_loaders_that_ranks_make_at_different_lines_stay_uneven(tmp_path, monkeypatch):
@@ -226,4 +246,4 @@ def test_loaders_that_ranks_make_at_different_lines_stay_uneven(tmp_path, monkey
         step_limit.cut_passes(patch, str(tmp_path), 3)
         first = torch.utils.data.DataLoader(range(20))
         second = torch.utils.data.DataLoader(range(18))
-        assert (len(first), len(second)) == (3, 2)
+        assert (len(first), len(second)) == (3, 4)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from safeddp import WorkerError
-from safeddp.rehearsal import findings, groups, tracebacks
+from safeddp.rehearsal import findings, groups
 from safeddp.utils import messages
 from tests.helpers import write_script
 
@@ -53,7 +53,7 @@ def test_an_exception_that_was_only_being_handled_is_not_blamed(tmp_path):
 
     found = fault(tmp_path, from_rank(fall_back))
     assert found.text.startswith("Rank 1 raised ValueError. ValueError: invalid literal")
-    assert found.text.endswith("It came while handling KeyError: 'imgae'")
+    assert "KeyError" not in found.text
     assert found.place.endswith('int("one")')
 
 
@@ -62,7 +62,7 @@ class Cases:
         return 1
 
     def __getitem__(self, index):
-        wrapping(torch.ones(2).item, "a transform failed")
+        wrapping(lambda: torch.ones(2).item(), "a transform failed")
 
 
 @pytest.mark.internals
@@ -71,8 +71,7 @@ def test_the_root_cause_in_a_loader_worker(tmp_path):
     error = from_rank(lambda: wrapping(lambda: list(loader), "outer"))
     found = fault(tmp_path, error)
     assert found.text.endswith("2 elements cannot be converted to Scalar\nRaised from it: RuntimeError: outer")
-    functions = [line.function for line in tracebacks.root_cause(str(error)).stack]
-    assert functions.index("from_rank") < functions.index("_worker_loop") < functions.index("__getitem__")
+    assert found.place.endswith('in <lambda>    wrapping(lambda: torch.ones(2).item(), "a transform failed")')
 
 
 def test_a_syntax_error_has_its_line(tmp_path):
@@ -110,20 +109,6 @@ def test_which_line_is_shown(tmp_path, files, expected):
 def test_a_warning_skips_installed_tools_and_evaluated_text():
     tool = compile("eval('user_line()')", "/env/site-packages/tool/a.py", "eval")
     assert "test_summary.py" in eval(tool, {"user_line": messages.user_line})
-
-
-@pytest.mark.parametrize(
-    ("has_cut", "faults", "expected"),
-    [
-        (False, [], "--steps 2 cut nothing"),
-        (True, [], ""),
-        (True, ["StopIteration"], "That StopIteration may come from --steps"),
-        (False, ["StopIteration"], ""),
-    ],
-)
-def test_what_is_said_of_steps(has_cut, faults, expected):
-    notes = findings.about_steps(2, has_cut, [findings.Finding("fault", "", text) for text in faults])
-    assert [each.text[: len(expected)] for each in notes] == [expected] * bool(expected)
 
 
 def test_a_scripts_own_address_is_never_used():
