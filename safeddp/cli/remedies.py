@@ -43,25 +43,16 @@ def _of_gpus(gpus: dict[str, Any], settings: dict[str, str]) -> Iterator[Problem
         yield Problem("A GPU's compute mode is Prohibited.", "Leave it out of CUDA_VISIBLE_DEVICES.")
 
 
-def _of_limits(limits: dict[str, Any], gpus: int) -> Iterator[Problem]:
-    if limits["shm_free_bytes"] is not None and limits["shm_free_bytes"] < GIB:
-        yield Problem(
-            "/dev/shm has less than 1 GiB free. safeddp's loaders need none, but NCCL does.",
-            "If NCCL fails to start, set NCCL_SHM_DISABLE=1, or start the container with a larger --shm-size.",
-        )
-    if limits["usable_cpus"] < 2 * gpus:
-        yield Problem(
-            f"{gpus} GPUs have {limits['usable_cpus']} CPUs to load their data.",
-            "Ask the scheduler for more (--cpus-per-task), or give mpirun --bind-to none.",
-        )
-
-
 def problems(facts: dict[str, Any]) -> Iterator[Problem]:
     yield from _of_versions(facts["versions"])
     yield from _of_gpus(facts["gpus"], facts["settings"])
     if "error" in facts["cluster"]:
         yield Problem("The cluster's variables cannot be used.", facts["cluster"]["error"])
-    yield from _of_limits(facts["limits"], facts["gpus"]["visible"])
+    if (free := facts["limits"]["shm_free_bytes"]) is not None and free < GIB:
+        yield Problem(
+            "/dev/shm has less than 1 GiB free. safeddp's loaders need none, but NCCL does.",
+            "If NCCL fails to start, set NCCL_SHM_DISABLE=1, or start the container with a larger --shm-size.",
+        )
     for name, reason in facts["unavailable"].items():
         remedy = "Install supported versions with pip." if "has moved" in reason else _SHARED_MEMORY
         yield Problem(f"The protection {name} does not work here, because {reason.rstrip('.')}.", remedy)

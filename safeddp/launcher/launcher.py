@@ -67,20 +67,17 @@ class Launcher:
         gpus = self.platform.gpu_count()
         count = 1 if task is not None and task.place.local_size > 1 else placement.rank_count(nprocs, gpus)
         chosen = self._chosen(options, count)
-        if task is not None and task.place.world_size > 1:
-            plan = tasks.join(task, count, options.timeouts)
-            if len(plan.places) == 1 and task.environment.starts_ranks:
+        plan = tasks.agree(task, count, options.timeouts)
+        _warn_of_few_cpus(plan, task)
+        if task is not None and len(plan.places) == 1 and task.environment.starts_ranks:
+            if task.place.world_size > 1:
                 if task.place.rank == 0 and nprocs not in (None, 1, gpus, task.place.local_size):
                     warn(f"nprocs={nprocs} is ignored: {task.environment.name} has started one task for each rank.")
                 _warn_of_log_dir(options, task)
-                _warn_of_few_cpus(plan, task)
                 return self._run_here(open_session(plan, chosen), worker, args)
-        elif count == 1 and task and task.environment is TORCHRUN and ranks.session() is None:
-            _warn_of_log_dir(options, task)
-            return self._run_here(self.init(options), worker, args)
-        else:
-            plan = tasks.alone(count)
-        _warn_of_few_cpus(plan, task)
+            if task.environment is TORCHRUN and ranks.session() is None:
+                _warn_of_log_dir(options, task)
+                return self._run_here(self.init(options), worker, args)
         return Supervisor(plan, chosen).run(worker, args, on_start=self.job_sizes.append)
 
     def _run_here(self, context: ranks.Context, worker: Worker, args: tuple[object, ...]) -> list[object]:
@@ -105,16 +102,15 @@ class Launcher:
             known = ranks.context()
             place = placement.Placement(known.rank, known.world_size, known.local_rank, known.local_rank + 1)
             return open_session(tasks.TaskPlan([place], place.local_size), self.completed(options, dist.get_backend()))
-        chosen, task = self._chosen(options, 1), self._find_task()
-        plan = tasks.join(task, 1, options.timeouts) if task and task.place.world_size > 1 else tasks.alone(1)
-        return open_session(plan, chosen)
+        chosen = self._chosen(options, 1)  # a bad backend is refused before the rendezvous
+        return open_session(tasks.agree(self._find_task(), 1, options.timeouts), chosen)
 
     def init_if_rank(self, task: Task, options: Options) -> tuple[ranks.Context | None, bool]:
         """Like `init`, unless this task has several GPUs to itself. Also tell whether each node has one task."""
         log.debug("found %s", task)
         is_rank = task.environment is TORCHRUN or task.place.local_size > 1
         count = 1 if is_rank else placement.rank_count(None, self.platform.gpu_count())
-        plan = tasks.join(task, count, options.timeouts) if task.place.world_size > 1 else tasks.alone(count)
+        plan = tasks.agree(task, count, options.timeouts)
         if len(plan.places) > 1:
             return None, True
         self.job_sizes.append(plan.places[0].world_size)

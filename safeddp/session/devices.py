@@ -3,7 +3,7 @@
 import os
 import threading
 from functools import partial
-from typing import Any, NoReturn, Protocol
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -80,12 +80,8 @@ def require_own(platform: Platform, device: object, action: str = "selects") -> 
         )
 
 
-class HasPlatform(Protocol):
-    platform: Platform
-
-
-def refuse_other_gpus(patch: Patcher, session: HasPlatform) -> None:
-    check = partial(require_own, session.platform)
+def refuse_other_gpus(patch: Patcher, platform: Platform) -> None:
+    check = partial(require_own, platform)
 
     def set_device(original: Function, /, device: object) -> None:
         check(device)
@@ -115,9 +111,7 @@ def refuse_other_gpus(patch: Patcher, session: HasPlatform) -> None:
     patch.wrap(DistributedDataParallel, "__init__", ddp_init)
 
 
-def check_collectives(patch: Patcher, session: HasPlatform) -> None:
-    platform = session.platform
-
+def check_collectives(patch: Patcher, platform: Platform) -> None:
     def check(original: Function, /, param: torch.Tensor, param_name: str) -> None:
         original(param, param_name)
         if param.is_cuda:

@@ -35,8 +35,6 @@ from safeddp.utils.logging import configure_log, log, tag
 class SupervisorLink(Protocol):
     """The process that started this rank, if `launch` did."""
 
-    is_importing: bool  # the script, before its worker is called
-
     def tell(self, kind: str, content: object) -> None: ...
 
     def end_job(self, cause: Failure | BaseException) -> NoReturn: ...

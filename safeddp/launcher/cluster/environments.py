@@ -135,7 +135,7 @@ def _started_by(environment: ClusterEnvironment, env: Mapping[str, str]) -> bool
     if environment is KUBEFLOW:
         pods, pod = env.get(KUBEFLOW.world_size, ""), env.get(KUBEFLOW.rank)
         is_scripts_rank = env.get("RANK", pod) != pod or multiprocessing.parent_process() is not None
-        if pods == "1" or ":" in pods or is_scripts_rank:  # only torchrun can join an elastic job's "2:4"
+        if pods == "1" or ":" in pods or is_scripts_rank:  # only torchrun can run an elastic job's "2:4"
             return False
     return environment.rank in env and environment.world_size in env
 

@@ -22,8 +22,10 @@ class TaskPlan(NamedTuple):
     is_task_per_node: bool = True
 
 
-def join(task: environments.Task, wanted: int, timeouts: Timeouts) -> TaskPlan:
-    """Meet the other tasks. This one gets `wanted` ranks if each node has one task, and else one."""
+def agree(task: environments.Task | None, wanted: int, timeouts: Timeouts) -> TaskPlan:
+    """Rendezvous with the other tasks, if any. This one gets `wanted` ranks if each node has one task, and else one."""
+    if task is None or task.place.world_size == 1:
+        return TaskPlan([Placement(index, wanted, index, wanted) for index in range(wanted)], wanted)
     own = task.place
     entry = [wanted if own.local_size == 1 else None, network.Host.here(), limits.affinity_digest()]
     participant = rendezvous.Participant(
@@ -44,8 +46,3 @@ def join(task: environments.Task, wanted: int, timeouts: Timeouts) -> TaskPlan:
         )
     sharers = sum(affinities[each] == affinities[own.rank] for each in peers) * len(places)
     return TaskPlan(places, sharers, met.endpoint, None not in requests)
-
-
-def alone(count: int) -> TaskPlan:
-    """Return the plan of a process that runs a whole job on its node."""
-    return TaskPlan([Placement(index, count, index, count) for index in range(count)], count)

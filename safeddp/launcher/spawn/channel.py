@@ -45,10 +45,6 @@ def crash_file(folder: str, local_rank: int) -> str:
     return os.path.join(folder, f"crash-{local_rank}")
 
 
-class Refusal(BaseException):
-    """Becomes the caller's LaunchError. Not an Exception, so that the script's own `except` lets it pass."""
-
-
 class SupervisorPipe:
     """A rank's end of the pipe that its supervisor reads."""
 
@@ -62,11 +58,13 @@ class SupervisorPipe:
             pipe.write(_LENGTH.pack(len(data)))
             pipe.write(data)
 
+    def refuse(self, reason: str) -> NoReturn:
+        """End the job with a LaunchError in the caller. Raising it here would let the script's own `except` hide it."""
+        self.end_job(Failure.of_job(LaunchError(reason)))
+
     def end_job(self, cause: Failure | BaseException) -> NoReturn:
         """Report, then wait to be killed: while this rank's sockets stay open, no peer fails because of it."""
-        if isinstance(cause, Refusal):
-            cause = Failure.of_job(LaunchError(str(cause)))
-        elif isinstance(cause, BaseException):
+        if isinstance(cause, BaseException):
             failure = failure_of(cause, " while importing the script" if self.is_importing else "")
             cause = failure._replace(exception=pickling.dump_exception(cause))
         try:

@@ -11,11 +11,11 @@ import torch
 import torch.distributed as dist
 
 from safeddp.distributed import ranks
-from safeddp.distributed.job_errors import Failure, is_clean
+from safeddp.distributed.job_errors import is_clean
 from safeddp.errors import LaunchError
 from safeddp.launcher.output import records
 from safeddp.launcher.spawn import results
-from safeddp.launcher.spawn.channel import RankSpec, Refusal, SupervisorPipe, crash_file
+from safeddp.launcher.spawn.channel import RankSpec, SupervisorPipe, crash_file
 from safeddp.patching import protections
 from safeddp.session import crashes, table
 from safeddp.session.endpoints import Endpoint, endpoint_for_job
@@ -28,9 +28,9 @@ from safeddp.utils.logging import log
 
 def refuse_launch_inside_rank() -> None:
     session = ranks.session()
-    if isinstance(session, Session) and session.supervisor is not None:
+    if isinstance(session, Session) and isinstance(session.supervisor, SupervisorPipe):
         if session.supervisor.is_importing:
-            raise Refusal(
+            session.supervisor.refuse(
                 "launch() runs when the script is imported, and every rank imports the script again. Put the call, "
                 "and whatever else should run once, under\n    if __name__ == '__main__':"
             )
@@ -58,8 +58,10 @@ def main(spec: RankSpec, payload: bytearray) -> None:
                 result = None
             session.monitor.await_collectives()  # the result is right only if they have succeeded
             supervisor.tell("result", results.pack(result))
-    except Exception as error:  # of the set-up or the shutdown, since the session has reported any other
-        supervisor.end_job(Failure.of_job(LaunchError(str(error))) if isinstance(error, LaunchError) else error)
+    except LaunchError as error:  # in the set-up or the shutdown, since the session has reported any other error
+        supervisor.refuse(str(error))
+    except Exception as error:
+        supervisor.end_job(error)
 
 
 def _private_rendezvous(folder: str) -> dist.Store | Endpoint:
@@ -93,10 +95,10 @@ def _run_worker(spec: RankSpec, payload: bytearray, device: torch.device, superv
     try:
         worker, args, _ = pickling.loads(payload, device if device.type == "cuda" else None)
     except (AttributeError, ImportError) as error:
-        raise Refusal(
+        supervisor.refuse(
             f"A rank cannot rebuild main_worker or its arguments: {error}. Define functions and classes at the top "
             "level of a module or of the script, not under `if __name__ == '__main__':`."
-        ) from error
+        )
     payload.clear()
     for fd in set(spec.descriptors):
         os.close(fd)
