@@ -100,8 +100,8 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         from safeddp.utils.logging import configure_log
 
         configure_log()
-        Options.of(**options)  # refuses a bad value before the script starts
         run.switch_off(args.disable or [])
+        Options.of(**options)  # refuses a bad value before the script starts
         if args.command == "rehearse":
             sys.exit(rehearse.main(script, args.nprocs, options, args.gpus, args.nodes, args.steps))
     except LaunchError as error:
