@@ -8,6 +8,7 @@ from torch.testing import assert_close
 
 from tests.helpers import write_script
 
+pytestmark = pytest.mark.slow
 SCRIPT = """
 import os, signal, torch, safeddp
 
