@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from safeddp.checkpoint import running_metrics
-from safeddp.checkpoint.limits import leaves
 from safeddp.distributed import ranks
 from safeddp.errors import CheckpointError
+from safeddp.utils.tree import children
 
 
 def _is_a(value: object, module: str, name: str) -> bool:
@@ -66,8 +66,17 @@ def require_supported(value: object, where: str) -> None:
         )
 
 
+def holds_dtensors(content: object) -> bool:
+    seen, waiting = set(), [content] if "torch.distributed.tensor" in sys.modules else []
+    for value in waiting:
+        if id(value) not in seen:  # a file's container may contain itself
+            seen.add(id(value))
+            waiting += [each for _, each in children(value)]
+    return any(map(is_dtensor, waiting))
+
+
 def require_whole(content: object, origin: str) -> None:
-    if "torch.distributed.tensor" in sys.modules and any(map(is_dtensor, leaves(content))):
+    if holds_dtensors(content):
         raise CheckpointError(
             f"{origin} holds DTensors, which are only one rank's part of each tensor. Save the sharded model with "
             "save_checkpoint(..., collective=True), which writes whole tensors."

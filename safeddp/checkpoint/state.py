@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from safeddp.checkpoint import limits, pending, running_metrics, sharding, swinunetr
+from safeddp.checkpoint import pending, running_metrics, sharding, swinunetr
 from safeddp.checkpoint.finite import keeping_finite
 from safeddp.checkpoint.matching.selection import some_keys
 from safeddp.checkpoint.reading import as_path, read
@@ -200,7 +200,7 @@ def _restore_model(model: nn.Module, saved: Any, ours: bool) -> None:
     current, names = plain_state(model)
     for key, value in current.items():
         sharding.require_supported(value, f"The model's {key}")
-    fitted = sharding.shard_like(saved, current) if any(map(sharding.is_dtensor, limits.leaves(current))) else saved
+    fitted = sharding.shard_like(saved, current) if sharding.holds_dtensors(current) else saved
     state: Any = OrderedDict((names.get(key, key), value) for key, value in fitted.items())
     state._metadata = {names.get(key, key): value for key, value in metadata_of(saved).items()}
     unwrap(model).load_state_dict(state)
@@ -225,7 +225,6 @@ def _restore(file: Path, content: object, into: Mapping[str, Any]) -> dict[str, 
         if not hasattr(target, "load_state_dict") and not running_metrics.is_metric(target):
             raise CheckpointError(f"into[{name!r}] has no load_state_dict(). Take that value from the returned dict.")
         sharding.require_supported(target, f"into[{name!r}]")
-        limits.require_bounded(content[name], f"{name!r} in {file}")
     for name, target in into.items():
         try:
             if isinstance(target, nn.Module):

@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 from safeddp.checkpoint import sharding
-from safeddp.checkpoint.limits import MAX_DEPTH
 from safeddp.errors import CheckpointError
 from safeddp.model.prepared import unwrap
 
+MAX_DEPTH = 100  # of containers in containers
 _ATOMS = (type(None), bool, int, float, complex, str, bytes, torch.Size, torch.device, torch.dtype)
 
 

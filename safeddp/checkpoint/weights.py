@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from safeddp.checkpoint import limits, pending, sharding, swinunetr
+from safeddp.checkpoint import pending, sharding, swinunetr
 from safeddp.checkpoint.matching import keys
 from safeddp.checkpoint.matching.hints import explain, patterns_for
 from safeddp.checkpoint.matching.selection import Candidate, Rename, choose, entries, may_be_state
@@ -24,7 +24,6 @@ from safeddp.model.prepared import dead_cross_attention, unwrap
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import some, warn
 from safeddp.utils.meta_tensors import to_tensor
-from safeddp.utils.tree import map_tensors
 
 
 @dataclass(frozen=True)
@@ -77,8 +76,7 @@ def _fill(model: nn.Module, chosen: Candidate, loaded: list[str], targets: Mappi
     others = {name for name in state if _is_other_state(name, targets[name])}
     for name, value in state.items():
         if name in others:
-            limits.require_bounded(value, f"{name!r} in {origin}")
-            value = map_tensors(lambda each: each.detach().clone(), value)  # a layer keeps it, and the file is mapped
+            value = copy.deepcopy(value)  # a layer keeps it, and the file is mapped
         else:
             if not sharding.is_dtensor(targets[name]):
                 sharding.require_whole(value, origin)

@@ -27,19 +27,12 @@ def test_odd_entries_that_are_not_needed_do_no_harm(tmp_path, config):
 
 
 ONE = torch.ones(2)
-TOO_MUCH = {
-    "a key of 60,001 characters": {"a." * 30000 + "b": ONE},
-    "more than 1,000,000 parts, counting a shared dict": nested(5, 100),
-    "more than 1,000,000 parts": {f"{index}{'.module' * 100}.x": ONE for index in range(10_000)},
-    "More than 100,000 entries and prefixes": nested(2, 101, {f"{index}.bias": ONE for index in range(10)}),
-}
 
 
-@pytest.mark.parametrize("cause", TOO_MUCH)
-def test_load_weights_names_the_limit(cause):
+def test_load_weights_does_not_search_shared_dicts_for_ever():
     model = nn.Linear(2, 2)
-    with pytest.raises(safeddp.CheckpointError, match=f"{cause}.*load_checkpoint"):
-        safeddp.load_weights(model, {**model.state_dict(), "extra": TOO_MUCH[cause]})
+    with pytest.raises(safeddp.CheckpointError, match=r"more than 1,000,000 keys, counting a shared.*load_checkpoint"):
+        safeddp.load_weights(model, {**model.state_dict(), "extra": nested(5, 100)})
 
 
 def test_tensors_that_do_not_load_are_not_compared():
@@ -47,15 +40,26 @@ def test_tensors_that_do_not_load_are_not_compared():
     assert safeddp.load_weights(nn.Linear(2, 2), sets, allow_missing="weight").mismatched == ["weight"]
 
 
-UNBOUNDED = {"contains itself": looped(), "nested more than 100 deep": nested(150), "repeats more": nested(50, 2)}
+class WithExtraState(nn.Module):
+    def get_extra_state(self):
+        return None
+
+    def set_extra_state(self, state):
+        self.extra = state
 
 
-@pytest.mark.parametrize("cause", UNBOUNDED)
-def test_an_entry_that_is_restored_must_be_bounded(tmp_path, cause):
-    optimizer = torch.optim.SGD([nn.Parameter(ONE)])
-    torch.save({"optimizer": {**optimizer.state_dict(), "state": {0: UNBOUNDED[cause]}}}, tmp_path / "last.pt")
-    with pytest.raises(safeddp.CheckpointError, match=f"'optimizer' in .*{cause}"):
+def test_extra_state_with_shared_containers_is_compared_and_copied_once():
+    sets = {name: {"_extra_state": [nested(50, 2)]} for name in "ab"}
+    safeddp.load_weights(model := WithExtraState(), sets)
+    assert model.extra[0]["0"] is model.extra[0]["1"] is not sets["a"]["_extra_state"][0]["0"]
+
+
+def test_a_restored_entry_that_contains_itself_is_an_error(tmp_path):
+    optimizer = torch.optim.SGD([weight := nn.Parameter(ONE)])
+    torch.save({"optimizer": {**optimizer.state_dict(), "state": {0: looped()}}}, tmp_path / "last.pt")
+    with pytest.raises(safeddp.CheckpointError, match=r"'optimizer' in .*recursion"):
         safeddp.load_checkpoint(tmp_path / "last.pt", into={"optimizer": optimizer})
+    assert weight not in optimizer.state
 
 
 @pytest.mark.parametrize("collective", [False, True])

@@ -1,6 +1,5 @@
 """Finding, among a checkpoint's entries and prefixes, the weights that are meant."""
 
-import itertools
 import reprlib
 from collections.abc import Callable, Collection, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from safeddp.checkpoint import limits, sharding, swinunetr
+from safeddp.checkpoint import sharding, swinunetr
 from safeddp.checkpoint.matching import keys
 from safeddp.errors import CheckpointError
 from safeddp.utils.messages import some
@@ -17,7 +16,8 @@ from safeddp.utils.meta_tensors import to_tensor
 
 Rename = Mapping[str, str] | Callable[[str], str | None] | None
 _NESTS = Mapping, nn.Module  # a whole model, in a trusted file
-_NARROW_DOWN = "Read the file with load_checkpoint, and give load_weights only the dict that holds the weights."
+_SEARCH_DEPTH = 4  # of dicts below the top one
+_MOST_KEYS = 1_000_000  # dicts that share their values let a small file stand for endless work
 
 
 class Candidate(NamedTuple):
@@ -44,28 +44,23 @@ def _dotted(*parts: str) -> str:
 
 def entries(content: Mapping[Any, Any]) -> list[tuple[str, Mapping[Any, Any]]]:
     """Return each dict that holds tensors or extra state, with its dotted path."""
-    found, parts = [], 0
+    found, searched = [], 0
     waiting: list[tuple[Any, str, tuple[int, ...]]] = [(content, "", (id(content),))]  # with the ids of those above
     while waiting:
         entry, path, above = waiting.pop()
         entry = entry.state_dict() if isinstance(entry, nn.Module) else entry
         names = [name for name, value in entry.items() if isinstance(name, str) and may_be_state(name, value)]
         inner = {name: each for name, each in entry.items() if isinstance(name, str) and isinstance(each, _NESTS)}
-        if long := next((name for name in (*names, *inner) if len(name) > limits.MAX_KEY_LENGTH), None):
+        searched += len(entry)
+        if searched > _MOST_KEYS:
             raise CheckpointError(
-                f"The checkpoint has a key of {len(long):,} characters, {long[:40]!r}..., and the limit is "
-                f"{limits.MAX_KEY_LENGTH:,}. Read the file with load_checkpoint, and drop or shorten that key."
-            )
-        parts += 1 + len(entry) + sum(name.count(".") for name in names)
-        if parts > limits.MAX_KEY_PARTS:
-            raise CheckpointError(
-                f"The checkpoint's keys have more than {limits.MAX_KEY_PARTS:,} parts, counting a shared dict each "
-                f"time it occurs. {_NARROW_DOWN}"
+                f"The checkpoint has more than {_MOST_KEYS:,} keys, counting a shared dict each time it occurs. Read "
+                "the file with load_checkpoint, and give load_weights only the dict that holds the weights."
             )
         if names:
             found.append((path, entry))
         for name, value in reversed(inner.items()):
-            if id(value) not in above and len(above) <= limits.SEARCH_DEPTH:
+            if id(value) not in above and len(above) <= _SEARCH_DEPTH:
                 waiting.append((value, _dotted(path, name), (*above, id(value))))
     return found
 
@@ -102,7 +97,7 @@ def _candidates(
 
 
 def _is_usable(name: object, value: object, other_endings: tuple[str, ...]) -> bool:
-    if not isinstance(name, str) or len(name) > limits.MAX_KEY_LENGTH:
+    if not isinstance(name, str):
         return False
     if isinstance(value, Tensor):
         return value.layout == torch.strided and not value.is_meta
@@ -120,11 +115,7 @@ def choose(
 
     Two that fit equally well are an error. `others` are those of the model's names whose values need not be tensors.
     """
-    candidates = list(itertools.islice(_candidates(content, wanted, others, rename), limits.MAX_MATCHES + 1))
-    if len(candidates) > limits.MAX_MATCHES:
-        raise CheckpointError(
-            f"More than {limits.MAX_MATCHES:,} entries and prefixes in the checkpoint match the model. {_NARROW_DOWN}"
-        )
+    candidates = list(_candidates(content, wanted, others, rename))
     if key is not None:
         stem = key.rstrip(".")
         named = [each for each in candidates if f"{each.key}.".startswith(f"{stem}.")]
@@ -162,31 +153,27 @@ def _same(
     first: Candidate, second: Candidate, wanted: Mapping[str, keys.Shape], compared: set[tuple[int, int]]
 ) -> bool:
     ours, theirs = first.weights(), second.weights()
-    if ours.keys() != theirs.keys():
-        return False
-    for name, one in ours.items():
-        other = theirs[name]
-        # Only what loads is compared: with a stride of 0, a tensor of another shape may have any size.
-        loads = keys.fits(keys.shape_of(one), wanted[name]) or keys.fits(keys.shape_of(other), wanted[name])
-        if loads and (id(one), id(other)) not in compared:
-            compared.add((id(one), id(other)))
-            limits.require_bounded([one, other], f"{name!r} in the checkpoint")
-            if not _equal(one, other):
-                return False
-    return True
+    # Only what loads is compared: with a stride of 0, a tensor of another shape may have any size.
+    return ours.keys() == theirs.keys() and all(
+        _equal(ours[name], theirs[name], compared)
+        for name in ours
+        if any(keys.fits(keys.shape_of(each[name]), wanted[name]) for each in (ours, theirs))
+    )
 
 
-def _equal(one: Any, other: Any) -> bool:
-    if one is other:
+def _equal(one: Any, other: Any, compared: set[tuple[int, int]]) -> bool:
+    """`compared` has the ids of earlier pairs, so that shared containers are compared once."""
+    if one is other or (id(one), id(other)) in compared:
         return True
+    compared.add((id(one), id(other)))
     if sharding.is_dtensor(one) or sharding.is_dtensor(other):  # comparing them would communicate
         return False
     if isinstance(one, Tensor) and isinstance(other, Tensor):
         return torch.equal(to_tensor(one), to_tensor(other))
     if isinstance(one, Mapping) and isinstance(other, Mapping):
-        return one.keys() == other.keys() and all(_equal(one[key], other[key]) for key in one)
+        return one.keys() == other.keys() and all(_equal(one[key], other[key], compared) for key in one)
     if isinstance(one, (list, tuple)) and isinstance(other, (list, tuple)):
-        return len(one) == len(other) and all(map(_equal, one, other))
+        return len(one) == len(other) and all(_equal(a, b, compared) for a, b in zip(one, other, strict=True))
     return type(one) is type(other) and bool(
         np.array_equal(one, other) if isinstance(one, np.ndarray) else one == other
     )
