@@ -15,7 +15,7 @@ import weakref
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch.distributed as dist
 
@@ -26,7 +26,7 @@ from safeddp.utils.messages import call_site, warn
 from safeddp.utils.threads import start_thread
 
 Position = dict[str, int]  # for each group, the collectives that a rank has started
-_LEFT = "left the group"
+_LEFT, _ENDED = "left the group", "ended"
 
 
 class Save(NamedTuple):
@@ -56,31 +56,26 @@ class _Saves:
 
     store: dist.Store
     latest: dict[str, Save] = field(default_factory=dict)
-    answers: bool = False  # whether this process gives its position, as the group's rank 0
 
     def put(self, key: str, value: object) -> None:
         with contextlib.suppress(RuntimeError):  # the store has ended with its job, so nobody waits
             self.store.set(key, json.dumps(value))
 
-    def get(self, key: str) -> list | None:
+    def get(self, key: str) -> Any:
         return json.loads(self.store.get(key)) if self.store.check([key]) else None
 
 
 _by_group: "weakref.WeakKeyDictionary[dist.ProcessGroup, _Saves]" = weakref.WeakKeyDictionary()
-# Those of a session's latest group, which the script may destroy before it loads.
-_by_session: "weakref.WeakKeyDictionary[ranks.ActiveSession, _Saves]" = weakref.WeakKeyDictionary()
+_watched: _Saves | None = None  # those of the session's group, which the script may destroy before it loads
 
 
 def _saves() -> _Saves | None:
-    group, session = dist.group.WORLD if ranks.has_group() else None, ranks.session()
-    if group is None:
-        return _by_session.get(session) if session else None
-    if group.size() == 1:
+    if not ranks.has_group():
+        return _watched
+    if (group := dist.group.WORLD) is None or group.size() == 1:
         return None
     if group not in _by_group:
-        _by_group.setdefault(
-            group, _Saves(dist.PrefixStore("safeddp/saves", dist.distributed_c10d._get_default_store()))
-        )
+        _by_group[group] = _Saves(dist.PrefixStore("safeddp/saves", dist.distributed_c10d._get_default_store()))
     return _by_group[group]
 
 
@@ -156,17 +151,17 @@ def wait_for_save(path: Path) -> None:
 
 def _wait(saves: _Saves, key: str, called: Save, path: Path) -> Save | None:
     start, rank, session = time.monotonic(), ranks.context().rank, ranks.session()
-    is_watched = session is not None and session in _by_session
+    is_watched = saves is _watched
     timeout = (session.timeout if session and is_watched else dist.default_pg_timeout).total_seconds()
     since = {**dict.fromkeys(_position(), -1), **called.position}  # a rank 0 that has a newer group is past too
     while True:
         # The position first: a save that came before it is then surely recorded.
-        position, ended = saves.get("position") or ({}, False)
+        position = saves.get("position") or {}
         record = saves.get(key)
         made = Save(*record) if record and covers(Save(*record), called) else None
         if made is not None and made.done:
             return made
-        if made is None and (ended or is_past(position, since)):
+        if made is None and (_ENDED in position or is_past(position, since)):
             return None
         waited = time.monotonic() - start
         if made is None and not is_watched:
@@ -190,51 +185,36 @@ def _wait(saves: _Saves, key: str, called: Save, path: Path) -> Save | None:
         time.sleep(min(timing.TICK, 0.005 + waited / 4))
 
 
-def _end_answers(saves: _Saves | None) -> None:
-    if saves is not None and saves.answers:
-        saves.answers = False
-        saves.put("position", [{}, True])
-
-
-def _answer(session: ranks.ActiveSession) -> None:
-    """On rank 0, post its position if a rank that waits has asked for it."""
-    with contextlib.suppress(RuntimeError, ValueError):  # the group is just being destroyed or replaced
-        saves = _saves()
-        if saves is not _by_session.get(session):  # the script has made another default group
-            _end_answers(_by_session.pop(session, None))
-        if saves is None:
-            return
-        _by_session[session] = saves
-        if ranks.has_group() and dist.get_rank() == 0 and not saves.answers:
-            saves.answers = True
-            saves.put("position", [{}, False])  # an earlier session may have ended in this group
-        if saves.answers and saves.store.check(["position wanted"]):
-            saves.store.delete_key("position wanted")
-            position = _position()
-            if _saves() is saves:
-                saves.put("position", [position, False])
-
-
 @contextlib.contextmanager
-def answering_waiting_loads(session: ranks.ActiveSession) -> Iterator[None]:
-    """Answer the ranks that wait for a save from a thread, since this rank may be blocked in a collective."""
+def _posting_position(saves: _Saves) -> Iterator[None]:
+    """Give rank 0's position to the ranks that ask. That takes a thread, since it may be blocked in a collective."""
     stopping = threading.Event()
 
     def run() -> None:
         while not stopping.wait(timing.TICK):
-            _answer(session)
+            with contextlib.suppress(RuntimeError, ValueError):  # the group is just being destroyed
+                if saves.store.check(["position wanted"]):
+                    saves.store.delete_key("position wanted")
+                    saves.put("position", _position())
 
-    if _saves() is None:
-        yield
-        return
-    _answer(session)
+    saves.put("position", {})  # an earlier session may have ended in this group
     thread = start_thread("saves", run, "a load may wait until the timeout for a save that rank 0 does not make")
     try:
         yield
     finally:
         stopping.set()
         thread.join(timing.THREAD_JOIN)
-        if not thread.is_alive():
-            _answer(session)
-            _end_answers(_by_session.get(session))
-        _by_session.pop(session, None)
+        if not thread.is_alive():  # else the store does not answer
+            saves.put("position", {_ENDED: 1})
+
+
+@contextlib.contextmanager
+def watching_group() -> Iterator[None]:
+    """In this block, a load can learn that rank 0 of the current default group has gone on without saving."""
+    global _watched
+    _watched = _saves()
+    try:
+        with _posting_position(_watched) if _watched and dist.get_rank() == 0 else contextlib.nullcontext():
+            yield
+    finally:
+        _watched = None

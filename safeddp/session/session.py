@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp.checkpoint.pending import answering_waiting_loads
+from safeddp.checkpoint.pending import watching_group
 from safeddp.data.sharing import setup_sharing
 from safeddp.diagnostics.desync.monitor import Monitor
 from safeddp.diagnostics.events import Save
@@ -62,6 +62,7 @@ class Session:
         )
         self.checks = Checks(self._tell_finding, self.job)
         self._writers: list[lines.LineWriter] = []
+        self._pending_saves = contextlib.ExitStack()
         self.monitor.describe_wait = lambda: self.checks.observer.describe_wait()
         self.monitor.before_leaving = self._stop_checks
         self._findings: list[findings.Finding] = []  # for the summary
@@ -105,9 +106,8 @@ class Session:
             else:
                 self.open_group(**({"device_id": device} if device and "nccl" in self.group.backend else {}))
             undo.callback(lambda: self.monitor.stop(finished=not (self._is_adopted or self._has_failed)))
-            self._has_failed = True  # unless the last step succeeds too
-            undo.enter_context(answering_waiting_loads(self))
-            self.undo, self._has_failed = undo.pop_all(), False
+            undo.callback(self._pending_saves.close)  # first, so that no rank waits for a save while this one leaves
+            self.undo = undo.pop_all()
 
     def switch_on(self, options: Options) -> None:
         """Take those options that a running session can."""
@@ -187,6 +187,8 @@ class Session:
         if protections.is_on("job_watch") and not has_one_supervisor:
             self.tell_supervisor("status_store", self.monitor.start_client(self.group.host_of_rank_zero(), lost_after))
         self.checks.start(self.monitor.notes)
+        self._pending_saves.close()
+        self._pending_saves.enter_context(watching_group())
 
     def _stop_checks(self) -> None:
         self.checks.stop(is_clean=not self._has_failed and is_clean(sys.exc_info()[1]))

@@ -10,6 +10,7 @@ import torch.distributed as dist
 from torch import nn
 
 import safeddp
+from safeddp.checkpoint import pending
 from safeddp.distributed import ranks
 from safeddp.session.options import Timeouts
 from safeddp.utils import timing
@@ -124,6 +125,7 @@ def rank_0_stands_still(path, has_session):
             stack.enter_context(mock.patch.object(ranks.session().group, "timeouts", Timeouts.of(timeout=0.5)))
         else:
             stack.enter_context(mock.patch.object(ranks, "_session", None))
+            stack.enter_context(mock.patch.object(pending, "_watched", None))
             stack.enter_context(mock.patch.object(timing, "UNWATCHED_SAVE_WAIT", 0.5))
         save(path, 2)
         with caught_warnings() as caught:
