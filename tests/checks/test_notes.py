@@ -10,7 +10,6 @@ from hypothesis import strategies as st
 from safeddp.diagnostics import probes, tables
 from safeddp.diagnostics.checks import drift
 from safeddp.diagnostics.desync.local import mailbox
-from safeddp.diagnostics.desync.remote.outbox import Outbox
 from safeddp.utils import timing
 
 
@@ -33,12 +32,6 @@ def test_a_reader_that_is_far_behind_gets_the_latest_notes_whole():
     found = mailbox.Mailbox(memory, 0).take()
     assert found == notes[-len(found) :]
     assert len(found) > 500
-
-
-def test_an_outbox_repeats_a_note_until_it_has_arrived():
-    outbox = Outbox()
-    outbox.put("a"), outbox.put("b")
-    assert [outbox.after(each) for each in (0, 0, 1, 2)] == [[(1, "a"), (2, "b")]] * 2 + [[(2, "b")], []]
 
 
 def test_a_table_is_due_when_whole_or_late_and_again_for_a_late_note():

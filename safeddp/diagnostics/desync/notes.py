@@ -1,4 +1,4 @@
-"""Carrying the checks' notes to rank 0 with no collective: by mailbox on its node, and with statuses from others."""
+"""Carrying the checks' notes to rank 0 with no collective: by mailbox on its node, and by the store from others."""
 
 import json
 import threading
@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from safeddp.diagnostics.desync.local.mailbox import Mailbox
-from safeddp.diagnostics.desync.remote.outbox import Outbox
+
+_KEPT = 256  # while the store cannot be reached
 
 
 class Notes:
@@ -15,7 +16,7 @@ class Notes:
 
     def __init__(self, rank: int = 0) -> None:
         self.rank, self.senders = rank, {0}  # on rank 0, the ranks whose notes can arrive
-        self.outbox: Outbox | None = None
+        self.unsent: deque[str] = deque(maxlen=_KEPT)  # the status thread puts these in the store
         self.received: deque[tuple[int, Any]] = deque()
         self._mailboxes: Mapping[int, Mailbox] = {}
         self._writing = threading.Lock()
@@ -25,10 +26,6 @@ class Notes:
         self._mailboxes = mailboxes
         self.senders.update(mailboxes)
 
-    def use_store(self, world_size: int) -> None:
-        self.outbox = Outbox()
-        self.senders.update(range(world_size))
-
     def post(self, note: object) -> None:
         """`note` is what JSON can hold. This never waits for another rank."""
         text = json.dumps(note, separators=(",", ":"))
@@ -37,8 +34,8 @@ class Notes:
         elif self._mailboxes:
             with self._writing:
                 self._mailboxes[self.rank].put(text)
-        elif self.outbox is not None:
-            self.outbox.put(text)
+        else:
+            self.unsent.append(text)
 
     def take(self) -> list[tuple[int, Any]]:
         """On rank 0, return the notes that have arrived, each with its sender."""

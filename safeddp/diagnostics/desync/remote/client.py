@@ -108,7 +108,7 @@ class StatusClient:
         if connected is None:
             return False
         self.status_store, self._store, self._liveness_socket, peers = connected
-        self._notes.use_store(self.status_store.world_size)
+        self._notes.senders.update(range(self.status_store.world_size))
         self._first_store = self._store  # rank 0's is the server, which must outlive a broken connection
         if self._recorder.rank == 0:
             self._coordinator = Coordinator(self.status_store.tick, warn_after, timeout, print_notice)
@@ -169,9 +169,8 @@ class StatusClient:
         answer = self._answer(*self._reply.question) if self._reply.question else None
         groups = progress_of(self._histories(), dict(self._reply.agreed))
         _, blocked, unfinished, _, paused = journal.state()
-        notes = self._notes.outbox.after(self._reply.received) if self._notes.outbox else ()
         return flags._replace(
-            beat=beat, groups=groups, blocked=blocked, answer=answer, unfinished=unfinished, notes=notes, paused=paused
+            beat=beat, groups=groups, blocked=blocked, answer=answer, unfinished=unfinished, paused=paused
         )
 
     def _answer(self, key: int, index: int) -> Answer:
@@ -181,8 +180,17 @@ class StatusClient:
             key, index, call, bool(call and before and call.line == before.line), self._recorder.whereabouts(frame)
         )
 
+    def _carry_notes(self, rank: int) -> None:
+        notes, store = self._notes, self._store
+        while notes.unsent:
+            store.queue_push("notes", f"[{rank},{notes.unsent[0]}]")
+            notes.unsent.popleft()  # only now, since the connection may have broken
+        if rank == 0:
+            notes.received.extend(json.loads(store.queue_pop("notes")) for _ in range(store.queue_len("notes")))
+
     def _exchange(self, beat: int) -> SafeDDPError | None:
         rank, status = self._recorder.rank, self._own_status(beat)
+        self._carry_notes(rank)
         self._store.set(f"status/{rank}", status.dumps())
         error = self._compare(self._coordinator, status) if self._coordinator else None
         reply, verdict = map(json.loads, self._store.multi_get([f"reply/{rank}", VERDICT]))
@@ -211,7 +219,7 @@ class StatusClient:
         agreed = dict(self._reply.agreed)
         compared = all(agreed.get(key, 0) >= each.begun for key, each in status.groups.items())
         waited = time.monotonic() > self._left_at + 2 * timing.QUIET_TICKS * self.status_store.tick
-        return ((compared and not status.notes) or waited) and self._reply.question is None
+        return ((compared and not self._notes.unsent) or waited) and self._reply.question is None
 
     def _compare(self, coordinator: Coordinator, own: Status) -> SafeDDPError | None:
         statuses = read_statuses(self._store, self.status_store.world_size)
@@ -222,7 +230,6 @@ class StatusClient:
             if status.lost_a_peer:
                 self._expect_loss()
         self._heartbeats.readings += 1
-        self._notes.received.extend((rank, json.loads(note)) for rank, note in coordinator.new_notes(statuses))
         error = coordinator.look(statuses, time.monotonic())
         closing = own.dumps() if error is None and coordinator.question is None and self._may_go(own) else None
         post_replies(self._store, coordinator, statuses, closing)

@@ -48,21 +48,12 @@ class Coordinator:
         self.question: Question | None = None
         self._agreed: dict[int, int] = {}
         self._doubts: dict[int, tuple[int, float]] = {}  # by group: a collective that some only counted, and since when
-        self._received: dict[int, int] = {}
-
-    def new_notes(self, statuses: Mapping[int, Status]) -> Iterator[tuple[int, str]]:
-        """Yield each note once, with its sender, although a rank sends it until it has a reply."""
-        for rank, status in statuses.items():
-            for number, note in status.notes:
-                if number > self._received.get(rank, 0):
-                    self._received[rank] = number
-                    yield rank, note
 
     def reply(self, rank: int, status: Status) -> Reply:
         place = self.question.places.get(rank) if self.question else None
         agreed = [(key, self._agreed.get(key, 0)) for key in status.groups]
         doubted = [key for key, index in agreed if self._doubts.get(key, (None,))[0] == index]
-        return Reply(agreed, list(place) if place else None, doubted=doubted, received=self._received.get(rank, 0))
+        return Reply(agreed, list(place) if place else None, doubted=doubted)
 
     def look(self, statuses: Mapping[int, Status], now: float) -> SafeDDPError | None:
         """Take in one round of statuses, and return the error that ends the job, if there is one."""

@@ -46,7 +46,6 @@ class Status(NamedTuple):
     finished: bool = False
     failure: list[Any] | None = None  # the error with which it left
     saw_closing: bool = False
-    notes: Sequence[tuple[int, str]] = ()  # for the checks, each with its number
     paused: bool = False
 
     def dumps(self) -> str:
@@ -69,7 +68,6 @@ class Reply(NamedTuple):
     question: list[int] | None = None  # the key and index of a collective to describe
     closing: str | None = None  # rank 0's last status, once it is leaving
     doubted: Sequence[int] = ()  # groups whose next collective some ranks have only counted, and must look up
-    received: int = 0  # the number of the rank's last note that has arrived
 
 
 def progress_of(histories: Iterable[History], agreed: Mapping[int, int]) -> dict[int, Progress]:
