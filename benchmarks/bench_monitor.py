@@ -21,26 +21,22 @@ from safeddp.diagnostics.desync.local import hooks
 from safeddp.distributed import ranks
 
 
-def monitor():
-    return ranks.session().monitor.default_hook
-
-
 class Switch:
     """Turns the default group's recording off and on, so that both are measured in one process, in turns."""
 
     def __init__(self):
-        self.kind, self.history = type(monitor()), monitor().history
-        self.hook = monitor()
+        self.history = ranks.session().monitor.default_history
 
     def without(self, measure):
-        self.hook.close()
+        history, group = self.history, dist.group.WORLD
+        if hooks.HAS_HOOKS:
+            group.unregister_pre_hook(hooks._HOOK_ID)
+        else:
+            del history.open[group]
         try:
             return measure()
         finally:
-            if hooks.HAS_HOOKS:
-                self.kind(dist.group.WORLD, self.history)
-            else:
-                self.kind.open[dist.group.WORLD] = self.hook
+            history.register()
 
 
 def collectives(count, group=None):

@@ -11,7 +11,7 @@ from tests.helpers import wait_until
 
 
 def _history():
-    return ranks.session().monitor.default_hook.history
+    return ranks.session().monitor.default_history
 
 
 def until_ahead(peers, by=1):

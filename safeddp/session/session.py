@@ -241,8 +241,8 @@ class Session:
 
     def record_collective(self, operation: str) -> None:
         """safeddp's own collectives count in the default group, so that a rank which is in another shows at once."""
-        if (hook := self.monitor.default_hook) is not None:
-            hook.begin_own(operation)
+        if (history := self.monitor.default_history) is not None:
+            history.begin_own(operation)
 
     def collective_counts(self) -> dict[str, int]:
         return self.monitor.counts()

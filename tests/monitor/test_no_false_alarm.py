@@ -146,7 +146,7 @@ def run(habit):
     habit(dist.get_rank())
     assert "desync_monitor" in protections.applied()
     safeddp.gather([])  # before torch 2.14, DDP's latest collectives are counted only at the next call
-    return safeddp.gather([ranks.session().monitor.default_hook.history.count])
+    return safeddp.gather([ranks.session().monitor.default_history.count])
 
 
 @pytest.mark.parametrize(

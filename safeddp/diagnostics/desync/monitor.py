@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from safeddp.compat.torch_names import nccl_backend
 from safeddp.diagnostics.desync import reports
-from safeddp.diagnostics.desync.local.hooks import MethodHook, NativeHook, choose_hook
+from safeddp.diagnostics.desync.local.hooks import choose_hook
 from safeddp.diagnostics.desync.local.journal import SLOTS, Journal
 from safeddp.diagnostics.desync.local.recorder import History, Recorder
 from safeddp.diagnostics.desync.local.stalls import has_failed
@@ -34,8 +34,6 @@ from safeddp.utils.logging import log
 from safeddp.utils.messages import name_ranks, warn
 from safeddp.utils.threads import start_thread
 
-Hook = NativeHook | MethodHook
-
 
 class Monitor:
     """Watches whichever default group is up, from `start` to `stop`."""
@@ -45,9 +43,9 @@ class Monitor:
     ) -> None:
         """With no supervisor to tell, a rank prints a verdict and exits: its main thread may be blocked for good."""
         self.warn_after, self._timeout, self._tell_supervisor = warn_after, timeout, tell_supervisor
-        self._hook_class: type[Hook] | None = None  # None while the protection desync_monitor is off
-        self._hooks: dict[int, Hook] = {}
-        self.default_hook: Hook | None = None
+        self._history_class: type[History] | None = None  # None while the protection desync_monitor is off
+        self._histories: dict[int, History] = {}
+        self.default_history: History | None = None
         self._uses: Counter[str] = Counter()
         self._recorder: Recorder | None = None
         self._client: StatusClient | None = None
@@ -64,7 +62,7 @@ class Monitor:
         patch.wrap(dist, "new_group", self._new_group)
         patch.wrap(dist.distributed_c10d, "split_group", self._new_group)
         patch.wrap(dist, "destroy_process_group", self._destroy)
-        self._hook_class = choose_hook(patch)
+        self._history_class = choose_hook(patch)
         patch.callback(self.stop, finished=False)
 
     def install_exit_hook(self, patch: Patcher) -> None:
@@ -94,7 +92,7 @@ class Monitor:
         peers = collectives.topology().peers(rank)
         files = share_on_node(own, rank, peers, collectives.share)
         hidden = collectives.share(len(files) < len(peers))
-        if any(hidden) and rank == 0 and self._hook_class is not None:
+        if any(hidden) and rank == 0 and self._history_class is not None:
             warn(
                 f"The desync monitor of {name_ranks(peer for peer, each in enumerate(hidden) if each)} cannot reach "
                 "the node's other ranks over a Unix socket. A desync between them is found late, or shows as a crash. "
@@ -118,9 +116,9 @@ class Monitor:
         self._recorder.describe_wait = self.describe_wait
         self._first_journal = journals[min(journals)]
         self._pid, self._stopping = os.getpid(), threading.Event()
-        if self._hook_class is None:  # job_watch and the checks need no record of the collectives
+        if self._history_class is None:  # job_watch and the checks need no record of the collectives
             return
-        self.default_hook = self._watch(dist.group.WORLD)
+        self.default_history = self._watch(dist.group.WORLD)
         watcher, stopping = NodeWatcher(self._recorder, self.warn_after, self._timeout), self._stopping
         start_thread("monitor", lambda: self._run(watcher, stopping), "deadlocks, stalls and late ranks go unreported")
 
@@ -134,7 +132,7 @@ class Monitor:
         return None
 
     def histories(self) -> list[History]:
-        return [hook.history for hook in list(self._hooks.values())]
+        return list(self._histories.values())
 
     @property
     def collectives_begun(self) -> int:
@@ -156,12 +154,12 @@ class Monitor:
     def counts(self) -> dict[str, int]:
         """Return how many collectives this rank has begun in each watched group, by the group's name."""
         with self._lock:
-            for hook in self._hooks.values():
-                hook.catch_up()
-            return {hook.group.group_name: hook.history.count for hook in self._hooks.values()}
+            for history in self._histories.values():
+                history.catch_up()
+            return {history.group.group_name: history.count for history in self._histories.values()}
 
-    def _watch(self, group: dist.ProcessGroup | None) -> Hook | None:
-        if group is None or self._recorder is None or self._hook_class is None:
+    def _watch(self, group: dist.ProcessGroup | None) -> History | None:
+        if group is None or self._recorder is None or self._history_class is None:
             return None
         name = group.group_name  # the same on all members: a count, or a hash of their ranks
         self._uses[name] += 1  # older torch gives a hashed name again, and the last group's records are still there
@@ -175,10 +173,9 @@ class Monitor:
                 )
             self._is_full = True
             return None
-        history = History(self._recorder, key, group)
         with self._lock:
-            self._hooks[key] = self._hook_class(group, history)
-        return self._hooks[key]
+            self._histories[key] = self._history_class(self._recorder, key, group)
+        return self._histories[key]
 
     def _new_group(self, original: Function, /, *args: object, **kwargs: object) -> object:
         group = original(*args, **kwargs)
@@ -196,11 +193,11 @@ class Monitor:
                 self._abandoned = self._recorder.journal
                 self.stop(finished=False, failure=failure_of(error).error(self._recorder.rank))
         with self._lock:
-            for key in [key for key, hook in self._hooks.items() if hook.group is group]:
-                hook = self._hooks.pop(key)
-                hook.catch_up()
-                hook.close()
-                hook.history.recorder.journal.close_slot(key)
+            for key in [key for key, history in self._histories.items() if history.group is group]:
+                history = self._histories.pop(key)
+                history.catch_up()
+                history.close()
+                history.recorder.journal.close_slot(key)
         original(group)
 
     def _run(self, watcher: NodeWatcher, stopping: threading.Event) -> None:
@@ -209,12 +206,12 @@ class Monitor:
             with self._lock:
                 if stopping.is_set():
                     return
-                for key, hook in self._hooks.items():
+                for key, history in self._histories.items():
                     count, ticks = still.get(key, (0, 0))
-                    hook.catch_up(look_closer=ticks == timing.UNRECORDED_TICKS and count == hook.history.count)
-                    still[key] = hook.history.count, ticks + 1 if count == hook.history.count else 0
+                    history.catch_up(look_closer=ticks == timing.UNRECORDED_TICKS and count == history.count)
+                    still[key] = history.count, ticks + 1 if count == history.count else 0
                 watcher.note_pause(self.is_paused())
-                watcher.look({key: hook.history for key, hook in self._hooks.items()})
+                watcher.look(self._histories)
 
     def await_collectives(self) -> None:
         """Wait for the NCCL calls that this rank has queued, and raise if one failed. The thread watches meanwhile."""
@@ -233,9 +230,9 @@ class Monitor:
         with self._lock:
             if self._recorder is not None and error is not None and error.__traceback__ is not None:
                 self._recorder.stopped_at = [frame for frame, _ in traceback.walk_tb(error.__traceback__)][-1]
-            for hook in self._hooks.values():
-                hook.catch_up(look_closer=True)
-                hook.history.check_leavers()
+            for history in self._histories.values():
+                history.catch_up(look_closer=True)
+                history.check_leavers()
         if self._client is not None and error is not None and failure_of(error).lost_a_peer:
             self._client.await_cause()
 
@@ -258,8 +255,8 @@ class Monitor:
         self._stopping.set()
         with self._lock:
             if finished:
-                for hook in self._hooks.values():
-                    hook.catch_up()
+                for history in self._histories.values():
+                    history.catch_up()
                 self._recorder.journal.finish()
                 if self._client is not None:
                     self._client.finish()
@@ -270,9 +267,9 @@ class Monitor:
                 self._client.leave(finished, failure)
             with self._ending:  # a rank that has heard a verdict must not slip out with status 0
                 self._is_raising = False
-            while self._hooks:
-                self._hooks.popitem()[1].close()
-            self._recorder = self._client = self.default_hook = None
+            while self._histories:
+                self._histories.popitem()[1].close()
+            self._recorder = self._client = self.default_history = None
         log.debug("the monitor has stopped")
 
     def _end_job(self, error: SafeDDPError) -> None:

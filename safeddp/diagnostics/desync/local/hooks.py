@@ -5,7 +5,6 @@ import math
 import os
 import sys
 import threading
-import weakref
 from collections import deque
 from collections.abc import Sequence
 from typing import Any, ClassVar
@@ -53,11 +52,10 @@ def _what(operation: str, inputs: Sequence[torch.Tensor], outputs: Sequence[torc
     return operation, first.dtype, size, root, first.shape
 
 
-class NativeHook:
+class NativeHistory(History):
     """Sees every collective, those of DDP's C++ reducer too."""
 
-    def __init__(self, group: dist.ProcessGroup, history: History) -> None:
-        self.group, self.history = group, history
+    def register(self) -> None:
         kinds = torch._C._distributed_c10d.HookOpName.__members__
         operations = {kind.value: _OPERATIONS.get(name.lower().replace("_", "")) for name, kind in kinds.items()}
 
@@ -67,44 +65,37 @@ class NativeHook:
             caller = sys._getframe().f_back
             if operation in ("all_reduce", "broadcast") and len(inputs) == 1 and type(inputs[0]) is torch.Tensor:
                 shape = inputs[0].shape  # the commonest calls, without the call to _what
-                history.begin((operation, inputs[0].dtype, shape.numel(), call.root, shape), caller)
+                self.begin((operation, inputs[0].dtype, shape.numel(), call.root, shape), caller)
             elif operation is not None:
-                history.begin(_what(operation, inputs, call.output_tensors, call.root), caller)
+                self.begin(_what(operation, inputs, call.output_tensors, call.root), caller)
 
-        group.register_pre_hook(_HOOK_ID, hook)
-
-    def catch_up(self, *, look_closer: bool = False) -> None:
-        """There is nothing to count, since the hook sees every collective."""
-
-    @runs_eagerly(callees_too=True)
-    def begin_own(self, operation: str) -> None:
-        self.history.begin(bare(operation), sys._getframe())
+        self.group.register_pre_hook(_HOOK_ID, hook)
 
     def close(self) -> None:
         self.group.unregister_pre_hook(_HOOK_ID)  # left in place, it crashes Python's exit
+        super().close()
 
 
-class MethodHook:
+class MethodHistory(History):
     """Sees the collectives that Python starts. Those from C++ are only counted, until they stall or are disputed."""
 
-    open: ClassVar[dict[dist.ProcessGroup, "MethodHook"]] = {}
+    open: ClassVar[dict[dist.ProcessGroup, "MethodHistory"]] = {}
 
-    def __init__(self, group: dist.ProcessGroup, history: History) -> None:
-        self.group, self.history = group, history
-        self._sequence_number = group._get_sequence_number_for_group  # type: ignore[attr-defined]
+    def register(self) -> None:
+        self._sequence_number = self.group._get_sequence_number_for_group  # type: ignore[attr-defined]
         self._seen = self._sequence_number()
         self._lock = threading.RLock()
         # The index and sequence number of each counted call. Kept after later calls, since NCCL runs past a mismatch.
         self._unrecorded: deque[tuple[int, int]] = deque(maxlen=_FLIGHT_RECORDER_SIZE)
         self._passed = 0  # collectives that all of the node's ranks have begun, and that need no second look
         self._reading = threading.Lock()
-        self.open[group], history.look_up = self, weakref.WeakMethod(self._look_up)
+        self.open[self.group] = self
 
     def _count(self) -> None:
         new = self._sequence_number() - self._seen
         if new:
-            self._unrecorded.extend((self.history.count + each, self._seen + each + 1) for each in range(new))
-            self.history.advance(new)
+            self._unrecorded.extend((self.count + each, self._seen + each + 1) for each in range(new))
+            self.advance(new)
             self._seen += new
 
     def catch_up(self, *, look_closer: bool = False) -> None:
@@ -113,11 +104,8 @@ class MethodHook:
                 self._count()
             finally:
                 self._lock.release()
-        if self._unrecorded and (look_closer or self._is_disputed()):
-            self._look_up()
-
-    def _look_up(self) -> None:
-        if self._reading.acquire(blocking=False):  # if not, it is under way, perhaps in this thread
+        is_wanted = self._unrecorded and (look_closer or self._is_disputed())
+        if is_wanted and self._reading.acquire(blocking=False):  # if not, it is under way, perhaps in this thread
             try:
                 self._read_flight_recorder()
             finally:
@@ -125,23 +113,22 @@ class MethodHook:
 
     def _is_disputed(self) -> bool:
         """Tell whether Python on another rank started a collective that C++ started here."""
-        history, start = self.history, self._passed
-        self._passed = min(history.counts().values())
+        start, self._passed = self._passed, min(self.counts().values())
         indices = [index for index, _ in self._unrecorded.copy()]
-        return history.doubted in indices or any(history.peer_has_record(index) for index in indices if index >= start)
+        return self.doubted in indices or any(self.peer_has_record(index) for index in indices if index >= start)
 
     @runs_eagerly(callees_too=True)
     def begin_own(self, operation: str) -> None:
         with self._lock:
             self._count()
-            self.history.begin(bare(operation), sys._getframe())
+            self.begin(bare(operation), sys._getframe())
 
     def call(self, operation: str | None, method: Function, args: tuple[object, ...], kwargs: dict[str, object]) -> Any:
         with self._lock:
             self._count()
             if operation is not None:
                 what = _what(operation, *_arguments(operation, [*args, *kwargs.values()]))
-                self.history.begin(what, sys._getframe())
+                self.begin(what, sys._getframe())
             try:
                 return method(self.group, *args, **kwargs)
             finally:  # gloo counts sends and receives too, and a second backend's collectives are not counted at all
@@ -158,12 +145,13 @@ class MethodHook:
             if entry and entry.operation == "all_reduce" and len(entry.shapes) == 1:
                 dtype, shape = getattr(torch, entry.dtypes[0].lower(), None), tuple(entry.shapes[0])
                 if isinstance(dtype, torch.dtype):
-                    self.history.fill_in(index, ("all_reduce", dtype, math.prod(shape), -1, shape))
+                    self.fill_in(index, ("all_reduce", dtype, math.prod(shape), -1, shape))
             elif entry and entry.operation == "broadcast":
-                self.history.expect(index, "broadcast")
+                self.expect(index, "broadcast")
 
     def close(self) -> None:
-        del self.open[self.group]
+        del self.open[self.group], self._sequence_number
+        super().close()
 
 
 def _arguments(operation: str, args: list[Any]) -> tuple[list[torch.Tensor], list[torch.Tensor], int]:
@@ -187,17 +175,17 @@ def operation_of(method: str) -> str | None:
     )
 
 
-def choose_hook(patch: Patcher) -> type[NativeHook | MethodHook]:
-    """Return the kind of hook that this torch allows. Call it before the first group is made."""
+def choose_hook(patch: Patcher) -> type[History]:
+    """Return the kind of history that this torch allows. Call it before the first group is made."""
     if HAS_HOOKS:
-        return NativeHook
+        return NativeHistory
 
     @runs_eagerly(callees_too=True)
     def route(
         operation: str | None, method: Function, group: dist.ProcessGroup, /, *args: object, **kwargs: object
     ) -> Any:
-        hook = MethodHook.open.get(group)
-        return method(group, *args, **kwargs) if hook is None else hook.call(operation, method, args, kwargs)
+        history = MethodHistory.open.get(group)
+        return method(group, *args, **kwargs) if history is None else history.call(operation, method, args, kwargs)
 
     # torch 2.8 records nothing without a size.
     if not any(name in os.environ for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
@@ -206,4 +194,4 @@ def choose_hook(patch: Patcher) -> type[NativeHook | MethodHook]:
         operation = operation_of(name)
         if operation or name in ("send", "recv", "recv_anysource", "monitored_barrier"):
             patch.wrap(dist.ProcessGroup, name, functools.partial(route, operation))
-    return MethodHook
+    return MethodHistory

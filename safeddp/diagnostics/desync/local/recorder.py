@@ -10,7 +10,6 @@ import sys
 import threading
 import time
 import traceback
-import weakref
 from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
@@ -33,6 +32,7 @@ from safeddp.diagnostics.desync.local.journal import (
 from safeddp.diagnostics.desync.reports import Call
 from safeddp.distributed import collectives
 from safeddp.errors import DesyncError
+from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils import timing
 from safeddp.utils.messages import Line, describe_line, describe_stack, is_library
 from safeddp.utils.stacks import Frame, innermost_frame
@@ -114,16 +114,13 @@ class Recorder:
 
 
 class History:
-    """One group's sequence of collectives, on this rank and on its node's other members."""
+    """One group's sequence of collectives, on this rank and on its node's other members. A subclass hooks it."""
 
     def __init__(self, recorder: Recorder, key: int, group: dist.ProcessGroup) -> None:
-        self.recorder, self.key = recorder, key
-        # Weak, since a history is in a cycle, and a destroyed group must not be freed later, in a forked worker.
-        self._group = weakref.ref(group)
+        self.recorder, self.key, self.group = recorder, key, group
         self.members, self.is_default = dist.get_process_group_ranks(group), group is dist.group.WORLD
         self.doubted: int | None = None  # a collective that was only counted here, and that another node has recorded
         self.journals = {rank: recorder.journals[rank] for rank in self.members if rank in recorder.journals}
-        self.look_up: Callable[[], Callable[[], None] | None] = lambda: None  # weakly, a MethodHook's
         self.count = self._last_begun = 0
         self._queues = nccl_backend(group) is not None  # its calls return before they have run
         ring = recorder.journal.ring(key)
@@ -133,12 +130,21 @@ class History:
         self._peers = [peer for rank, peer in self.journals.items() if rank != recorder.rank]
         self._peers_rings: list[tuple[Journal, mmap.mmap, int]] = []  # of those that have opened the group so far
         self.advance(0)
+        self.register()
 
-    @property
-    def group(self) -> dist.ProcessGroup:
-        group = self._group()
-        assert group is not None  # its hook holds it
-        return group
+    def register(self) -> None:
+        """Have `begin` called at the group's collectives."""
+        raise NotImplementedError
+
+    def catch_up(self, *, look_closer: bool = False) -> None:
+        """Count the collectives that the hook cannot see. With `look_closer`, also find out what they were."""
+
+    @runs_eagerly(callees_too=True)
+    def begin_own(self, operation: str) -> None:
+        self.begin(bare(operation), sys._getframe())
+
+    def close(self) -> None:
+        del self.group  # a history is in a cycle, and a destroyed group must not be freed later, in a forked worker
 
     @property
     def named_members(self) -> list[int] | None:
@@ -233,8 +239,7 @@ class History:
         recent = range(max(index - DEPTH // 4, 0), index if self._queues else 0)
         if any(map(self._is_in_doubt, recent)):
             # The first mismatch may be there. The rank that only counted that collective looks it up meanwhile.
-            if look_up := self.look_up():
-                look_up()
+            self.catch_up(look_closer=True)
             time.sleep(timing.UNRECORDED_TICKS * timing.TICK)
         index = next(filter(self._is_mismatch, recent), index)
         calls = self.calls(index)
