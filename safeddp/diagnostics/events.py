@@ -33,13 +33,12 @@ class Model:
         self.ddp: Callable[[], Any] = weakref.ref(ddp)
         self.peers: list[int] = sorted(dist.get_process_group_ranks(ddp.process_group))
         self.key = ""  # the same on those ranks
-        named = list(ddp.module.named_parameters())
-        self.first_ids = {name: id(each) for name, each in named}
-        self._first_joined = [
-            name for name, each in named if each.requires_grad and name not in ddp.parameters_to_ignore
-        ]
-        self.forwards = 0  # with grad on
-        self.backwards = 0  # that have come to the result of one
+        self._first_reduced = {
+            name: id(each)
+            for name, each in ddp.module.named_parameters()
+            if each.requires_grad and name not in ddp.parameters_to_ignore
+        }
+        self.backwards = 0  # that have reached the output of one of its forwards
         self.joined = 0  # those of them that were not under no_sync
         self.is_uneven = False  # it has run under Join
         self.is_local = False  # it is trained by local SGD
@@ -49,10 +48,12 @@ class Model:
     def is_shared(self) -> bool:
         return len(self.peers) > 1
 
-    def joined_names(self) -> list[str]:
-        """Return the names of the parameters whose gradients it joins, in its own order."""
-        ddp = self.ddp()
-        return ddp._reduced_names if isinstance(ddp, Distributed) else self._first_joined
+    def reduced_parameters(self) -> dict[str, int]:
+        """Return the ids of the parameters whose gradients it all-reduces, by name and in its own order."""
+        if not isinstance(ddp := self.ddp(), Distributed):
+            return self._first_reduced
+        present = dict(self.named_parameters())
+        return {name: id(present.get(name)) for name in ddp._reduced_names}
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         ddp = self.ddp()

@@ -84,7 +84,6 @@ class Observer(ActivityTracker):
         if self.feed is not None and self.feed.is_over:
             self._move_on(None)
         model, inputs = self.model_of(ddp), probes.first_tensors(arguments, 4)
-        model.forwards += 1
         model.is_uneven |= bool(ddp._join_config.enable)
         with torch._C.DisableTorchFunctionSubclass():
             shape = inputs[0].shape if inputs and not inputs[0].is_nested else ()

@@ -71,7 +71,7 @@ def test_a_save_between_two_micro_batches(two_ranks, tmp_path, is_stock):
             torch.save({"model": model.state_dict(), "optimizer": optimizer.state_dict()}, tmp_path / "last.pt")
 
     two_ranks(run)
-    assert "between two micro-batches, after optimizer step 3" in only(two_ranks, "save_check").text
+    assert f"{tmp_path / 'last.pt'} is saved between two micro-batches" in only(two_ranks, "save_check").text
 
 
 @pytest.mark.parametrize("wrap", WRAPS)

@@ -55,7 +55,7 @@ def test_notes_that_one_rank_alone_posts_do_not_pile_up():
 
 def sample_of(weights):
     signatures = {name: drift.signature(probes.sample(each).double().numpy()) for name, each in weights.items()}
-    return drift.Sample("now", signatures, {}, float(np.finfo(np.float32).eps), 1, None)
+    return drift.Sample("now", signatures, float(np.finfo(np.float32).eps), 1, None)
 
 
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=3), st.integers(0, 1000), st.floats(1e-4, 1))

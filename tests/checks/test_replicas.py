@@ -150,23 +150,23 @@ def cast_and_back(wrap):
 
 
 FAULTS = {
-    around_ddp: ("encoder.weight", "no forward through DDP", "not its .module"),
+    around_ddp: ("encoder.weight", "went around DDP", "not its .module"),
     plateau_on_own_loss: ("encoder.weight", "rank 1   lr 0.0005", "scheduler.step(safeddp.reduce(loss))"),
     loss_scales: ("encoder.weight", "loss scale 32.0", "GradScaler"),
-    a_losses_own_parameter: ("Uncertainty.log_variance", "No DDP holds them"),
-    the_same_with_its_own_optimizer: ("Uncertainty.log_variance", "No DDP holds them"),
+    a_losses_own_parameter: ("Uncertainty.log_variance", "No DDP all-reduces their gradients"),
+    the_same_with_its_own_optimizer: ("Uncertainty.log_variance", "No DDP all-reduces their gradients"),
     loaded_on_rank_zero: ("encoder.weight", "in loaded_on_rank_zero", "Load them on all ranks"),
     a_frozen_part_loaded_on_rank_zero: ("encoder.weight", "Load them on all ranks"),
     a_step_skipped_on_one_rank: ("encoder.weight", "different numbers of steps"),
-    a_short_last_group_under_no_sync: ("encoder.weight", "after a backward under no_sync"),
-    noise_of_a_ranks_own: ("head.bias", "The cause was not seen"),
-    no_ddp: ("Linear.weight", "No DDP joins their gradients"),
-    no_ddp_in_a_second_stage: ("Linear.weight", "No DDP holds them"),
-    no_sync_on_the_wrong_batch: ("encoder.weight", "after a backward under no_sync"),
+    a_short_last_group_under_no_sync: ("encoder.weight", "went around DDP", "outside no_sync"),
+    noise_of_a_ranks_own: ("head.bias", "numbers of steps are equal now"),
+    no_ddp: ("Linear.weight", "No DDP all-reduces their gradients"),
+    no_ddp_in_a_second_stage: ("Linear.weight", "No DDP all-reduces their gradients"),
+    no_sync_on_the_wrong_batch: ("encoder.weight", "went around DDP", "outside no_sync"),
     a_harmless_load_before_rates_part: ("encoder.weight", "lr 0.2", "The learning rates differ"),
 }
 UNDER_STOCK = {
-    unfrozen: ("encoder.weight", "frozen when DDP was made"),
+    unfrozen: ("encoder.weight", "No DDP all-reduces their gradients", "After unfreezing"),
     cast_and_back: ("encoder.weight", "cast or moved"),
 }
 

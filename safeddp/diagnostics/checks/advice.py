@@ -16,7 +16,7 @@ class MarkedTwice(Check):
         if "mark a variable ready only once" not in (text := str(error)):
             return
         index, models = re.search(r"Parameter at index (\d+)", text), self.observer.models()
-        names = models[0].joined_names() if len(models) == 1 else []  # with several, the index could be any one's
+        names = list(models[0].reduced_parameters()) if len(models) == 1 else []  # else the index could be any one's
         which = names[int(index[1])] if index and int(index[1]) < len(names) else "a parameter"
         error.args = (
             f"{text}\n\nsafeddp: on rank {ranks.world()[0]}, {which} got its gradient twice in one step, or after DDP "

@@ -1,13 +1,13 @@
-"""Deciding from the ranks' samples whether their weights differ, and why. Pure functions of plain data."""
+"""Deciding from the ranks' samples whether their weights differ, and what else does. Pure functions of plain data."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from safeddp.diagnostics.probes import SAMPLED
-from safeddp.utils.messages import by_rank, describe_line, some
+from safeddp.utils.messages import by_rank, some
 
 # Uneven, so that changes of the same size, as Adam makes them, do not cancel.
 _FACTORS = np.sin(np.arange(1.0, 4 * SAMPLED) ** 2)
@@ -20,22 +20,18 @@ def signature(values: np.ndarray) -> list[float]:
 
 
 class Sample(NamedTuple):
-    """One rank's weights at one moment, and what it has seen that could explain a difference."""
+    """One rank's weights at one moment, and what was measured beside them."""
 
     moment: str  # completes "the ranks' weights differ ..."
     signatures: dict[str, list[float]]
-    kinds: dict[str, str]  # of the parameters that DDP does not join: frozen, unfrozen, replaced, loose or no DDP
     epsilon: float
     steps: int
     line: Sequence[Any] | None
-    rates: Sequence[float] = ()
-    rate_total: float = 0.0  # over all steps
-    scale: float | None = None  # GradScaler's
-    loads: int = 0
-    load_line: Sequence[Any] | None = None
-    steps_around: int = 0  # with no forward through DDP
-    steps_local: int = 0  # right after a backward under no_sync
-    is_moved: bool = False  # since stock DDP was made
+    measured: Mapping[str, str] = {}  # as a report shows them, by the keys of _REMEDIES
+    loads: int = 0  # calls of load_state_dict since DDP was made
+    unsynced_steps: int = 0  # optimizer steps that did not follow a synchronized backward
+    frozen: Sequence[str] = ()
+    unreduced: Sequence[str] = ()  # trained parameters that no DDP all-reduces
     went_around: Sequence[str] = ()  # parameters of a prepared model that were stepped on a rank's own gradients
 
 
@@ -52,7 +48,8 @@ def differing(samples: Mapping[int, Sample]) -> dict[int, list[str]]:
     tolerance = _ROUNDING * first.epsilon * math.sqrt(max(first.steps, 1))
     # A rank may keep its own copy in frozen parameters, such as an EMA, so those count only after an uneven load.
     loads_differ = len({each.loads for each in samples.values()}) > 1
-    names = [name for name in first.signatures if loads_differ or first.kinds.get(name) != "frozen"]
+    skipped = set(() if loads_differ else first.frozen)
+    names = [name for name in first.signatures if name not in skipped]
     return {
         rank: [
             name
@@ -69,99 +66,27 @@ def went_around(samples: Mapping[int, Sample]) -> bool:
     return any(not suspects.isdisjoint(names) for names in differing(samples).values())
 
 
-_PREPARE_AGAIN = "model = safeddp.prepare(safeddp.unwrap(model))"
-_UNHELD = {
-    "no DDP": "No DDP joins their gradients, although the ranks divide one dataset, so each trains a model of its own. "
-    "Train the model that safeddp.prepare(model) returns.",
-    "unfrozen": "They were frozen when DDP was made, so it does not join their gradients. Make it again after "
-    f"unfreezing, with {_PREPARE_AGAIN}.",
-    "replaced": f"They are newer than the DDP around them, which does not join their gradients. Call {_PREPARE_AGAIN}.",
-    "loose": "No DDP holds them, as with a loss's own parameters, so their gradients are not joined. Make them part of "
-    "the model before it is wrapped, or wrap their module with safeddp.prepare too.",
+_REMEDIES = {  # for a measured value that differs between the ranks
+    "lr": "The learning rates differ. Step the scheduler on all ranks, and give it one value: "
+    "scheduler.step(safeddp.reduce(loss)).",
+    "scale": "The loss scales differ. Make, restore and update the GradScaler alike on all ranks.",
+    "steps": "The ranks have taken different numbers of steps. Skip a step on all or none: "
+    'if safeddp.reduce(bad, "any"): continue.',
+    "loads": "Weights were loaded on only some ranks, and DDP broadcasts rank 0's only when it is made. Load them on "
+    "all ranks, or before the model is wrapped.",
 }
-
-
-def _loads(sample: Sample) -> str:
-    where = f", the last at {describe_line(*sample.load_line)}" if sample.load_line else ""
-    return f"{sample.loads} load(s) since DDP was made{where}"
-
-
-# What may differ between the ranks, the likeliest cause first: its value, how to show it, and the remedy.
-_UNEVEN: list[tuple[Callable[[Sample], object], Callable[[Sample], str], str]] = [
-    (
-        lambda each: each.loads,
-        _loads,
-        "Weights were loaded on only some ranks, and DDP copies rank 0's only when it is made. Load them on all "
-        "ranks, or before the model is wrapped.",
-    ),
-    (
-        lambda each: tuple(each.rates),
-        lambda each: f"lr {some([f'{rate:.6g}' for rate in each.rates], 4)}",
-        "The learning rates differ. Step the scheduler on all ranks, and give it one value: "
-        "scheduler.step(safeddp.reduce(loss)).",
-    ),
-    (
-        lambda each: each.scale,
-        lambda each: f"loss scale {each.scale}",
-        "The loss scales differ. Make, restore and update the GradScaler alike on all ranks.",
-    ),
-    (
-        lambda each: each.steps,
-        lambda each: f"{each.steps} steps",
-        "The ranks have taken different numbers of steps. Skip a step on all or none: "
-        'if safeddp.reduce(bad, "any"): continue.',
-    ),
-    (
-        lambda each: each.rate_total,
-        lambda each: f"the steps' learning rates add up to {each.rate_total:.6g}",
-        "The learning rates differed earlier. Step the scheduler on all ranks, and give it one value: "
-        "scheduler.step(safeddp.reduce(loss)).",
-    ),
-]
-
-
-def _cause(samples: Mapping[int, Sample], names: Sequence[str]) -> tuple[Callable[[Sample], str] | None, str]:
-    first, every = samples[min(samples)], samples.values()
-    kinds = [next(filter(None, (each.kinds.get(name) for each in every)), None) for name in names]
-    if all(kind in _UNHELD for kind in kinds):
-        return None, _UNHELD[str(kinds[0])]
-    if uneven := [each for each in _UNEVEN if len(set(map(each[0], every))) > 1]:
-        # A load may have been harmless, as when rank 0 swaps an EMA in and out again.
-        shown = uneven[: 2 if uneven[0] is _UNEVEN[0] else 1]
-        return lambda each: "; ".join(show(each) for _, show, _ in shown), " Or: ".join(each[2] for each in shown)
-    if went_around(samples):
-        around = (
-            (lambda each: f"{each.steps_around} step(s) with no forward through DDP") if first.steps_around else None
-        )
-        return around, (
-            "Their gradients went around DDP, so each rank trains its own model. Compute each backward()'s loss from "
-            "what the prepared model or one of its methods returns, not its .module, a submodule such as "
-            "model.encoder, or an attribute that a method has set."
-        )
-    if any(each.steps_around for each in every):
-        return lambda each: f"{each.steps_around} step(s) with no forward through DDP", (
-            "The forward went around DDP, so the gradients were not joined. Call the wrapped model itself, not its "
-            ".module, a part of it, or the model as it was before it was wrapped."
-        )
-    if any(each.steps_local for each in every):
-        return lambda each: f"{each.steps_local} step(s) after a backward under no_sync", (
-            "A step used gradients that no_sync had kept on each rank. Run a group's last forward and backward "
-            "outside it, also in a short last group, or use safeddp.accumulate."
-        )
-    if any(each.is_moved for each in every):
-        return None, (
-            "The model was cast or moved after DDP was made, which probably ended the joining of its gradients. Do "
-            "that before it is wrapped, or to a copy, or use safeddp.prepare in place of DDP."
-        )
-    if first.loads:
-        return _loads, (
-            "Perhaps the ranks loaded different weights or optimizer states: load one file on all, with "
-            "safeddp.load_checkpoint. Else look for weights that a rank changes alone or at random."
-        )
-    return None, (
-        "The cause was not seen. Look for weights, gradients or optimizer state that a rank changes alone or at "
-        "random, and for a part of the loss that is computed after a first backward()."
-    )
+_UNREDUCED = (
+    "No DDP all-reduces their gradients. Train what safeddp.prepare returns, and prepare a loss that has parameters "
+    "too. After unfreezing or replacing parameters, call model = safeddp.prepare(safeddp.unwrap(model))."
+)
+_UNSYNCED = (
+    "A step used gradients that went around DDP. Compute each loss from what the wrapped model returns, not its "
+    ".module, a submodule or an attribute, and run a step's last forward and backward outside no_sync."
+)
+_UNKNOWN = (
+    "The learning rates, loss scales and numbers of steps are equal now. Look for weights or optimizer state that a "
+    "rank loads or changes alone, and for a model that was cast or moved after stock DDP was made."
+)
 
 
 def explain(samples: Mapping[int, Sample]) -> str | None:
@@ -170,12 +95,19 @@ def explain(samples: Mapping[int, Sample]) -> str | None:
     named = {name for each in found.values() for name in each}
     if not (names := [name for name in samples[lowest].signatures if name in named]):
         return None
-    show, remedy = _cause(samples, names)
+    every = samples.values()
+    uneven = [key for key in _REMEDIES if len({each.measured.get(key) for each in every}) > 1]
+    remedies = [_REMEDIES[key] for key in uneven]
+    if {name for each in every for name in each.unreduced}.issuperset(names):
+        remedies.insert(0, _UNREDUCED)
+    elif went_around(samples) or any(each.unsynced_steps for each in every):
+        remedies.append(_UNSYNCED)
 
     def row(rank: int) -> str:
-        if show is not None:
-            return show(samples[rank])
+        if uneven:
+            return "; ".join(samples[rank].measured.get(key, f"no {key}") for key in uneven)
         return f"differs from rank {lowest} in {len(found[rank])} parameter(s)" if found[rank] else f"as rank {lowest}"
 
-    rows = by_rank((rank, row(rank)) for rank in samples if show or rank != lowest)
-    return f"the ranks' weights differ {samples[lowest].moment}: {some(names, 1)}.\n{rows}\n{remedy}"
+    rows = by_rank((rank, row(rank)) for rank in samples if uneven or rank != lowest)
+    problem = f"the ranks' weights differ {samples[lowest].moment}: {some(names, 1)}."
+    return f"{problem}\n{rows}\n{' '.join(remedies) or _UNKNOWN}"

@@ -1,44 +1,60 @@
-"""Checking that weights and running statistics stay finite: the few values that each backward and step leaves."""
+"""Checking that weights and running statistics stay finite, and naming the rank, step and cases of the first NaN."""
 
 import math
 import os
 import threading
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.optim import Optimizer
 from torch.utils.hooks import unserializable_hook
 
 from safeddp.diagnostics import probes, sources
 from safeddp.diagnostics.check import Check
-from safeddp.diagnostics.checks import origins
 from safeddp.diagnostics.checks.names import name_of
-from safeddp.diagnostics.checks.origins import Audience, Origin
 from safeddp.diagnostics.events import Forward, Model, Optimization, Pass
 from safeddp.diagnostics.runner import Checks
 from safeddp.distributed import ranks
 from safeddp.patching.dynamo import runs_eagerly
-from safeddp.utils.messages import Line, calling_line, some
+from safeddp.utils.messages import Line, by_rank, calling_line, name_ranks, some
 from safeddp.utils.tree import children
 
 _READ_TOGETHER = 32  # backwards and steps, since each reading costs a copy and an event
 _KEPT_BYTES = 8192  # a larger gradient, or a view of one, is sampled
 Key = tuple[str, object]  # a kind of value, and which one
 Judge = Callable[[list[Key]], None]  # of the values that are not finite
+_REMEDIES = {  # in the order in which a step computes them
+    "input": "Check those cases and their transforms, as for a division by a range of zero.",
+    "loss": "Look for an empty label, a logarithm or division at zero, or an overflow in float16.",
+    "gradient": "The loss was finite, so look for a sqrt, norm or logarithm at zero, or float16 with no GradScaler.",
+    "result": "No loss or gradient was seen to be so first. Lower the learning rate, keep the weights in float32, and "
+    "check what was loaded into them.",
+}
 
 
-class _Statistic(NamedTuple):
-    """That of a model's last layer, which gets a NaN from any earlier one."""
+class Origin(NamedTuple):
+    """The first value that was not finite on one rank."""
 
-    path: str
-    layer: "weakref.ref[nn.Module]"
-    audience: Audience
+    step: int
+    line: Line | None
+    synced_backwards: float = math.inf  # of the model, before it; this orders the ranks
+    stage: str = "result"
+    cases: str = ""
+    what: str = ""  # the parameter or statistic that it reached
+
+
+def explain(origins: dict[int, Origin]) -> tuple[str, Line | None]:
+    order = {rank: (each.synced_backwards, list(_REMEDIES).index(each.stage)) for rank, each in origins.items()}
+    began = {rank: each for rank, each in origins.items() if order[rank] == min(order.values())}
+    first = began[min(began)]
+    rows = by_rank((rank, f"its {each.stage} was not finite{each.cases}") for rank, each in began.items())
+    problem = f"{first.what} turned NaN or infinite at optimizer step {first.step}. It began on {name_ranks(began)}."
+    return f"{problem}\n{rows}\n{_REMEDIES[first.stage]}", first.line
 
 
 class _Inputs(NamedTuple):
@@ -73,12 +89,9 @@ def _files_in(batch: object) -> list[str]:
     return _files_of([batch, *fields]) or _names(fields)
 
 
-def _audience(model: Model | None) -> Audience:
-    rank = ranks.world()[0]
-    return Audience(model.key, model.peers) if model else Audience(f"rank {rank}", [rank])
-
-
 class Finite(Check):
+    """One NaN soon reaches everything, so a rank reports only its first."""
+
     name, follows = "finite_check", (sources.passes, sources.forwards, sources.backwards, sources.steps)
 
     def __init__(self, runner: Checks) -> None:
@@ -98,9 +111,12 @@ class Finite(Check):
         # Of the backward that is running:
         self._probes: dict[Key, Tensor] = {}
         self._cases: tuple[str, list[str]] = "", []
-        self._probed: list[_Statistic] = []
+        self._probed: list[Model] = []  # those that have a running statistic
         self._is_urgent = False  # its loss is known to be bad, and the script may end for that
-        self._tracer, self._troubles = origins.Tracer(self._confirm), Counter[str]()
+        # Of the values that have been read:
+        self._suspect: Origin | None = None  # the first bad backward of the current step
+        self._bad_statistics: dict[Model, Origin] = {}
+        self._has_stepped = self._has_reported = False
 
     def model_found(self, model: Model) -> None:
         @unserializable_hook
@@ -109,14 +125,14 @@ class Finite(Check):
             if not torch.compiler.is_compiling() and self.observer.backwards_running:
                 self.observer.safely(self._note_gradient, model.key, gradient)
 
-        # This sees the rank's own gradient, before DDP joins it.
+        # This sees the rank's own gradient, before DDP all-reduces it.
         if (first := probes.canary(each for _, each in model.named_parameters())) is not None:
             unhook = weakref.finalize(model.ddp(), first.register_hook(note).remove)
             unhook.atexit = False
             self._unhooks = [*(each for each in self._unhooks if each.alive), unhook]
-        for path, layer in model.ddp().module.named_modules():
+        for path, layer in model.ddp().module.named_modules():  # the last layer gets a NaN from any earlier one
             if "running_var" in dict(layer.named_buffers(recurse=False)):
-                model.states[self.name] = _Statistic(path, weakref.ref(layer), _audience(model))
+                model.states[self.name] = f"{path}.running_var".lstrip("."), weakref.ref(layer)
 
     def _note_gradient(self, key: str, gradient: Tensor | None) -> None:
         if probes.is_readable(gradient):
@@ -152,29 +168,39 @@ class Finite(Check):
         if self._is_urgent:
             sums += _sums([found() for each in forwards.values() for found in each.tensors], "cpu")
         self._probes.update({("input", index): total for index, total in enumerate(sums)})
-        self._probed = [found for model in forwards if (found := model.states.get(self.name))]
-        for statistic in self._probed:
-            if probes.is_readable(variance := getattr(statistic.layer(), "running_var", None)):
-                self._probes["statistic", statistic.audience.key] = probes.snapshot(variance)
+        self._probed = [model for model in forwards if self.name in model.states]
+        for model in self._probed:
+            if probes.is_readable(variance := getattr(model.states[self.name][1](), "running_var", None)):
+                self._probes["statistic", model.key] = probes.snapshot(variance)
 
     def backward_ended(self, reached: list[Forward]) -> None:
-        # A step's micro-batches have one clock, and the last of them moves it.
-        clock = min([each.model.joined - each.joins for each in reached], default=0)
+        # The count from before this backward, so that all micro-batches of a step have the same.
+        count = min([each.model.joined - each.joins for each in reached], default=0)
         if self._probed and self.observer.backwards.bit_count() == 1:
             self._line = calling_line()
-        origin = Origin("", self._steps + 1, self._line, clock)
-        self._add(partial(self._judge_backward, origin, self._cases, self._probed), self._probes, self._is_urgent)
+        judge = partial(self._judge_backward, Origin(self._steps + 1, self._line), count, self._cases, self._probed)
+        self._add(judge, self._probes, self._is_urgent)
 
     def _judge_backward(
-        self, origin: Origin, cases: tuple[str, list[str]], statistics: list[_Statistic], bad: list[Key]
+        self, origin: Origin, count: int, cases: tuple[str, list[str]], models: list[Model], bad: list[Key]
     ) -> None:
-        if stage := origins.first_stage([kind for kind, _ in bad]):
+        if self._has_stepped:
+            self._suspect, self._has_stepped = None, False
+        kinds = {kind for kind, _ in bad}
+        if "loss" not in kinds:  # an input alone may hold NaN on purpose, as for a missing label
+            kinds.discard("input")
+        if stage := next(filter(kinds.__contains__, _REMEDIES), None):
             names = list(dict.fromkeys(map(str, cases[1])))
-            origin = origin._replace(stage=stage, cases=cases[0] + some(names) if names else "")
-        self._tracer.backward(origin)
-        for path, _, audience in statistics:
-            spoilt = origin._replace(what=f"the running statistic {f'{path}.running_var'.lstrip('.')}")
-            self._tracer.statistic(spoilt if ("statistic", audience.key) in bad else None, audience)
+            origin = origin._replace(synced_backwards=count, stage=stage, cases=cases[0] + some(names) if names else "")
+            self._suspect = self._suspect or origin
+        for model in models:
+            earlier = self._bad_statistics.pop(model, None)
+            if ("statistic", model.key) in bad and earlier:  # once may be undone by DDP's broadcast of the buffers
+                self._confirm(earlier, model)
+            elif ("statistic", model.key) in bad:
+                self._bad_statistics[model] = origin._replace(
+                    what=f"the running statistic {model.states[self.name][0]}"
+                )
 
     def stepped(self, record: Optimization, optimizer: Optimizer) -> None:
         self._steps = record.steps
@@ -183,30 +209,26 @@ class Finite(Check):
         found: dict[Key, Tensor] = {("parameter", id(record.canary[0])): record.canary[1]}
         if record.is_due:
             found.update({("parameter", id(each)): values for each, values in record.samples() if each.requires_grad})
-        origin, audience = Origin("", record.steps, record.line), _audience(None if record.is_beside else record.model)
-        self._add(
-            partial(self._judge_step, id(record), record.is_due, origin, audience),
-            found,
-            record.is_due or self._is_urgent,
-        )
-
-    def _judge_step(self, optimizer: int, saw_all: bool, origin: Origin, audience: Audience, bad: list[Key]) -> None:
-        if not bad:
-            self._tracer.good_step(optimizer, saw_all)
-        else:
-            what = "" if self._tracer.is_spoilt else name_of(bad[0][1], self.observer)
-            self._tracer.bad_step(optimizer, origin._replace(what=what), audience)
+        judge = partial(self._judge_step, record.steps, record.line, None if record.is_beside else record.model)
+        self._add(judge, found, record.is_due or self._is_urgent)
 
     def step_skipped(self, record: Optimization) -> None:
         self._steps = record.steps
-        self._add(lambda _: self._tracer.skipped_step(), {})
+        self._add(partial(self._judge_step, record.steps, None, None), {})
 
-    def optimizer_released(self, record: Optimization) -> None:
-        key = id(record)
-        self._entries.append((lambda _: self._tracer.forget(key), {}))
+    def _judge_step(self, step: int, line: Line | None, model: Model | None, bad: list[Key]) -> None:
+        self._has_stepped = True
+        if bad and not self._has_reported:
+            origin = self._suspect or Origin(step, line)
+            self._confirm(origin._replace(step=step, line=line, what=name_of(bad[0][1], self.observer)), model)
 
     def job_ends(self) -> None:
-        self._add(lambda _: self._tracer.end(ranks.world()[0]), {}, is_urgent=True)
+        def judge(_: object) -> None:
+            for model, origin in self._bad_statistics.items():
+                if ranks.world()[0] == model.peers[0]:  # DDP broadcasts this rank's buffers, so nothing undoes it
+                    self._confirm(origin, model)
+
+        self._add(judge, {}, is_urgent=True)
 
     def _add(self, judge: Judge, found: dict[Key, Tensor], is_urgent: bool = False) -> None:
         self._entries.append((judge, found))
@@ -216,16 +238,17 @@ class Finite(Check):
             tensors = [each for _, found in entries for each in found.values()]
             self.runner.read_later(tensors, partial(_go_through, layout))
 
-    def _confirm(self, origin: Origin, audience: Audience) -> None:
-        if len(audience.peers) == 1:
-            self.report(origins.explain({audience.peers[0]: origin})[0], origin.line, is_own=True)
+    def _confirm(self, origin: Origin, model: Model | None) -> None:
+        if self._has_reported:
             return
-        self._troubles[audience.key] += 1
-        self.post([audience.key, self._troubles[audience.key]], origin, audience.peers)
+        self._has_reported = True
+        if model is not None and model.is_shared:
+            self.post(model.key, origin, model.peers)
+        else:
+            self.report(*explain({ranks.world()[0]: origin}), is_own=True)
 
     def compare(self, values: dict[int, Any]) -> None:
-        text, first = origins.explain({rank: Origin(*each) for rank, each in values.items()})
-        self.report(text, first.line)
+        self.report(*explain({rank: Origin(*each) for rank, each in values.items()}))
 
 
 def _go_through(layout: list[tuple[Judge, list[Key]]], values: list[np.ndarray]) -> None:

@@ -18,16 +18,15 @@ from safeddp.diagnostics.checks.names import names_outside_ddp
 from safeddp.diagnostics.events import Model, Optimization, Save
 from safeddp.distributed import ranks
 from safeddp.model.prepared import Distributed
-from safeddp.utils.messages import Line, calling_line
+from safeddp.utils.messages import calling_line, some, user_line
 
 _MOST_PARAMETERS = 1500  # evenly spaced ones of a model that has more, so that a note fits in the mailbox
 
 
 @dataclass
 class _OfModel:
-    first_address: int = 0  # of its first parameter's memory, which a cast or a move changes
     loads: int = 0
-    load_line: Line | None = None
+    last_load: str = ""
     clock: int = 0
     keys: Counter[str] = field(default_factory=Counter)  # posted at that clock, since optimizers may share parameters
 
@@ -36,30 +35,23 @@ class _OfModel:
 class _OfOptimizer:
     number: int | None = None  # among those with no DDP
     rates: list[float] = field(default_factory=list)
-    rate_total: float = 0.0
-    forwards: int = 0  # the model's counts at the last step
-    backwards: int = 0
-    steps_around: int = 0
-    steps_local: int = 0
-    was_local: bool = False
+    backwards: int = 0  # the model's count at the last step
+    unsynced_steps: int = 0
+    was_local: bool = False  # the last step followed only backwards under no_sync
     is_owed: bool = False  # a sample, at the next step
     batches: int = -1  # the observer's count at the last step
     is_fresh: bool = False  # the last step was on a new batch
     fresh_steps: int = 0
     is_compared: bool = False  # at the last step
-    # The parameters of the last sample and their kinds, for when the DDP goes before the optimizer.
-    named: tuple[dict[str, int], dict[str, str]] = ({}, {})
-    went_around: set[str] = field(default_factory=set)  # by those names
+    # The last sample's parameters by name, and their kinds, for when the DDP goes before the optimizer.
+    ids: dict[str, int] = field(default_factory=dict)
+    kinds: dict[str, list[str]] = field(default_factory=dict)
     versions: int | None = None  # of its parameters after the last step, unless that was sampled for the end already
 
 
 def _versions(record: Optimization) -> int:
     parameters = record.parameters
     return sum([each._version for each in parameters[:: -(len(parameters) // 3 + 1)]])
-
-
-def _first_address(model: Model) -> int:
-    return next((each.data_ptr() for _, each in model.named_parameters() if probes.is_readable(each)), 0)
 
 
 class Replicas(Check):
@@ -72,7 +64,7 @@ class Replicas(Check):
         self._saves, self._averages = 0, False
 
     def model_found(self, model: Model) -> None:
-        model.states[self.name] = _OfModel(_first_address(model))
+        model.states[self.name] = _OfModel()
 
     def averager_built(self) -> None:
         self._averages = True
@@ -83,12 +75,11 @@ class Replicas(Check):
             return
         rates = (group.get("lr") for group in optimizer.param_groups)
         own.rates = [float(each) for each in rates if each is not None and getattr(each, "is_cpu", True)]
-        own.rate_total += sum(own.rates)
         is_on_new_share = self.observer.latest_share == "training" and own.batches != self.observer.batches
         own.is_fresh = is_on_new_share if model is None else record.idle == 0 or (record.is_beside and is_on_new_share)
         own.fresh_steps += own.is_fresh
         if model is not None:
-            self._note_how_joined(record, own, model)
+            self._note_syncing(record, own, model)
         own.batches, own.versions, own.is_compared = self.observer.batches, None, self._is_compared(record, own)
         if own.is_compared:
             own.versions = _versions(record)
@@ -97,13 +88,12 @@ class Replicas(Check):
             if is_due and not own.is_owed:
                 self._sample(record, own, f"after optimizer step {record.steps}", [record.clock, record.idle])
 
-    def _note_how_joined(self, record: Optimization, own: _OfOptimizer, model: Model) -> None:
+    def _note_syncing(self, record: Optimization, own: _OfOptimizer, model: Model) -> None:
         is_local = record.idle > 0 and model.backwards > own.backwards and not record.is_beside
         model.is_local |= is_local and own.was_local
         last = self.observer.latest_forward
-        own.steps_local += is_local or (last is not None and last.model is model and not last.joins)
-        own.steps_around += record.idle > 0 and model.forwards == own.forwards
-        own.was_local, own.forwards, own.backwards = is_local, model.forwards, model.backwards
+        own.unsynced_steps += record.idle > 0 or (last is not None and last.model is model and not last.joins)
+        own.was_local, own.backwards = is_local, model.backwards
 
     def _is_compared(self, record: Optimization, own: _OfOptimizer) -> bool:
         # An optimizer outside DDP that lasts for one batch fits that batch, as in an attack or a registration.
@@ -112,34 +102,35 @@ class Replicas(Check):
             return is_in_step and own.fresh_steps > 1
         return not (record.idle and self.observer.latest_share == "evaluation")  # as in test-time adaptation
 
-    def _named(self, record: Optimization) -> tuple[dict[str, Tensor], dict[str, str]]:
-        """Return the parameters that should be equal, and the kind of each that DDP does not join."""
-        model, stepped, named, kinds, inside = record.model, set(map(id, record.parameters)), {}, {}, set()
+    def _named(self, record: Optimization) -> tuple[dict[str, Tensor], dict[str, list[str]]]:
+        """Return the parameters that should be equal, and the lists of their names that a `Sample` has."""
+        model, stepped, named, inside = record.model, set(map(id, record.parameters)), {}, set()
+        kinds: dict[str, list[str]] = {"frozen": [], "unreduced": [], "went_around": []}
         newest_first = self.observer.models()[::-1]
         for position, other in enumerate(sorted(newest_first, key=lambda each: each is not model)):
             ddp, prefix = other.ddp(), f"{type(other.ddp().module).__name__}." * (position > 0)
             is_alike = model is not None and other.peers == model.peers and not other.is_uneven
-            joined = set(other.joined_names())
+            reduced = other.reduced_parameters()
             for name, each in other.named_parameters():
                 is_frozen = other is model and not record.is_beside and not each.requires_grad
                 is_wanted = (id(each) in stepped or is_frozen) and id(each) not in inside
                 inside.add(id(each))
                 if is_alike and is_wanted and name not in ddp.parameters_to_ignore and prefix + name not in named:
                     named[prefix + name] = each
-                    if other.first_ids.get(name) != id(each):
-                        kinds[prefix + name] = "frozen" if is_frozen else "replaced"
-                    elif name not in joined:
-                        kinds[prefix + name] = "frozen" if is_frozen else "unfrozen"
+                    if reduced.get(name) != id(each):
+                        kinds["frozen" if is_frozen else "unreduced"].append(prefix + name)
+                    if isinstance(ddp, Distributed) and name in ddp._went_around:
+                        kinds["went_around"].append(prefix + name)
         outside = [each for each in record.parameters if id(each) not in inside and each.requires_grad]
         if model is None or record.is_beside:
             outside = [each for each in outside if isinstance(each, nn.Parameter)]
         if outside and not are_sharded(outside):
             names = names_outside_ddp(outside, self.observer)
             named.update({names[id(each)]: each for each in outside})
-            kinds.update(dict.fromkeys(names.values(), "no DDP" if model is None else "loose"))
+            kinds["unreduced"] += names.values()
         readable = [(name, each) for name, each in named.items() if probes.is_readable(each) and each.numel()]
         named = dict(readable[:: len(readable) // _MOST_PARAMETERS + 1])
-        return named, {name: kind for name, kind in kinds.items() if name in named}
+        return named, {kind: [name for name in names if name in named] for kind, names in kinds.items()}
 
     def _key(self, record: Optimization, own: _OfOptimizer, names: list[str], when: object) -> object:
         mark, model = zlib.crc32(repr(names).encode()), record.model
@@ -162,16 +153,12 @@ class Replicas(Check):
         if self._averages or (model is not None and (model.is_local or model.is_uneven)):
             return
         if model is None or model.ddp() is not None:
-            named, kinds = self._named(record)
-            for ddp in (each.ddp() for each in self.observer.models()):
-                if isinstance(ddp, Distributed) and ddp._went_around:
-                    around = {id(each) for name, each in ddp.module.named_parameters() if name in ddp._went_around}
-                    own.went_around.update(name for name, each in named.items() if id(each) in around)
-            own.named = {name: id(each) for name, each in named.items()}, kinds
+            named, own.kinds = self._named(record)
+            own.ids = {name: id(each) for name, each in named.items()}
         else:
-            alive, (ids, kinds) = {id(each): each for each in record.parameters}, own.named
-            named = {name: alive[each] for name, each in ids.items() if each in alive}
-        trained = [name for name in named if kinds.get(name) != "frozen"]
+            alive = {id(each): each for each in record.parameters}
+            named = {name: alive[each] for name, each in own.ids.items() if each in alive}
+        trained = sorted(named.keys() - own.kinds.get("frozen", ()))
         if not trained:
             return
         key, tensors = self._key(record, own, trained, when), list(map(probes.sample, named.values()))
@@ -179,32 +166,23 @@ class Replicas(Check):
         scale = [record.scaler.scale(torch.ones(1, device=tensors[0].device))] if is_scaled else []
         canary = [record.canary[1], probes.snapshot(record.canary[0])] if is_last and record.canary else []
         is_double = all(each.dtype is torch.float64 for each in tensors)
-        is_stock = model is not None and model.ddp() is not None and not isinstance(model.ddp(), Distributed)
-        sample = drift.Sample(
-            moment,
-            {},
-            kinds,
-            torch.finfo(torch.float64 if is_double else torch.float32).eps,
-            record.steps - record.skipped,
-            record.line or calling_line(),
-            own.rates,
-            own.rate_total,
-            None,
-            state.loads,
-            state.load_line,
-            own.steps_around,
-            own.steps_local,
-            model is not None and is_stock and _first_address(model) != state.first_address,
-            [name for name in named if name in own.went_around],
-        )
+        epsilon = torch.finfo(torch.float64 if is_double else torch.float32).eps
+        steps, line = record.steps - record.skipped, record.line or calling_line()
+        measured = {
+            "lr": f"lr {some([f'{rate:.6g}' for rate in own.rates], 4)}",
+            "steps": f"{steps} steps",
+            "loads": f"{state.loads} load(s) since DDP was made{state.last_load}",
+        }
+        sample = drift.Sample(moment, {}, epsilon, steps, line, measured, state.loads, own.unsynced_steps, **own.kinds)
         names, peers, has_canary = list(named), model.peers if model else None, bool(canary)
 
         def post(values: list[np.ndarray]) -> None:
             # The script may have put other weights in since the last step, as to test an EMA on one rank.
             if not has_canary or np.array_equal(values[-1], values[-2], equal_nan=True):
                 signatures = dict(zip(names, map(drift.signature, values), strict=False))
-                found = float(values[len(names)][0]) if is_scaled else None
-                self.post(key, sample._replace(signatures=signatures, scale=found), peers)
+                if is_scaled:
+                    measured["scale"] = f"loss scale {values[len(names)][0]}"
+                self.post(key, sample._replace(signatures=signatures), peers)
 
         self.runner.read_later([*tensors, *scale, *canary], post)
 
@@ -239,7 +217,7 @@ class Replicas(Check):
         for model in self.observer.models():
             if any(each is first for _, each in model.named_parameters()):
                 state = model.states[self.name]
-                state.loads, state.load_line = state.loads + 1, calling_line()
+                state.loads, state.last_load = state.loads + 1, f", the last at {user_line()}"
 
     def save_begins(self, save: Save) -> None:
         if save.kind != "collective" or ranks.world()[1] == 1:

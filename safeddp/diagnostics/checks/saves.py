@@ -63,8 +63,7 @@ class Saves(Check):
             str, tuple[list[str], Line | None]
         ] = {}  # of save_checkpoint since the last backward, by site
         self._clock, self._at_clock = 0, Counter[str]()  # the notes on those, by site
-        self._unstepped: Counter[Model] = Counter()  # backwards since any optimizer's last step
-        self._steps = self._surplus = 0  # the second: steps after several backwards, less those after one
+        self._accumulating: Model | None = None  # whose last backward was under no_sync, with no step since
 
     def backward_begins(self, losses: list[Tensor]) -> None:
         if self._paths:
@@ -84,16 +83,10 @@ class Saves(Check):
             self.post([site, clock, self._at_clock[site]], ["save_checkpoint", paths, line])
 
     def backward_ended(self, reached: list[Forward]) -> None:
-        self._unstepped.update(each.model for each in reached if each.is_training)
+        self._accumulating = next((each.model for each in reached if each.is_training and not each.joins), None)
 
     def stepped(self, record: Optimization, optimizer: Optimizer) -> None:
-        self.step_skipped(record)
-
-    def step_skipped(self, record: Optimization) -> None:
-        self._steps = record.steps
-        if self._unstepped:
-            self._surplus += 1 if max(self._unstepped.values()) > 1 else -1
-        self._unstepped.clear()
+        self._accumulating = None
 
     def save_begins(self, save: Save) -> None:
         if save.kind == "torch.save" or ranks.context().is_main:
@@ -115,21 +108,17 @@ class Saves(Check):
             self.post([file, position], [save.kind, [str(save.file)], calling_line()])
 
     def _check_gradients(self, save: Save) -> None:
-        last = self.observer.latest_forward
-        accumulates = self._surplus >= 0 or (last is not None and not last.joins)  # if not, a step was skipped
-        if not (self._unstepped and accumulates) or not _is_for_resuming(save.state):
+        if self._accumulating is None or not _is_for_resuming(save.state):
             return
-        for model, count in self._unstepped.items():
-            gradients = list(filter(probes.is_readable, (each.grad for _, each in model.named_parameters())))
-            # A script that skips a bad step may leave its gradients until the next zero_grad().
-            if any(each.any() for each in gradients) and all(each.isfinite().all() for each in gradients):
-                self.report(
-                    f"{save.file} is saved between two micro-batches, after optimizer step {self._steps}. A run that "
-                    f"resumes from it loses the gradients of {count} backward(s), which no step has used yet.\n"
-                    "Save right after optimizer.step(). safeddp.accumulate also steps for a short last group.",
-                    calling_line(),
-                )
-                return
+        gradients = list(filter(probes.is_readable, (each.grad for _, each in self._accumulating.named_parameters())))
+        # A script that skips a bad step may leave its gradients until the next zero_grad().
+        if any(each.any() for each in gradients) and all(each.isfinite().all() for each in gradients):
+            self.report(
+                f"{save.file} is saved between two micro-batches. A run that resumes from it loses the gradients that "
+                "no step has used yet.\n"
+                "Save right after optimizer.step(). safeddp.accumulate also steps for a short last group.",
+                calling_line(),
+            )
 
     def compare(self, values: dict[int, Any]) -> None:
         kind, paths, line = next(iter(values.values()))
