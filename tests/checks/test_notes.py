@@ -1,16 +1,22 @@
-"""The way of notes to rank 0, and what it decides from them, with no processes."""
+"""The way of notes to rank 0, and what it decides from them."""
 
 import mmap
 
 import numpy as np
+import pytest
 import torch
+import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
 
+import safeddp
 from safeddp.diagnostics import probes, tables
 from safeddp.diagnostics.checks import drift
 from safeddp.diagnostics.desync.local import mailbox
+from safeddp.diagnostics.desync.notes import Notes
+from safeddp.distributed import ranks
 from safeddp.utils import timing
+from tests.helpers import wait_until
 
 
 @given(st.lists(st.lists(st.integers(1, 100_000), max_size=5), max_size=30))
@@ -32,6 +38,23 @@ def test_a_reader_that_is_far_behind_gets_the_latest_notes_whole():
     found = mailbox.Mailbox(memory, 0).take()
     assert found == notes[-len(found) :]
     assert len(found) > 500
+
+
+def post_as_from_another_node(rank):
+    monitor = ranks.session().monitor
+    notes = monitor.notes = Notes(rank)  # with no mailboxes
+    monitor.start_client(None, 30)
+    for index in range(100 * rank):
+        notes.post({"number": index})
+    wait_until(lambda: rank or len(notes.received) == 100)
+    dist.barrier()
+    return notes.take()
+
+
+@pytest.mark.preloaded
+def test_the_store_carries_each_note_once_and_in_order():
+    arrived, _ = safeddp.launch(post_as_from_another_node, nprocs=2, timeout=30)
+    assert arrived == [(1, {"number": index}) for index in range(100)]
 
 
 def test_a_table_is_due_when_whole_or_late_and_again_for_a_late_note():

@@ -186,7 +186,9 @@ class StatusClient:
             store.queue_push("notes", f"[{rank},{notes.unsent[0]}]")
             notes.unsent.popleft()  # only now, since the connection may have broken
         if rank == 0:
-            notes.received.extend(json.loads(store.queue_pop("notes")) for _ in range(store.queue_len("notes")))
+            for _ in range(store.queue_len("notes")):
+                sender, note = json.loads(store.queue_pop("notes"))
+                notes.received.append((sender, note))
 
     def _exchange(self, beat: int) -> SafeDDPError | None:
         rank, status = self._recorder.rank, self._own_status(beat)
