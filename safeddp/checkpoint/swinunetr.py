@@ -50,7 +50,7 @@ def layout_of(names: Collection[str]) -> Layout | None:
     return next((layout for layout in LAYOUTS if any(name.endswith(layout.marker) for name in names)), None)
 
 
-# The sub-grids that 3D PatchMerging joined up to MONAI 1.4. Two are there twice, which 1.5 corrected:
+# The sub-grids that 3D PatchMerging concatenated up to MONAI 1.4. Two are there twice, which 1.5 corrected:
 # https://github.com/Project-MONAI/MONAI/issues/8284
 _OLD_OFFSETS = ((0, 0, 0), (1, 0, 0), (0, 1, 0), (0, 0, 1), (1, 0, 1), (0, 1, 0), (0, 0, 1), (1, 1, 1))
 _RECORD = "legacy_patch_merging"

@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from safeddp.diagnostics.emitter import Emitter
-from safeddp.diagnostics.events import Activity, Feed, Pass, innermost
+from safeddp.diagnostics.events import Activity, IterationStats, Pass, innermost
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import Line
 
@@ -29,20 +29,22 @@ class ActivityTracker(Emitter):
     def reset(self) -> None:
         self.backwards = 0
         self.activity: Activity = "compute"
-        self.feed: Feed | None = None  # that was last asked for a batch, until the script moves on from it
-        self._asked: deque[Feed] = deque(maxlen=8)  # since the last backward
+        self.iteration: IterationStats | None = (
+            None  # that was last asked for a batch, until the script moves on from it
+        )
+        self._asked: deque[IterationStats] = deque(maxlen=8)  # since the last backward
         self.training_thread = threading.get_ident()
         self._backward_thread: int | None = None  # on a GPU, autograd has one of its own
 
-    def begin(self, activity: Activity, feed: Feed | None = None) -> bool:
+    def begin(self, activity: Activity, stats: IterationStats | None = None) -> bool:
         """Return whether it counts, and must be ended: not on another thread, or inside another activity."""
         if self.activity != "compute" or threading.get_ident() not in (self.training_thread, self._backward_thread):
             return False
-        if feed is not None:
-            self.feed, feed.requests = feed, feed.requests + 1
-            feed.is_without_grad |= not torch.is_grad_enabled()
-            if feed not in self._asked:
-                self._asked.append(feed)
+        if stats is not None:
+            self.iteration, stats.requests = stats, stats.requests + 1
+            stats.is_without_grad |= not torch.is_grad_enabled()
+            if stats not in self._asked:
+                self._asked.append(stats)
         self.activity, self.events = activity, self.events + 1
         self.emit("activity_changed")
         return True
@@ -61,29 +63,29 @@ class ActivityTracker(Emitter):
             if has_begun:
                 self.end()
 
-    def fetch(self, feed: Feed, take: Callable[[Any], Any], source: object) -> Any:
+    def fetch(self, stats: IterationStats, take: Callable[[Any], Any], source: object) -> Any:
         """Return `take(source)`, as a wait for data."""
-        if not self.safely(self.begin, "data", feed):
+        if not self.safely(self.begin, "data", stats):
             return take(source)
         try:
             return take(source)
         except StopIteration:
-            feed.is_over = True
+            stats.is_over = True
             raise
         finally:
             self.end()
-            if feed.is_over:
+            if stats.is_over:
                 self.safely(self._move_on, None)
 
-    def note_dropped(self, feed: Feed) -> None:
+    def note_dropped(self, stats: IterationStats) -> None:
         """The iterator is gone, as after `break`. One that gave a single batch may yet be trained on."""
-        if feed.validates:
-            feed.is_over = True
-            if feed is self.feed:
+        if stats.validates:
+            stats.is_over = True
+            if stats is self.iteration:
                 self._move_on(None)
 
-    def _move_on(self, feed: Feed | None) -> None:
-        self.feed = feed
+    def _move_on(self, stats: IterationStats | None) -> None:
+        self.iteration = stats
         if self.activity == "compute" and threading.get_ident() == self.training_thread:
             self.emit("activity_changed")
 
@@ -92,17 +94,19 @@ class ActivityTracker(Emitter):
         self.training_thread = threading.get_ident()
         self.backwards, self.events = self.backwards + 1, self.events + 1
         while self._asked:
-            if not (feed := self._asked.pop()).is_over:
-                feed.rounds += 1
-                feed.trains |= feed is self.feed or 4 < 4 * feed.rounds > self.backwards - feed.first_backward
-        if self.feed is not None and self.feed.is_over:
+            if not (stats := self._asked.pop()).is_over:
+                stats.rounds += 1
+                is_repeated = stats.rounds > 1
+                is_frequent = 4 * stats.rounds > self.backwards - stats.first_backward
+                stats.trains |= stats is self.iteration or (is_repeated and is_frequent)
+        if self.iteration is not None and self.iteration.is_over:
             self._move_on(None)
 
-    def new_feed(self, source: object, line: Line | None) -> Feed:
+    def new_stats(self, source: object, line: Line | None) -> IterationStats:
         if not isinstance(source, DataLoader):
-            return Feed(line, first_backward=self.backwards)
+            return IterationStats(line, first_backward=self.backwards)
         is_new = not (source.persistent_workers and source in self._served)
         self._served[source] = True
         size = source.batch_size or getattr(source.batch_sampler, "batch_size", None) or 1
         starts = source.num_workers > 0 and is_new
-        return Feed(line, id(innermost(source.dataset)), source.num_workers, size, starts, self.backwards)
+        return IterationStats(line, id(innermost(source.dataset)), source.num_workers, size, starts, self.backwards)

@@ -27,7 +27,7 @@ def period_of(step: int) -> tuple[int, int]:
 
 
 class Model:
-    """One DDP. `joined` is a clock that its ranks share, since DDP itself needs them to agree on it."""
+    """One DistributedDataParallel."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
         self.ddp: Callable[[], Any] = weakref.ref(ddp)
@@ -39,10 +39,10 @@ class Model:
             if each.requires_grad and name not in ddp.parameters_to_ignore
         }
         self.backwards = 0  # that have reached the output of one of its forwards
-        self.joined = 0  # those of them that were not under no_sync
+        self.synced_backwards = 0  # those of them outside no_sync; equal on all ranks
         self.is_uneven = False  # it has run under Join
         self.is_local = False  # it is trained by local SGD
-        self.states: dict[str, Any] = {}  # by check; a weak reference would die before its optimizer's last look
+        self.states: dict[str, Any] = {}  # by check; kept here, since it is still needed after the DDP is freed
 
     @property
     def is_shared(self) -> bool:
@@ -63,7 +63,7 @@ class Model:
 @dataclass
 class Forward:
     model: Model
-    joins: bool
+    is_synced: bool  # its backward all-reduces the gradients
     is_training: bool
     batch_size: int | None  # of its first input
     awaits_backward: bool = True
@@ -71,7 +71,7 @@ class Forward:
 
 @dataclass(eq=False)
 class Optimization:
-    """One optimizer. It is the optimizer's attribute, so that it goes when that does, and can look once more then."""
+    """One optimizer. It is the optimizer's attribute, so a check can sample the weights when that is freed."""
 
     on_release: Callable[["Optimization"], None] | None = None
     parameters: list[Tensor] = field(default_factory=list)
@@ -80,8 +80,8 @@ class Optimization:
     layout: object = None  # from which those three were found
     steps: int = 0  # with those that GradScaler skipped
     skipped: int = 0
-    clock: int = 0  # the model's, at the last step
-    idle: int = 0  # steps since that last moved
+    clock: int = 0  # the model's synced_backwards, at the last step
+    idle: int = 0  # steps since the last synchronized backward
     period: object = None
     is_due: bool = False  # for a comparison
     line: Line | None = None  # of the last step that was due
@@ -107,8 +107,8 @@ def innermost(dataset: Any) -> Any:
 
 
 @dataclass(eq=False)
-class Feed:
-    """What a pass is to the loop. It holds nothing of the script's, so it may be kept."""
+class IterationStats:
+    """Counters for one iteration over a DataLoader. It refers to none of the script's objects, so it may be kept."""
 
     line: Line | None = None
     dataset_id: int = 0
@@ -125,20 +125,20 @@ class Feed:
 
     @property
     def validates(self) -> bool:
-        """Whether it is under way, and surely does. A first batch may yet be trained on."""
+        """True during validation. With grad on, that is unknown at first, since a backward may still come."""
         return not (self.trains or self.is_over) and (self.is_without_grad or self.requests > 2)
 
 
 @dataclass(eq=False)
 class Pass:
-    """One pass over a DataLoader."""
+    """One iteration over a DataLoader."""
 
     dataset: Any
     sampler: Any  # the one that divides the cases among ranks, if any
     share: Share
     line: Line | None
     site: str
-    feed: Feed
+    stats: IterationStats
     batches: int = 0  # taken so far
     draws: int = 0  # from the sampler, which workers keep ahead of the batches
     drawn: "deque[Any]" = field(default_factory=lambda: deque(maxlen=1024))  # the latest of those

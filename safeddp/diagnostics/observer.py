@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from safeddp.data.loaders.samplers import EvalSampler
 from safeddp.diagnostics import probes
 from safeddp.diagnostics.activity import ActivityTracker
-from safeddp.diagnostics.events import Feed, Forward, Model, Optimization, Pass, Save, Share, period_of
+from safeddp.diagnostics.events import Forward, IterationStats, Model, Optimization, Pass, Save, Share, period_of
 from safeddp.distributed import ranks
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import call_site, calling_line
@@ -60,7 +60,7 @@ class Observer(ActivityTracker):
         """A validation may use no DataLoader."""
         is_trained = any(module is each.ddp() or module is each.ddp().module for each in self.models())
         if is_trained and self.backwards and all(each.is_over for each in self._asked):
-            self._move_on(Feed(is_over=True))
+            self._move_on(IterationStats(is_over=True))
 
     def models(self) -> list[Model]:
         """Return the DDPs that are alive, the oldest first."""
@@ -81,7 +81,7 @@ class Observer(ActivityTracker):
         self.events += 1
         if not torch.is_grad_enabled():
             return None
-        if self.feed is not None and self.feed.is_over:
+        if self.iteration is not None and self.iteration.is_over:
             self._move_on(None)
         model, inputs = self.model_of(ddp), probes.first_tensors(arguments, 4)
         model.is_uneven |= bool(ddp._join_config.enable)
@@ -95,9 +95,14 @@ class Observer(ActivityTracker):
     def end_forward(self, forward: Forward, output: object) -> None:
         @runs_eagerly(callees_too=True)
         def note(_: object) -> None:
-            if self.backwards_running:  # and not autograd.grad, which joins nothing
+            if self.backwards_running:  # and not autograd.grad, which all-reduces nothing
                 self._reached.append(forward)
-                if self.follows_waits and self._backward_thread is None and forward.joins and forward.model.is_shared:
+                if (
+                    self.follows_waits
+                    and self._backward_thread is None
+                    and forward.is_synced
+                    and forward.model.is_shared
+                ):
                     self._backward_thread = threading.get_ident()
                     torch.autograd.Variable._execution_engine.queue_callback(self._await_gradients)
 
@@ -126,11 +131,11 @@ class Observer(ActivityTracker):
         self.emit("backward_begins", probes.first_tensors(losses, 1))
 
     def end_backward(self) -> None:
-        # Each model once, and by a forward that joins if it has had several.
-        reached = {each.model: each for each in sorted(self._reached, key=lambda each: each.joins)}
+        # Each model once, and by a synchronized forward if it has had several.
+        reached = {each.model: each for each in sorted(self._reached, key=lambda each: each.is_synced)}
         for model, forward in reached.items():
             model.backwards += 1
-            model.joined += forward.joins
+            model.synced_backwards += forward.is_synced
             self.latest_model = model if model.is_shared else self.latest_model
         self.emit("backward_ended", list(reached.values()))
 
@@ -163,7 +168,7 @@ class Observer(ActivityTracker):
             self._find_model(record, optimizer)
             record.layout = layout
             self.latest_model = self.latest_model if self.latest_model and self.latest_model.ddp() else None
-        clock = record.model.joined if record.model else 0
+        clock = record.model.synced_backwards if record.model else 0
         record.steps, record.clock, record.idle = record.steps + 1, clock, (record.idle + 1) * (clock == record.clock)
         period = period_of(clock + record.idle)
         record.period, record.is_due = period, period != record.period
@@ -192,9 +197,9 @@ class Observer(ActivityTracker):
         is_of_all_ranks = sampler is not None and sampler.num_replicas == ranks.world()[1] > 1
         share: Share = "evaluation" if isinstance(sampler, EvalSampler) else "training" if is_of_all_ranks else None
         started = Pass(
-            loader.dataset, sampler, share, (line := calling_line()), call_site(), self.new_feed(loader, line)
+            loader.dataset, sampler, share, (line := calling_line()), call_site(), self.new_stats(loader, line)
         )
-        started.feed.is_without_grad = share == "evaluation"
+        started.stats.is_without_grad = share == "evaluation"
         return started
 
     def note_batch(self, started: Pass, batch: object) -> None:

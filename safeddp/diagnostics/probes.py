@@ -81,8 +81,8 @@ class Reading:
         self._copies: list[tuple[list[int], Tensor]] = []
         self._events: list[torch.cuda.Event] = []
         for (device, _), indices in kinds.items():
-            joined = torch.cat([tensors[index] for index in indices])
-            self._copies.append((indices, joined.to("cpu", non_blocking=True)))
+            together = torch.cat([tensors[index] for index in indices])
+            self._copies.append((indices, together.to("cpu", non_blocking=True)))
             if device.type == "cuda":
                 self._events.append(torch.cuda.current_stream(device).record_event())
 

@@ -21,7 +21,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from safeddp.diagnostics.desync.local.hooks import operation_of
-from safeddp.diagnostics.events import Feed, Save
+from safeddp.diagnostics.events import IterationStats, Save
 from safeddp.diagnostics.observer import Observer
 from safeddp.distributed import ranks
 from safeddp.model import wrapper
@@ -39,7 +39,7 @@ def passes(patch: Patcher, observer: Observer) -> None:
     def begin(original: Function, loader: DataLoader, /) -> object:
         started = _starting.started = observer.safely(observer.new_pass, loader)
         try:
-            iterator = original(loader) if started is None else observer.fetch(started.feed, original, loader)
+            iterator = original(loader) if started is None else observer.fetch(started.stats, original, loader)
         finally:
             _starting.started = None
         if isinstance(iterator, _BaseDataLoaderIter):
@@ -47,7 +47,7 @@ def passes(patch: Patcher, observer: Observer) -> None:
             if started is not None:
                 observer.safely(observer.emit, "pass_began", started, loader)
                 if not loader.persistent_workers:
-                    weakref.finalize(iterator, observer.safely, observer.note_dropped, started.feed).atexit = False
+                    weakref.finalize(iterator, observer.safely, observer.note_dropped, started.stats).atexit = False
         return iterator
 
     @runs_eagerly(callees_too=True)
@@ -58,7 +58,7 @@ def passes(patch: Patcher, observer: Observer) -> None:
         observer.after_event()
         observer.requests[thread := threading.get_ident()] = started, iterator
         try:
-            batch = observer.fetch(started.feed, original, iterator)
+            batch = observer.fetch(started.stats, original, iterator)
         finally:
             observer.requests.pop(thread, None)
         observer.safely(observer.note_batch, started, batch)
@@ -74,10 +74,14 @@ def buffers(patch: Patcher, observer: Observer) -> None:
     @runs_eagerly(callees_too=True)
     def iterate(original: Function, buffer: Any, /) -> Iterator[object]:
         started = getattr(buffer.src, _PASS, None)
-        feed = started.feed if started else observer.safely(observer.new_feed, buffer.src, calling_line()) or Feed()
+        stats = (
+            started.stats
+            if started
+            else observer.safely(observer.new_stats, buffer.src, calling_line()) or IterationStats()
+        )
         with contextlib.closing(original(buffer)) as batches, contextlib.suppress(StopIteration):
             while True:
-                yield observer.fetch(feed, next, batches)
+                yield observer.fetch(stats, next, batches)
 
     inner = patch.enter_context(Patcher())  # beneath the protections, since one returns a pass that must see the loop
     module = "monai.data.thread_buffer"

@@ -17,7 +17,7 @@ from safeddp.data.loaders.case_lists import CaseList, case_at, few_values, names
 from safeddp.data.loaders.samplers import DrawnSampler, EvalSampler, RankSampler, TrainSampler
 from safeddp.diagnostics import probes, sources
 from safeddp.diagnostics.check import Check
-from safeddp.diagnostics.events import Feed, Forward, Pass
+from safeddp.diagnostics.events import Forward, IterationStats, Pass
 from safeddp.distributed import ranks
 from safeddp.utils.messages import by_rank, name_ranks
 
@@ -123,7 +123,7 @@ class SameBatches(Check):
         self._of_loaders = WeakIdKeyDictionary()
         self._of_passes = WeakIdKeyDictionary()
         self._loaders: Counter[str] = Counter()
-        self._fresh: dict[_Start, Feed] = {}  # that have given a batch since the last backward
+        self._fresh: dict[_Start, IterationStats] = {}  # that have given a batch since the last backward
         self._largest: int | None = None  # batch that a forward has had since then
 
     def pass_began(self, started: Pass, loader: DataLoader) -> None:
@@ -143,7 +143,7 @@ class SameBatches(Check):
         if start is not None and not start.is_over:
             with torch.inference_mode(False):
                 start.add(started, batch)
-            self._fresh[start] = started.feed
+            self._fresh[start] = started.stats
 
     def forward_begins(self, forward: Forward, inputs: list[Tensor]) -> None:
         if self._fresh and forward.batch_size is not None:
@@ -154,7 +154,7 @@ class SameBatches(Check):
             return
         # A pass with no requests is read by a thread of the script's own, which hides what becomes of its batches.
         fresh = self._fresh.copy().items()
-        starts = [start for start, feed in fresh if (feed.trains or not feed.requests) and not start.is_over]
+        starts = [start for start, stats in fresh if (stats.trains or not stats.requests) and not start.is_over]
         largest, self._fresh, self._largest = self._largest, {}, None
         for start in starts:
             # A script may divide the data itself: by slicing each batch, or by skipping the other ranks' batches.

@@ -143,7 +143,7 @@ class Finite(Check):
     def batch_taken(self, started: Pass, batch: object) -> None:
         is_in_step = threading.current_thread() is threading.main_thread()  # another thread prefetches
         files = _files_in(batch) if is_in_step and not self._inputs_have_files else []
-        is_ahead = started.batches > started.feed.rounds + 1  # so the step may be on the batch before
+        is_ahead = started.batches > started.stats.rounds + 1  # so the step may be on the batch before
         self._batch_files, self._newest_files = [*self._newest_files * is_ahead, *files], files
 
     def forward_begins(self, forward: Forward, inputs: list[Tensor]) -> None:
@@ -175,7 +175,7 @@ class Finite(Check):
 
     def backward_ended(self, reached: list[Forward]) -> None:
         # The count from before this backward, so that all micro-batches of a step have the same.
-        count = min([each.model.joined - each.joins for each in reached], default=0)
+        count = min([each.model.synced_backwards - each.is_synced for each in reached], default=0)
         if self._probed and self.observer.backwards.bit_count() == 1:
             self._line = calling_line()
         judge = partial(self._judge_backward, Origin(self._steps + 1, self._line), count, self._cases, self._probed)

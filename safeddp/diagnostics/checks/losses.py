@@ -17,7 +17,7 @@ _NODES_SEEN = 16
 
 
 def _coupling(loss: nn.Module) -> str | None:
-    """Name one of MONAI's losses over the whole batch. A subclass with its own forward may join the ranks itself."""
+    """Name one of MONAI's losses over the whole batch. A subclass with its own forward may all-reduce itself."""
     forward = type(loss).forward
     if not getattr(forward, "__module__", "").startswith("monai.losses."):
         return None

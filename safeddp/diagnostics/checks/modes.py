@@ -11,7 +11,7 @@ from safeddp.utils.messages import Line, by_rank, calling_line, name_ranks
 
 @dataclass
 class _InEvalMode:
-    """A model's joined backwards of that kind, since its last note."""
+    """A model's synchronized backwards in eval mode, since its last note."""
 
     count: int = 0
     first: int = 0
@@ -29,19 +29,19 @@ class Modes(Check):
             self._post(gone)
 
     def backward_ended(self, reached: list[Forward]) -> None:
-        for model, joins, is_training in ((each.model, each.joins, each.is_training) for each in reached):
-            if joins and model.is_shared and not model.is_uneven:
+        for model, is_synced, is_training in ((each.model, each.is_synced, each.is_training) for each in reached):
+            if is_synced and model.is_shared and not model.is_uneven:
                 found = self._found.setdefault(model, _InEvalMode())
                 if not is_training and not found.count:
-                    found.first, found.line = model.joined, calling_line()
+                    found.first, found.line = model.synced_backwards, calling_line()
                 found.count += not is_training
-                if period_of(model.joined) != period_of(model.joined - 1):
+                if period_of(model.synced_backwards) != period_of(model.synced_backwards - 1):
                     self._post(model)
 
     def _post(self, model: Model) -> None:
         found = self._found.pop(model)
         if not model.is_uneven:
-            self.post([model.key, model.joined], astuple(found), model.peers)
+            self.post([model.key, model.synced_backwards], astuple(found), model.peers)
 
     def job_ends(self) -> None:
         for model in list(self._found):

@@ -92,7 +92,7 @@ class Replicas(Check):
         is_local = record.idle > 0 and model.backwards > own.backwards and not record.is_beside
         model.is_local |= is_local and own.was_local
         last = self.observer.latest_forward
-        own.unsynced_steps += record.idle > 0 or (last is not None and last.model is model and not last.joins)
+        own.unsynced_steps += record.idle > 0 or (last is not None and last.model is model and not last.is_synced)
         own.was_local, own.backwards = is_local, model.backwards
 
     def _is_compared(self, record: Optimization, own: _OfOptimizer) -> bool:
@@ -140,8 +140,8 @@ class Replicas(Check):
                 own.number = self._without_ddp[mark]
             return [mark, own.number, when]
         state, key = model.states[self.name], repr([model.key, mark, when])
-        if state.clock != model.joined or len(state.keys) > 64:
-            state.clock, state.keys = model.joined, Counter()
+        if state.clock != model.synced_backwards or len(state.keys) > 64:
+            state.clock, state.keys = model.synced_backwards, Counter()
         state.keys[key] += 1
         return [key, state.keys[key]]
 
@@ -191,7 +191,7 @@ class Replicas(Check):
         if own is not None and own.versions is not None:
             is_unchanged, own.versions = own.versions == _versions(record), None
             if is_unchanged:
-                when = ["last", record.model.joined if record.model else 0, record.idle]
+                when = ["last", record.model.synced_backwards if record.model else 0, record.idle]
                 self._sample(record, own, f"after the last optimizer step, {record.steps}", when, is_last=True)
 
     def optimizer_released(self, record: Optimization) -> None:

@@ -74,7 +74,7 @@ class Saves(Check):
 
     def _post_paths(self) -> None:
         """Together, since rank 0 may call from one line more often than the others, as for a best checkpoint."""
-        clock = sum(each.joined for each in self.observer.models() if each.is_shared)
+        clock = sum(each.synced_backwards for each in self.observer.models() if each.is_shared)
         if clock != self._clock:
             self._clock, self._at_clock = clock, Counter()
         found, self._paths = self._paths, {}
@@ -83,7 +83,7 @@ class Saves(Check):
             self.post([site, clock, self._at_clock[site]], ["save_checkpoint", paths, line])
 
     def backward_ended(self, reached: list[Forward]) -> None:
-        self._accumulating = next((each.model for each in reached if each.is_training and not each.joins), None)
+        self._accumulating = next((each.model for each in reached if each.is_training and not each.is_synced), None)
 
     def stepped(self, record: Optimization, optimizer: Optimizer) -> None:
         self._accumulating = None

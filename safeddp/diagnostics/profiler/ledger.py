@@ -4,7 +4,7 @@ import time
 from collections import defaultdict, deque
 from dataclasses import dataclass, field
 
-from safeddp.diagnostics.events import Activity, Feed
+from safeddp.diagnostics.events import Activity, IterationStats
 from safeddp.diagnostics.profiler.stopwatch import Stopwatch
 
 COLUMNS = "data", "compute", "ranks", "validation", "saving"
@@ -15,7 +15,7 @@ _RESTART = "restart"  # the wait for workers to start, to make their first batch
 
 @dataclass(eq=False)
 class _Account:
-    feed: Feed | None = None
+    stats: IterationStats | None = None
     seconds: dict[str, float] = field(default_factory=lambda: defaultdict(float))
 
 
@@ -34,30 +34,30 @@ class Ledger:
         """Those before the ones that are divided."""
         return (self._began_at or time.monotonic()) - self._made_at
 
-    def _account_of(self, feed: Feed) -> _Account:
-        if not isinstance(account := feed.account, _Account):
-            account = feed.account = _Account(feed)
+    def _account_of(self, stats: IterationStats) -> _Account:
+        if not isinstance(account := stats.account, _Account):
+            account = stats.account = _Account(stats)
             self._latest.append(account)
             if len(self._latest) > _UNDECIDED:
                 self._close(self._latest.popleft())
         return account
 
     def _trains(self, account: _Account) -> bool:
-        if (feed := account.feed) is None or feed.trains:
+        if (stats := account.stats) is None or stats.trains:
             return True
         # A loop that does nothing with its batches, as list(loader), loads them for later.
-        is_drained = feed.is_over and account.seconds.get("compute", 0) < _NO_WORK * feed.requests
-        return is_drained and not feed.is_without_grad
+        is_drained = stats.is_over and account.seconds.get("compute", 0) < _NO_WORK * stats.requests
+        return is_drained and not stats.is_without_grad
 
-    def most_awaited(self) -> Feed | None:
+    def most_awaited(self) -> IterationStats | None:
         """Return a pass over the loader that has lately held training up the most."""
         waits: dict[int, float] = defaultdict(float)
-        feeds = {}
+        by_dataset = {}
         for account in filter(self._trains, self._latest):
-            if (feed := account.feed) is not None:
-                waits[feed.dataset_id] += account.seconds.get("data", 0) + account.seconds.get(_RESTART, 0)
-                feeds[feed.dataset_id] = feed
-        return feeds[max(waits, key=waits.__getitem__)] if waits else None
+            if (stats := account.stats) is not None:
+                waits[stats.dataset_id] += account.seconds.get("data", 0) + account.seconds.get(_RESTART, 0)
+                by_dataset[stats.dataset_id] = stats
+        return by_dataset[max(waits, key=waits.__getitem__)] if waits else None
 
     def _close(self, account: _Account) -> None:
         total = self._training if self._trains(account) else self._validation
@@ -65,22 +65,22 @@ class Ledger:
             total.seconds[column] += seconds
         account.seconds = total.seconds  # for what is still to come
 
-    def switch(self, activity: Activity, feed: Feed | None) -> None:
-        """`feed` is the pass that was last asked for a batch, unless the script has moved on from it."""
+    def switch(self, activity: Activity, stats: IterationStats | None) -> None:
+        """`stats` are of the iteration that was last asked for a batch, unless the script has moved on from it."""
         if self._began_at is None:
-            if activity == "ranks" or (activity == "compute" and feed is None):
+            if activity == "ranks" or (activity == "compute" and stats is None):
                 return
             self._began_at = time.monotonic()
         self.saves += activity == "saving"
         column, before, self._activity = str(activity), self._activity, activity
-        if feed is not None and feed.starts_workers:
-            if activity == "data" and feed.requests <= 2:
+        if stats is not None and stats.starts_workers:
+            if activity == "data" and stats.requests <= 2:
                 column = _RESTART
-            elif before == "data" and feed.is_over:
+            elif before == "data" and stats.is_over:
                 self.stopwatch.rename(_RESTART)
-        self.stopwatch.switch(self._training if feed is None else self._account_of(feed), column)
+        self.stopwatch.switch(self._training if stats is None else self._account_of(stats), column)
 
-    def end_step(self, feed: Feed | None) -> None:
+    def end_step(self, stats: IterationStats | None) -> None:
         """The first step belongs to the set-up: in it workers start, kernels are chosen, and the ranks line up."""
         if self._has_trained:
             self.steps += 1
@@ -91,7 +91,7 @@ class Ledger:
         self.stopwatch.stream = stream
         for account in (self._training, self._validation, *self._latest):
             account.seconds.clear()
-        self.switch("compute", feed)
+        self.switch("compute", stats)
 
     def totals(self) -> tuple[dict[str, float], float]:
         """Return the seconds in each column, and those of the wait for data that training's workers took to start."""

@@ -15,7 +15,7 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from safeddp.diagnostics import probes, sources
 from safeddp.diagnostics.check import Listener
-from safeddp.diagnostics.events import Feed, Forward, Pass
+from safeddp.diagnostics.events import Forward, IterationStats, Pass
 from safeddp.diagnostics.profiler import verdicts
 from safeddp.diagnostics.profiler.figures import Figures, Loader
 from safeddp.diagnostics.profiler.ledger import Ledger
@@ -45,8 +45,8 @@ class StepTiming(Listener):
     def __init__(self, runner: Checks, patch: Patcher) -> None:
         super().__init__(runner)
         self._ledger, self._samples, self._job = Ledger(), Samples(patch), runner.job
-        self._trained: Feed | None = None  # the latest pass that trained
-        self._latest: Feed | None = None
+        self._trained: IterationStats | None = None  # the latest pass that trained
+        self._latest: IterationStats | None = None
         self._restarts, self._has_advised = 0, False
         self._memory: list[list[int]] = []
         self._stride = 1  # steps between two looks at the memory
@@ -77,11 +77,11 @@ class StepTiming(Listener):
                 self._ledger.stopwatch.follow(torch.cuda.current_stream(device))
 
     def activity_changed(self) -> None:
-        self._ledger.switch(self.observer.activity, self.observer.feed)
+        self._ledger.switch(self.observer.activity, self.observer.iteration)
 
     def batch_taken(self, started: Pass, batch: object) -> None:
         if self.observer.training_thread == threading.get_ident():
-            self._latest = started.feed
+            self._latest = started.stats
             self._samples.collect()
             self._post_if_due()
 
@@ -90,11 +90,11 @@ class StepTiming(Listener):
             self._ledger.stopwatch.follow(torch.cuda.current_stream(loss.device))
 
     def backward_ended(self, reached: list[Forward]) -> None:
-        feed, ledger = self.observer.feed, self._ledger
-        ledger.end_step(feed)
-        if feed is not None and feed is not self._trained:
-            self._restarts += feed.starts_workers and self._trained is not None and feed.rounds == 1
-            self._trained = feed
+        stats, ledger = self.observer.iteration, self._ledger
+        ledger.end_step(stats)
+        if stats is not None and stats is not self._trained:
+            self._restarts += stats.starts_workers and self._trained is not None and stats.rounds == 1
+            self._trained = stats
         if self._job.wants_profile:
             self._samples.collect()
             if ledger.steps % self._stride == 0:
@@ -126,9 +126,9 @@ class StepTiming(Listener):
         self._samples.collect()
         (seconds, restarting), loader = ledger.totals(), None
         # A long pass may have left the ledger's latest, and a job may only infer.
-        if (feed := ledger.most_awaited() or self._trained or self._latest) is not None:
-            line, loading = describe_line(*feed.line) if feed.line else "", self._samples.of(feed.dataset_id)
-            loader = Loader(line, feed.workers, feed.batch_size, self._restarts, restarting, loading)
+        if (stats := ledger.most_awaited() or self._trained or self._latest) is not None:
+            line, loading = describe_line(*stats.line) if stats.line else "", self._samples.of(stats.dataset_id)
+            loader = Loader(line, stats.workers, stats.batch_size, self._restarts, restarting, loading)
         node: str = socket.gethostname()
         counts = ledger.setup_seconds, ledger.steps, ledger.saves
         return asdict(

@@ -119,11 +119,11 @@ class StallNotice(Listener):
         if is_attended or frame is None or (not is_loading and settled not in (None, self._lines[0])):
             self._note_progress(now)
             return
-        feed = observer.feed
+        stats = observer.iteration
         may_be_long = observer.activity == "saving" or collectives.is_forbidden
         may_be_long = may_be_long or any(each.startswith(_FILLS) for each in modules)
-        is_in_step = not may_be_long and feed is not None and feed.trains and not feed.is_over
-        is_long = not is_loading and (may_be_long or (feed is not None and feed.validates))
+        is_in_step = not may_be_long and stats is not None and stats.trains and not stats.is_over
+        is_long = not is_loading and (may_be_long or (stats is not None and stats.validates))
         waited, limit = now - self._since, job.monitor.warn_after * (timing.STALL_PATIENCE if is_long else 1)
         if self._has_posted or waited < limit / 2:
             return

@@ -100,6 +100,6 @@ def describe_request(started: Pass, iterator: object, thread: int | None) -> str
     """`thread` is the one that asks the iterator, unless its stack is shown anyway."""
     cases = _cases(started)
     text = f"  It waits for batch {started.batches + 1} of its loader{f': {some(cases, 4)}' if cases else ''}.\n"
-    if started.feed.workers and (workers := list(getattr(iterator, "_workers", ()))):
+    if started.stats.workers and (workers := list(getattr(iterator, "_workers", ()))):
         return text + _worker_stack(started, workers)
     return text if thread is None else f"{text}  The thread that loads is at:\n{stack_of(innermost_frame(thread))}"
