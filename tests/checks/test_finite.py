@@ -72,6 +72,16 @@ def test_a_loss_is_told_from_a_gradient_also_in_a_micro_batch(two_ranks, words, 
     assert words in text
 
 
+def test_a_step_that_overflows_on_finite_gradients(two_ranks):
+    def run():
+        model = safeddp.prepare(Net())
+        train(model, torch.optim.SGD(model.parameters(), torch.inf), 2)
+
+    two_ranks(run)
+    text = only(two_ranks, "finite_check").text
+    assert "at optimizer step 1. It began on ranks 0-1.\n  ranks 0-1   its result was not finite\nNo loss" in text
+
+
 def test_a_running_statistic_that_the_scaler_does_not_protect(two_ranks):
     def run():
         model = nn.parallel.DistributedDataParallel(nn.Sequential(nn.BatchNorm1d(4), Net()))

@@ -74,6 +74,23 @@ def test_a_save_between_two_micro_batches(two_ranks, tmp_path, is_stock):
     assert f"{tmp_path / 'last.pt'} is saved between two micro-batches" in only(two_ranks, "save_check").text
 
 
+@pytest.mark.parametrize("is_inside", [False, True])
+def test_a_save_inside_a_group_of_accumulate(two_ranks, tmp_path, is_inside):
+    def run():
+        model = safeddp.prepare(Net())
+        optimizer = sgd(model)
+        for group in safeddp.accumulate([0, 1], model, steps=2):
+            for index in group:
+                loss_of(model, batch(index)).backward()
+                if is_inside and index == 0:
+                    safeddp.save_checkpoint(tmp_path / "last.pt", {"optimizer": optimizer})
+            optimizer.step()
+        safeddp.save_checkpoint(tmp_path / "last.pt", {"optimizer": optimizer})
+
+    two_ranks(run)
+    assert ["between two micro-batches" in each.text for each in two_ranks.findings] == [True] * is_inside
+
+
 @pytest.mark.parametrize("wrap", WRAPS)
 def test_a_rank_that_stays_in_eval_mode(three_ranks, wrap):
     def run():
