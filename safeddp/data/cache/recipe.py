@@ -271,7 +271,8 @@ def recipe_of(dataset: CacheDataset, version: object = None, has_trial: bool = F
 
     def describe() -> tuple[str, dict[str, str]]:
         walk = _walk(dataset, version)
-        values, spare = {}, {}
+        values: dict[str, str] = {}
+        spare = {}
         for place, text in walk.values:
             unread = walk.unread(place)
             is_of_launch = any(place.text.rstrip("']").endswith(name) for name in _OF_THE_LAUNCH.intersection(unread))
