@@ -1,8 +1,10 @@
 import compileall
 import contextlib
 import functools
-import multiprocessing
+import gc
+import multiprocessing.forkserver
 import os
+import sys
 import tempfile
 from collections import Counter
 
@@ -10,11 +12,12 @@ import pytest
 import torch
 from hypothesis import settings
 
+from safeddp.system import limits
 from tests import preloaded
 from tests.helpers import ROOT
 from tests.pool import Pool, forget_training
 
-IDLE_POOL_MEMORY = 2**30  # in each of pytest's workers
+IDLE_POOL_MEMORY = 2**29  # in each of pytest's workers
 
 settings.register_profile("quick", derandomize=True, database=None, deadline=None, max_examples=60)
 settings.load_profile("quick")
@@ -90,7 +93,11 @@ def pools():
 
 @pytest.fixture(scope="module", autouse=True)
 def _rests_idle_pools(pools):
-    """An idle rank takes a percent of a core, and keeps the memory that it has used."""
+    """An idle rank takes a percent of a core. It keeps the memory that it has used, and so does this process."""
+    gc.collect()
+    limits.return_freed_memory()
+    if sys.version_info < (3, 14):  # from then on every loader needs it
+        multiprocessing.forkserver._forkserver._stop()
     kept = 0
     for pool in sorted(pools.values(), key=lambda each: each.used_at, reverse=True):
         if kept + (memory := pool.memory()) > IDLE_POOL_MEMORY:

@@ -67,7 +67,8 @@ class Synced(Mixin):
         """Return the group to synchronize with, or None where the layer acts as plain batch norm."""
         if not self.training or not ranks.has_group():
             return None
-        if torch.compiler.is_exporting() or torch.jit.is_tracing():  # an exported model runs in one process
+        # An exported model runs in one process. In torch 2.8, is_exporting() is true under torch.compile too.
+        if torch.compiler._is_exporting_flag or torch.jit.is_tracing():
             return None
         group: Any = (self._sync_group and self._sync_group.get()) or dist.group.WORLD
         return group if group.size() > 1 else None

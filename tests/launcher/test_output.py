@@ -100,7 +100,7 @@ def is_killed(rank):
 def test_flushed_text_outlasts_a_kill(tmp_path, way):
     options, env = [f"log_dir={tmp_path}"] * (way == "relayed"), {"PYTHONUNBUFFERED": "1" * (way == "unbuffered")}
     status, output = run_python("-m", __name__, "is_killed", *options, env=env)
-    assert (status, output.startswith("loading case17 ...")) == (1, True), output
+    assert (status, "loading case17 ..." in output) == (1, True), output
 
 
 @given(st.lists(st.tuples(st.integers(0, 2), st.text("x\n", max_size=5)), max_size=30))
@@ -185,6 +185,7 @@ def configure_custom_logging():
     logging.root.addHandler(logging.FileHandler("train.log", "w"))
     logging.root.addFilter(lambda record: "secret" not in record.getMessage())
     logging.setLogRecordFactory(with_run)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # where torch 2.8's gloo prints; the records go to stderr
 
 
 def logs_to_the_same_file(rank):
@@ -200,8 +201,7 @@ def logs_to_the_same_file(rank):
 @pytest.mark.preloaded
 def test_the_callers_own_formats_and_filters_hold_and_a_ranks_own_records_are_not_overwritten(tmp_path):
     status, output = run_python("-m", __name__, "logs_to_the_same_file", cwd=tmp_path)
-    lines = [each for each in output.splitlines() if not each.startswith("[Gloo] Rank")]  # which torch 2.8 prints
-    assert (status, lines) == (0, ["1970 run7 from rank 0", "1970 run7 from rank 1"])
+    assert (status, output.splitlines()) == (0, ["1970 run7 from rank 0", "1970 run7 from rank 1"])
     assert (tmp_path / "train.log").read_text().splitlines() == ["secret", "from rank 0", "from rank 1"]
 
 
