@@ -170,7 +170,7 @@ def is_code(value):
     return issubclass(type(value), (types.FunctionType, types.BuiltinFunctionType, type, classmethod, property))
 
 
-ROOT_LOGGER = records._Logger(logging.WARNING, True, [records._Handler(0, "elsewhere", logging.CRITICAL)])
+ROOT_LOGGER = records._Logger(logging.WARNING, True, [records._Handler(0, "elsewhere", logging.CRITICAL, None, None)])
 
 
 def switch_everything_on():

@@ -1,6 +1,6 @@
-"""Sending the ranks' log records to the handlers that the caller of `launch` has configured.
+"""Carrying the logging that the caller of `launch` has configured over to its ranks, which start with none.
 
-A QueueHandler on a rank's loggers would not do: `basicConfig` and many scripts do nothing once they see a handler.
+No handler is added to a rank's loggers, since `basicConfig` and many scripts do nothing once they see one.
 """
 
 import contextlib
@@ -8,24 +8,28 @@ import fcntl
 import json
 import logging
 import os
+import pickle
 import select
 import sys
+import time
 import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from safeddp.patching import patcher
 from safeddp.patching.patcher import Function, Patcher
-from safeddp.session import lines
-from safeddp.utils.logging import tag
+from safeddp.utils.logging import log, tag
 
+_CONSOLE = "the console"
 _PART = select.PIPE_BUF - 32  # of a record; all processes share a pipe, which keeps only short writes whole
 
 
 class _Handler(NamedTuple):
-    number: int  # its index in the caller's list
+    number: int
     destination: str
     level: int
+    stream: str | None  # a plain handler for this standard stream is made again in the rank
+    formatter: logging.Formatter | None
 
 
 class _Logger(NamedTuple):
@@ -41,15 +45,30 @@ class Setup(NamedTuple):
     has_labels: bool
 
 
-def _place(handler: logging.Handler) -> str | None:
+def _standard_stream(handler: logging.Handler) -> str | None:
     stream = getattr(handler, "stream", None)
-    is_console = stream is not None and stream in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__)
-    return "the console" if is_console else getattr(handler, "baseFilename", None)
+    names = (name for name in ("stdout", "stderr") if stream in (getattr(sys, name), getattr(sys, f"__{name}__")))
+    return None if stream is None else next(names, None)
+
+
+def _place(handler: logging.Handler) -> str | None:
+    return _CONSOLE if _standard_stream(handler) else getattr(handler, "baseFilename", None)
 
 
 def _destination(handler: logging.Handler) -> str:
     """A handler that importing the script makes, in the caller and in a rank alike, is known by its class."""
     return str(_place(handler) or type(handler).__qualname__)
+
+
+def _is_plain(handler: logging.Handler) -> bool:
+    """Tell whether a rank can make the same handler, before it has imported the script."""
+    formatter = handler.formatter or logging.Formatter()
+    if type(handler) is not logging.StreamHandler or handler.filters or type(formatter) is not logging.Formatter:
+        return False
+    try:
+        return formatter.converter is time.localtime and b"__main__" not in pickle.dumps(formatter)
+    except Exception:  # each kind of object refuses in its own way
+        return False
 
 
 def _append_from_now_on(handler: logging.Handler) -> None:
@@ -67,40 +86,42 @@ class Receiver:
         self._handlers: list[logging.Handler] = []
         self._unread, self._parts = b"", dict[bytes, bytes]()
 
-    def _register(self, handler: logging.Handler) -> _Handler:
+    def _describe(self, handler: logging.Handler, are_records_plain: bool) -> _Handler:
         self._handlers.append(handler)
-        return _Handler(len(self._handlers) - 1, _destination(handler), handler.level)
+        stream = _standard_stream(handler) if are_records_plain and _is_plain(handler) else None
+        formatter = handler.formatter if stream else None
+        return _Handler(len(self._handlers) - 1, _destination(handler), handler.level, stream, formatter)
 
     def setup(self, fd: int, has_labels: bool) -> Setup:
-        loggers = {}
-        for name, logger in [("", logging.root), *logging.root.manager.loggerDict.items()]:
-            # A logger of another class must be created by its own library.
+        loggers, known = {}, [("", logging.root), *logging.root.manager.loggerDict.items()]
+        has_filters = any(getattr(each, "filters", None) for name, each in known if name != log.name)
+        is_plain = not has_filters and logging.getLogRecordFactory() is logging.LogRecord
+        for name, logger in known:
+            # One of another class is its library's, which must be the one to make it.
             if isinstance(logger, logging.Logger) and type(logger) in (logging.Logger, logging.RootLogger):
-                handlers = [self._register(each) for each in logger.handlers if type(each) is not logging.NullHandler]
+                real = [each for each in logger.handlers if type(each) is not logging.NullHandler]
+                handlers = [self._describe(each, is_plain) for each in real]
                 if handlers or logger.level or not logger.propagate:
                     loggers[name] = _Logger(logger.level, logger.propagate, handlers)
         return Setup(loggers, logging.root.manager.disable, fd, has_labels)
 
     def __call__(self, chunk: bytes) -> None:
-        *complete, self._unread = (self._unread + chunk).split(b"\n")
-        for sender, kind, part in (line.split(b" ", 2) for line in complete):
+        *lines, self._unread = (self._unread + chunk).split(b"\n")
+        for sender, kind, part in (line.split(b" ", 2) for line in lines):
             text = self._parts.pop(sender, b"") + part
             if kind == b"more":
                 self._parts[sender] = text
-            else:
-                self._handle(*json.loads(text))
-
-    def _handle(self, numbers: list[int], is_filtered: bool, values: dict[str, str]) -> None:
-        handlers = [self._handlers[number] for number in numbers]
-        try:
-            record = logging.makeLogRecord({name: json.loads(value) for name, value in values.items()})
-            if is_filtered or logging.getLogger(record.name).filter(record):
-                for handler in handlers:
+                continue
+            number, is_filtered, values = json.loads(text)
+            fields = {name: json.loads(value) for name, value in values.items()}
+            handler, record = self._handlers[number], logging.LogRecord("", 0, "", 0, "", (), None)
+            try:
+                record, logger = logging.makeLogRecord(fields), logging.getLogger(fields["name"])
+                if is_filtered or logger.filter(record):
                     _append_from_now_on(handler)
-                    with lines.locked(getattr(handler, "stream", None)):  # the ranks may print to the same pipe
-                        handler.handle(record)
-        except Exception:  # a faulty filter must not end the job
-            traceback.print_exc()
+                    handler.handle(record)
+            except Exception:  # as of a filter, which must not end the job
+                handler.handleError(record)
 
 
 def _as_json(value: object) -> str:
@@ -110,31 +131,35 @@ def _as_json(value: object) -> str:
         return json.dumps(str(value))
 
 
-class _Sender(logging.Handler):
-    """A handler only for the lock, which logging renews after a fork, and for `handleError`."""
-
-    def __init__(self, setup: Setup) -> None:
+class _Forward(logging.Handler):
+    def __init__(self, number: int, setup: Setup) -> None:
         super().__init__()
-        self._setup = setup
+        self._number, self._setup = number, setup
 
-    def send(self, record: logging.LogRecord, numbers: list[int]) -> None:
-        self.acquire()
+    def emit(self, record: logging.LogRecord) -> None:
         try:
-            label = f"[{tag}] " if self._setup.has_labels else ""
-            fields = {**vars(record), "msg": label + record.getMessage(), "args": None, "exc_info": None}
+            fields = {**vars(record), "msg": record.getMessage(), "args": None, "exc_info": None}
+            if self._setup.has_labels:
+                fields["msg"] = f"[{tag}] {fields['msg']}"
             if record.exc_info and not record.exc_text:
                 fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
             values = {str(name): _as_json(value) for name, value in fields.items()}
-            text = json.dumps([numbers, bool(logging.getLogger(record.name).filters), values])
+            text = json.dumps([self._number, bool(logging.getLogger(record.name).filters), values])
+            sender = f"{os.getpid()}/{self._number}"
             for start in range(0, len(text), _PART):
                 kind = "more" if start + _PART < len(text) else "last"
-                os.write(self._setup.fd, f"{os.getpid()} {kind} {text[start : start + _PART]}\n".encode())
+                os.write(self._setup.fd, f"{sender} {kind} {text[start : start + _PART]}\n".encode())
         except BrokenPipeError:  # the job is over
             pass
         except Exception:
             self.handleError(record)
-        finally:
-            self.release()
+
+
+def _stand_in(handler: _Handler, setup: Setup) -> logging.Handler:
+    made = logging.StreamHandler(getattr(sys, handler.stream)) if handler.stream else _Forward(handler.number, setup)
+    made.setLevel(handler.level)
+    made.setFormatter(handler.formatter)
+    return made
 
 
 def _chain(logger: logging.Logger | None) -> Iterator[logging.Logger]:
@@ -144,8 +169,8 @@ def _chain(logger: logging.Logger | None) -> Iterator[logging.Logger]:
 
 
 def carry_over(patch: Patcher, setup: Setup) -> None:
-    """Call it in a rank, after the script's import. Where the rank has a handler for the same place, that is used."""
-    sender, remote = _Sender(setup), dict[logging.Logger, list[_Handler]]()
+    """In a rank, once the script is imported. Where the rank has a handler for the same place, its own is used."""
+    carried: dict[logging.Logger, list[tuple[str, logging.Handler]]] = {}
     logging.disable(max(setup.disabled_up_to, logging.root.manager.disable))
     for name, (level, propagates, handlers) in setup.loggers.items():
         logger = logging.getLogger(name)
@@ -153,15 +178,19 @@ def carry_over(patch: Patcher, setup: Setup) -> None:
         if level or logger is logging.root:
             logger.setLevel(level)
         known = set(map(_destination, logger.handlers))
-        if missing := [each for each in handlers if each.destination not in known]:
-            remote[logger] = missing
+        if missing := [
+            (each.destination, _stand_in(each, setup)) for each in handlers if each.destination not in known
+        ]:
+            carried[logger] = missing
 
     def call_handlers(original: Function, logger: logging.Logger, /, record: logging.LogRecord) -> None:
-        callers = [each for link in _chain(logger) for each in remote.get(link, ())]
-        own = {_place(each) for link in _chain(logger) for each in link.handlers}
-        if numbers := [each.number for each in callers if record.levelno >= each.level and each.destination not in own]:
-            sender.send(record, numbers)
-        if own or not callers:  # with no handler, logging would print the record itself
+        chain = list(_chain(logger))
+        ours = [each for link in chain for each in carried.get(link, ())]
+        own = {_place(each) for link in chain for each in link.handlers} if ours else set()
+        for destination, handler in ours:
+            if record.levelno >= handler.level and destination not in own:
+                handler.handle(record)
+        if own or not ours:  # with no handler, logging would print the record itself
             original(logger, record)
 
     def basic_config(original: Function, /, *args: object, **kwargs: object) -> None:
@@ -169,7 +198,7 @@ def carry_over(patch: Patcher, setup: Setup) -> None:
         if next((each for each in frames if each is not vars(patcher)), None) is not vars(logging):
             original(*args, **kwargs)  # and not for logging.info(), which calls it whenever the root has no handler
 
-    if remote:
+    if carried:
         patch.wrap(logging.Logger, "callHandlers", call_handlers)
-    if logging.root in remote:
+    if logging.root in carried:
         patch.wrap(logging, "basicConfig", basic_config)
