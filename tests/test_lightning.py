@@ -208,7 +208,7 @@ def test_a_backbone_is_joined_once_it_is_unfrozen(two_ranks, is_manual):
 def test_stock_lets_an_unfrozen_backbone_drift(two_ranks):
     (first, _), (second, _) = two_ranks(finetune, lambda: "ddp", 2, False)
     assert (first["backbone.weight"] - second["backbone.weight"]).abs().max() > 1e-3
-    assert ["backbone.weight" in each.text and "frozen when DDP" in each.text for each in two_ranks.findings] == [True]
+    assert ["backbone.weight" in each.text and "After unfreezing" in each.text for each in two_ranks.findings] == [True]
 
 
 class Drifting(Classifier):

@@ -175,7 +175,7 @@ def load_checkpoint(
         best_dice = content["best_dice"]
     """
     file = as_path(path)
-    if not collective:
+    if not (collective and ranks.has_group()):  # a rank that has left its group reads for itself
         pending.wait_for_save(file)
         return _restore(file, read(file, trust=trust), into or {})
 

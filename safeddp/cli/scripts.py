@@ -6,6 +6,7 @@ import builtins
 import importlib.machinery
 import os
 import pkgutil
+import re
 import runpy
 import shutil
 import sys
@@ -27,6 +28,10 @@ class Script(NamedTuple):
     def resolved(self) -> "Script":
         """Return the script with a command's name replaced by its path, having checked that it can run."""
         if self.is_module:
+            top = self.name.partition(".")[0]  # looking further would run the package
+            finders = (finder.find_spec(top, None) for finder in sys.meta_path)
+            if not top or not (importlib.machinery.PathFinder.find_spec(top, [os.getcwd()]) or any(finders)):
+                raise LaunchError(f"there is no module named {self.name!r}.")
             return self
         path = Path(self.name)
         # A folder with no __main__.py cannot be meant, and often has the name of its project's command.
@@ -73,7 +78,9 @@ def _require_python(name: str) -> None:
     try:
         os.stat(name)
         if os.path.isfile(name) and not name.endswith(".py") and pkgutil.get_importer(name) is None:  # nor a zip file
-            compile(Path(name).read_bytes(), name, "exec", dont_inherit=True)
+            source = Path(name).read_bytes()
+            if not re.match(rb"#!.*python", source):  # or Python itself reports a typo
+                compile(source, name, "exec", dont_inherit=True)
     except OSError as error:
         raise LaunchError(f"the script {name!r} cannot be read: {error.strerror}.{hint}") from None
     except (SyntaxError, ValueError) as error:

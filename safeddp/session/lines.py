@@ -14,6 +14,7 @@ from typing import Any
 from safeddp.patching.patcher import Patcher
 from safeddp.utils import timing
 from safeddp.utils.logging import tag
+from safeddp.utils.threads import start_thread
 
 _LONGEST_HELD = 1 << 20
 _LINE_STARTS = re.compile(rb"(?<=\n)(?=[^\r\n])")  # not of a progress bar, which already fills the terminal's width
@@ -67,16 +68,32 @@ class LineWriter:
 
 def intercept(patch: Patcher) -> list[LineWriter]:
     """Put a writer beneath each standard stream, so that handlers and bars which hold the stream go through it too."""
-    writers = []
+    writers: list[LineWriter] = []
+    unbuffered: list[LineWriter] = []
     for stream in (sys.__stdout__, sys.__stderr__):
         if stream is not None and not stream.closed:
+            was_unbuffered = stream.write_through
             patch.callback(_set_buffering, stream, bool(stream.line_buffering), stream.write_through)
             _set_buffering(stream, line_buffering=False, write_through=True)  # or "\ntext" would flush half a line
             writers.append(writer := LineWriter(_writing_to(stream.buffer)))
             patch.replace(stream.buffer, "write", writer.write)
             patch.replace(stream.buffer, "flush", writer.flush)
             patch.callback(writer.flush)
+            unbuffered += [writer] * was_unbuffered
+    if unbuffered:
+        patch.callback((stopping := threading.Event()).set)
+        start_thread("lines", lambda: _flush_late_lines(unbuffered, stopping), "an unfinished line waits for its end")
     return writers
+
+
+def _flush_late_lines(writers: list[LineWriter], stopping: threading.Event) -> None:
+    """Under `python -u` nothing may wait for long, since a kill would lose it."""
+    before = [each.held for each in writers]
+    while not stopping.wait(timing.LINE_WAIT / 2):
+        for writer, held in zip(writers, before, strict=True):
+            if held and writer.held is held:
+                writer.flush()
+        before = [each.held for each in writers]
 
 
 def _set_buffering(stream: Any, line_buffering: bool, write_through: bool) -> None:

@@ -168,7 +168,7 @@ def test_rank_0_may_destroy_the_group_or_return(tmp_path):
         wait_until(lambda: rank or pathlib.Path("loads").exists())
         safeddp.save_checkpoint("best.pt", {"epoch": 1})
         with marking_a_load(pathlib.Path("loads")):
-            loaded = [safeddp.load_checkpoint("best.pt", collective=False)["epoch"]]
+            loaded = [safeddp.load_checkpoint("best.pt")["epoch"]]
         if rank == 1:
             safeddp.save_checkpoint("best.pt", {"epoch": 2})
             loaded.append(safeddp.load_checkpoint("best.pt", collective=False)["epoch"])

@@ -60,6 +60,7 @@ def test_a_script_runs_as_under_python(tmp_path, target, ending):
         (["rehearse", "train.py"], "--gpus"),
         (["rehearse", "--gpus", "2", "--nprocs", "3", "train.py"], "--nprocs is 3, but"),
         (["train.py"], "invalid choice"),
+        (["run", "-m", "missing.train"], "no module named 'missing.train'"),
     ],
 )
 def test_a_mistake_gets_one_line(tmp_path, args, message):
@@ -67,10 +68,6 @@ def test_a_mistake_gets_one_line(tmp_path, args, message):
     status, output = command(*args, cwd=tmp_path)
     assert (status, output.count("\n")) == (2, 1)
     assert message in output
-
-
-def test_a_missing_module_ends_as_under_python():
-    assert command("run", "-m", "missing.train") == run_python("-m", "missing.train")
 
 
 def trampoline(interpreter):

@@ -38,7 +38,7 @@ from tests.data.test_cache import KEYS, Apply, assert_same, cases, pipeline  # n
 from tests.helpers import caught_warnings, failure, python, wait_until, write_script
 
 pytestmark = pytest.mark.internals
-FORMAT_1 = Path(__file__).with_name("files") / "format_1.case"
+FILES = Path(__file__).with_name("files")
 
 
 class Noted(T.Transform):
@@ -411,14 +411,15 @@ def test_other_objects_are_refused_by_place_and_no_file_can_name_one(tmp_path):
         assert failure(entries.read, tmp_path / "made").startswith("Damaged")
 
 
-def format_1_item():
+def stored_item():
     image = MetaTensor(torch.arange(6.0).view(1, 2, 3), meta={"dim": np.arange(3, dtype="i2"), "file": Path("a.nii")})
     image.applied_operations = [{"class": "Flip", "id": 77}]
     return {"image": image, "table": np.eye(9), "name": ("case", 1.5, None)}
 
 
-def test_an_entry_of_format_1_opens():
-    item, expected = entries.read(FORMAT_1, aliases=[77]), format_1_item()
+@pytest.mark.parametrize("number", [1, 2])
+def test_an_entry_of_each_format_opens(number):
+    item, expected = entries.read(FILES / f"format_{number}.case", aliases=[77]), stored_item()
     for name in vars(item["image"]).keys() - vars(expected["image"]).keys():
         delattr(item["image"], name)  # the file is from MONAI 1.6, whose MetaTensor has more than 1.5's
     assert_same(item, expected)

@@ -103,6 +103,18 @@ def test_flushed_text_outlasts_a_kill(tmp_path, way):
     assert (status, "loading case17 ..." in output) == (1, True), output
 
 
+def stalls_in_mid_line(rank):
+    print("reading case 12: ", end="")
+    time.sleep(2)
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+@pytest.mark.slow
+def test_under_python_u_an_unfinished_line_outlasts_a_kill():
+    status, output = run_python("-m", __name__, "stalls_in_mid_line", env=UNBUFFERED)
+    assert (status, "reading case 12: " in output) == (1, True), output
+
+
 @given(st.lists(st.tuples(st.integers(0, 2), st.text("x\n", max_size=5)), max_size=30))
 def test_however_it_is_divided_into_writes_each_line_arrives_whole(writes):
     shown, expected = bytearray(), [b""] * 3

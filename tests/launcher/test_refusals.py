@@ -1,6 +1,7 @@
 """What launch refuses before any rank starts."""
 
 import argparse
+import re
 import subprocess
 import threading
 
@@ -8,7 +9,7 @@ import pytest
 import torch
 
 import safeddp
-from tests.helpers import run_python, write_script
+from tests.helpers import command, run_python, write_script
 
 
 def worker(local_rank, args=None):
@@ -62,3 +63,10 @@ def test_a_missing_guard(tmp_path):
     assert "LaunchError" in output
     assert "under\n    if __name__ == '__main__':" in output
     assert output.count("top level") == 2  # in the caller and in its rank, as under mp.spawn
+
+
+@pytest.mark.preloaded
+def test_a_spawning_script_with_no_guard_does_not_train_in_each_rank_again(tmp_path):
+    script = write_script(tmp_path, "import torch; torch.multiprocessing.spawn(print, ('trains',), nprocs=2)")
+    status, output = command("run", script)
+    assert (status, "if __name__ == '__main__':" in output, re.findall(r"\d trains", output)) == (1, True, []), output

@@ -48,7 +48,9 @@ def train_network(name, wrap):
     return torch.cat(gradients + [each.flatten()[:16].double() for each in model.buffers()])
 
 
-@pytest.mark.parametrize("name", NETWORKS)
+@pytest.mark.parametrize(  # the pyramid needs ResNet-50, and so 5 GiB
+    "name", [pytest.param(each, marks=[pytest.mark.slow] * ("pyramid" in each)) for each in NETWORKS]
+)
 def test_monais_networks_train_as_in_one_process(two_ranks, name):
     expected = train_network(name, lambda model: model)
     assert_close(two_ranks(train_network, name, safeddp.prepare), [expected] * 2, atol=1e-7, rtol=1e-6)

@@ -1,6 +1,7 @@
 """What users wrote and stored with 0.1.0 (b8330ca) and 0.2.0 (e2c6187) still works. Never make their files again."""
 
 import json
+import pickle
 import shutil
 import zipfile
 from pathlib import Path
@@ -111,3 +112,8 @@ def test_a_disk_cache_of_monais_transforms_is_used_as_it_is(tmp_path, monkeypatc
             assert_close(safeddp.to_tensor(found), safeddp.to_tensor(expected))
             assert_close(found["image"].affine, expected["image"].affine)
     assert (files(), len(before)) == (before, 5)
+
+
+def test_a_context_that_0_2_0_has_pickled_opens():
+    stored = (FILES / "0.2.0" / "context.pickle").read_bytes()
+    assert pickle.loads(stored) == safeddp.context()

@@ -29,7 +29,7 @@ HANDLING = "while handling"
 SAME_ORDER = "Every rank must make the same collective calls in the same order."
 _METRIC_CALLS = {"aggregate", "compute", "get_buffer", "get_current", "__len__", "wrapped_func", "gather"}
 _MODEL_CALLS = {"_wrapped_call_impl", "__call__", "call_method"}
-_PLUMBING = re.compile(r"safeddp/(launcher|patching|checks|data/(workers|transport))/")
+_PLUMBING = re.compile(r"safeddp/(launcher|patching|diagnostics|data/(workers|transport))/")
 _LOADER_WAIT = re.compile(r"(/data/dataloader|/multiprocessing/\w+|/selectors|/queue|/threading)\.py$")
 _FRAMES_SHOWN = 10
 

@@ -6,6 +6,7 @@ import os
 import sys
 from functools import partial
 from multiprocessing import resource_tracker, spawn
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -89,7 +90,10 @@ def _become_child(spec: RankSpec) -> None:
 def _run_worker(spec: RankSpec, payload: bytearray, device: torch.device, supervisor: SupervisorPipe) -> object:
     log.debug("importing the script")
     supervisor.is_importing = True
+    process: Any = multiprocessing.current_process()
+    process._inheriting = True  # so that multiprocessing refuses to spawn from a script with no main guard
     spawn.prepare(spec.preparation)
+    del process._inheriting
     if spec.start_method is not None:
         multiprocessing.set_start_method(spec.start_method, force=True)
     try:
