@@ -1,6 +1,6 @@
 """How far the profile's shares are from the truth, for known delays on two ranks.
 
-The delays are sleeps, so the truth follows from them: a rank waits for as long as the slower one takes more.
+The delays have known lengths, so the truth follows from them: a rank waits for as long as the slower one takes more.
 """
 
 import contextlib
@@ -45,16 +45,23 @@ class Slow:
         return dict, ()
 
 
+def work(seconds):
+    end = time.monotonic() + seconds
+    while time.monotonic() < end:
+        torch.ones(100).sum()
+
+
 def train(rank, delays, folder):
     load, step, case, save = (each[rank] for each in delays)
     model, loader = safeddp.prepare(torch.nn.Linear(4, 1)), safeddp.train_loader(Slow(load))
     model(torch.ones(4).to(safeddp.context().device)).sum().backward()  # the first step counts as set-up
     for _ in loader.epochs(EPOCHS):
         for batch in loader:
-            time.sleep(step)
-            model(batch).sum().backward()
+            loss = model(batch).sum()
+            work(step)
+            loss.backward()
         for _ in safeddp.eval_loader(range(2 * CASES)):
-            time.sleep(case)
+            work(case)
         safeddp.reduce(0)
         if save:
             torch.save({"state": Slow(save)}, Path(folder, "last.pt"))

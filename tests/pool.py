@@ -46,7 +46,7 @@ def _as_a_job(function, args):
     checks, found = ranks.session().checks, []
     checks._tell = found.append
     result = function(*args)
-    assert checks.observer.is_on or checks._notes is None, "a check has failed"
+    assert (checks.observer.is_on or checks._notes is None) and not checks.observer.failed, "a check has failed"
     checks.stop(is_clean=True)
     return result, found
 

@@ -1,4 +1,4 @@
-"""What the thread that trains is doing: computing, waiting or saving, and for which pass over a loader."""
+"""What the thread that trains is doing: computing, waiting or saving, and whether it validates."""
 
 import threading
 from collections import deque
@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
 
 from safeddp.diagnostics.emitter import Emitter
-from safeddp.diagnostics.events import Activity, IterationStats, Pass, innermost
+from safeddp.diagnostics.events import Activity, IterationStats, Model, Pass, innermost
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import Line
 
@@ -29,12 +29,22 @@ class ActivityTracker(Emitter):
     def reset(self) -> None:
         self.backwards = 0
         self.activity: Activity = "compute"
-        self.iteration: IterationStats | None = (
-            None  # that was last asked for a batch, until the script moves on from it
-        )
+        self.validates = False
+        self.iteration: IterationStats | None = None  # that was last asked for a batch
+        self._trained: Model | None = None  # that the last backward came to, if it was in training mode
         self._asked: deque[IterationStats] = deque(maxlen=8)  # since the last backward
         self.training_thread = threading.get_ident()
         self._backward_thread: int | None = None  # on a GPU, autograd has one of its own
+
+    def is_in_evaluation(self) -> bool:
+        """Tell whether grad is off, or the model that was trained has been put in eval mode."""
+        ddp = self._trained.ddp() if self._trained else None
+        return not torch.is_grad_enabled() or (ddp is not None and not ddp.module.training)
+
+    def set_validates(self, validates: bool) -> None:
+        if validates != self.validates and threading.get_ident() == self.training_thread:
+            self.validates = validates
+            self.emit("activity_changed")
 
     def begin(self, activity: Activity, stats: IterationStats | None = None) -> bool:
         """Return whether it counts, and must be ended: not on another thread, or inside another activity."""
@@ -42,7 +52,7 @@ class ActivityTracker(Emitter):
             return False
         if stats is not None:
             self.iteration, stats.requests = stats, stats.requests + 1
-            stats.is_without_grad |= not torch.is_grad_enabled()
+            self.validates = stats.is_of_eval_loader or self.is_in_evaluation()
             if stats not in self._asked:
                 self._asked.append(stats)
         self.activity, self.events = activity, self.events + 1
@@ -68,39 +78,26 @@ class ActivityTracker(Emitter):
         if not self.safely(self.begin, "data", stats):
             return take(source)
         try:
-            return take(source)
+            batch = take(source)
         except StopIteration:
-            stats.is_over = True
+            stats.is_over, self.validates = True, self.is_in_evaluation()
             raise
         finally:
             self.end()
-            if stats.is_over:
-                self.safely(self._move_on, None)
-
-    def note_dropped(self, stats: IterationStats) -> None:
-        """The iterator is gone, as after `break`. One that gave a single batch may yet be trained on."""
-        if stats.validates:
-            stats.is_over = True
-            if stats is self.iteration:
-                self._move_on(None)
-
-    def _move_on(self, stats: IterationStats | None) -> None:
-        self.iteration = stats
-        if self.activity == "compute" and threading.get_ident() == self.training_thread:
-            self.emit("activity_changed")
+        self.safely(self.emit, "batch_received", batch)
+        return batch
 
     def _note_backward(self) -> None:
         """A pass trains if a backward follows its batch directly or, as with two loaders in one loop, regularly."""
         self.training_thread = threading.get_ident()
         self.backwards, self.events = self.backwards + 1, self.events + 1
+        self.set_validates(False)
         while self._asked:
             if not (stats := self._asked.pop()).is_over:
                 stats.rounds += 1
                 is_repeated = stats.rounds > 1
                 is_frequent = 4 * stats.rounds > self.backwards - stats.first_backward
                 stats.trains |= stats is self.iteration or (is_repeated and is_frequent)
-        if self.iteration is not None and self.iteration.is_over:
-            self._move_on(None)
 
     def new_stats(self, source: object, line: Line | None) -> IterationStats:
         if not isinstance(source, DataLoader):

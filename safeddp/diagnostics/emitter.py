@@ -1,4 +1,4 @@
-"""Passing events to the checks, so that a fault in one never reaches the script."""
+"""Passing events to the checks, so that a fault in one reaches neither the script nor the other checks."""
 
 import os
 import traceback
@@ -18,6 +18,7 @@ class Emitter:
 
     def __init__(self) -> None:
         self.listeners: dict[str, list[Any]] = defaultdict(list)
+        self.failed: set[Any] = set()  # listeners that have raised
         self.is_on, self._pid = False, os.getpid()
 
     @property
@@ -32,7 +33,7 @@ class Emitter:
         return self.guarded(function, *args) if self.is_watching else None
 
     def guarded(self, function: Callable[..., Any], *args: object) -> Any:
-        """A fault in the checks must not end the training."""
+        """Run code that all checks depend on."""
         try:
             return function(*args)
         except Exception:
@@ -40,6 +41,15 @@ class Emitter:
             warn(f"The checks are off on {tag}, because they failed. Please report this:\n{traceback.format_exc()}")
             return None
 
+    def run_for(self, check: Any, function: Callable[..., Any], *args: object) -> None:
+        """Run one check's code, unless it has failed before."""
+        try:
+            if check not in self.failed:
+                function(*args)
+        except Exception:
+            self.failed.add(check)
+            warn(f"{check.name} is off on {tag}, because it failed. Please report this:\n{traceback.format_exc()}")
+
     def emit(self, event: str, *args: object) -> None:
         for check in self.listeners[event]:
-            getattr(check, event)(*args)
+            self.run_for(check, getattr(check, event), *args)

@@ -12,7 +12,9 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.data import Subset
 
+from safeddp.data.loaders.case_lists import case_at, names_in
 from safeddp.diagnostics import probes
+from safeddp.model.gradients import missing_indices, unfinished
 from safeddp.model.prepared import Distributed
 from safeddp.utils.messages import Line
 
@@ -54,6 +56,13 @@ class Model:
             return self._first_reduced
         present = dict(self.named_parameters())
         return {name: id(present.get(name)) for name in ddp._reduced_names}
+
+    def without_gradient(self) -> list[str]:
+        """Return the parameters for whose gradients the last backward has left DDP waiting."""
+        ddp, names = self.ddp(), list(self.reduced_parameters())
+        if ddp is None or "reducer" not in vars(ddp) or ddp.find_unused_parameters:
+            return []
+        return [names[index] for index in missing_indices(unfinished(ddp)) if index < len(names)]
 
     def named_parameters(self) -> list[tuple[str, Tensor]]:
         ddp = self.ddp()
@@ -118,15 +127,9 @@ class IterationStats:
     first_backward: int = 0  # the observer's count, when it began
     requests: int = 0  # for its iterator, and then for batches
     rounds: int = 0  # backwards that came after such a request
-    is_without_grad: bool = False
+    is_of_eval_loader: bool = False
     trains: bool = False
     is_over: bool = False
-    account: object = None  # the ledger's
-
-    @property
-    def validates(self) -> bool:
-        """True during validation. With grad on, that is unknown at first, since a backward may still come."""
-        return not (self.trains or self.is_over) and (self.is_without_grad or self.requests > 2)
 
 
 @dataclass(eq=False)
@@ -149,6 +152,14 @@ class Pass:
         drawn: Any = self.drawn[-ahead] if 0 < ahead <= len(self.drawn) else None
         drawn = getattr(drawn, "indices", drawn) if isinstance(drawn, tuple) else drawn  # train_loader adds a seed
         return [int(each) for each in (drawn if isinstance(drawn, list) else [drawn]) if hasattr(each, "__index__")]
+
+    def cases_of(self, batch: int, limit: int | None = None) -> list[str]:
+        """Name those cases."""
+        indices = self.indices_of(batch)[:limit]
+        try:
+            return [next(iter(names_in(case_at(self.dataset, each))), f"index {each}") for each in indices]
+        except Exception:  # a dataset's own indices may mean anything
+            return [f"index {each}" for each in indices]
 
 
 class Save(NamedTuple):

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader
 from safeddp.data.loaders.samplers import EvalSampler
 from safeddp.diagnostics import probes
 from safeddp.diagnostics.activity import ActivityTracker
-from safeddp.diagnostics.events import Forward, IterationStats, Model, Optimization, Pass, Save, Share, period_of
+from safeddp.diagnostics.events import Forward, Model, Optimization, Pass, Save, Share, period_of
 from safeddp.distributed import ranks
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import call_site, calling_line
@@ -47,6 +47,7 @@ class Observer(ActivityTracker):
     def reset(self) -> None:
         super().reset()
         self.backwards_running = self.batches = 0
+        self.has_evaluated = False  # since the last backward: eval() was called, or a DDP with grad off
         self.latest_share: Share = None  # of the pass that last gave a batch
         self.latest_forward: Forward | None = None
         self.latest_model: Model | None = None  # the shared one that a backward last came to
@@ -56,11 +57,11 @@ class Observer(ActivityTracker):
         self._reached: list[Forward] = []
         self.open_forward: Forward | None = None  # until it returns, or calls backward itself
 
-    def note_eval(self, module: nn.Module) -> None:
+    def note_eval(self) -> None:
         """A validation may use no DataLoader."""
-        is_trained = any(module is each.ddp() or module is each.ddp().module for each in self.models())
-        if is_trained and self.backwards and all(each.is_over for each in self._asked):
-            self._move_on(IterationStats(is_over=True))
+        self.has_evaluated = True
+        if self.is_in_evaluation():
+            self.set_validates(True)
 
     def models(self) -> list[Model]:
         """Return the DDPs that are alive, the oldest first."""
@@ -80,9 +81,10 @@ class Observer(ActivityTracker):
     def begin_forward(self, ddp: DistributedDataParallel, arguments: object) -> Forward | None:
         self.events += 1
         if not torch.is_grad_enabled():
+            self.has_evaluated = True
             return None
-        if self.iteration is not None and self.iteration.is_over:
-            self._move_on(None)
+        if ddp.module.training:
+            self.set_validates(False)
         model, inputs = self.model_of(ddp), probes.first_tensors(arguments, 4)
         model.is_uneven |= bool(ddp._join_config.enable)
         with torch._C.DisableTorchFunctionSubclass():
@@ -124,6 +126,7 @@ class Observer(ActivityTracker):
 
     def begin_backward(self, losses: object) -> None:
         self._note_backward()
+        self.has_evaluated = False
         # As in Lightning's manual optimization. It counts once, since ranks may differ in how often they do that.
         self._reached, self.open_forward = list(filter(None, [self.open_forward])), None
         for forward in self._reached:
@@ -136,6 +139,7 @@ class Observer(ActivityTracker):
         for model, forward in reached.items():
             model.backwards += 1
             model.synced_backwards += forward.is_synced
+            self._trained = model if forward.is_training else None
             self.latest_model = model if model.is_shared else self.latest_model
         self.emit("backward_ended", list(reached.values()))
 
@@ -199,7 +203,7 @@ class Observer(ActivityTracker):
         started = Pass(
             loader.dataset, sampler, share, (line := calling_line()), call_site(), self.new_stats(loader, line)
         )
-        started.stats.is_without_grad = share == "evaluation"
+        started.stats.is_of_eval_loader = share == "evaluation"
         return started
 
     def note_batch(self, started: Pass, batch: object) -> None:

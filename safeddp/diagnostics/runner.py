@@ -72,7 +72,7 @@ class Checks:
 
     def start(self, notes: Notes) -> None:
         self._notes, self._tables = notes, Tables(notes.senders)
-        self._readings: deque[tuple[Reading, Callable[[list[np.ndarray]], None]]] = deque()
+        self._readings: deque[tuple[Reading, Any, Callable[[list[np.ndarray]], None]]] = deque()
         self._findings: deque[Finding] = deque()
         self._script_thread, self._stopping = threading.get_ident(), threading.Event()
         self._looked_at, self._has_told_error = 0.0, False
@@ -104,14 +104,14 @@ class Checks:
         else:
             self.post(_FINDING, None, finding, None)
 
-    def read_later(self, tensors: Sequence[Tensor], then: Callable[[list[np.ndarray]], None]) -> None:
+    def read_later(self, check: Any, tensors: Sequence[Tensor], then: Callable[[list[np.ndarray]], None]) -> None:
         """Call `then` with the values that the tensors have now, at the first event after the GPU has sent them."""
-        self._readings.append((Reading(tensors), then))
+        self._readings.append((Reading(tensors), check, then))
 
     def _finish_readings(self, waits: bool) -> None:
         while self._readings and (waits or self._readings[0][0].is_ready()):
-            reading, then = self._readings.popleft()
-            then(reading.values())
+            reading, check, then = self._readings.popleft()
+            self.observer.run_for(check, then, reading.values())
 
     @runs_eagerly(callees_too=True)
     def poll(self) -> None:
@@ -140,7 +140,7 @@ class Checks:
         if arrived or now > self._looked_at + timing.TICK:
             self._looked_at = now
             for name, values in self._tables.take_due(now):
-                self._checks[name].compare(values)
+                self.observer.run_for(check := self._checks[name], check.compare, values)
 
     def _compare(self, is_last: bool = False) -> None:
         if self._notes is None or (self._notes.rank != 0 and not self._findings):
@@ -168,13 +168,17 @@ class Checks:
             except Exception as error:  # under `strict`, or with a filter that makes warnings errors
                 self._error = self._error or error
 
+    def flush(self) -> None:
+        """Have the checks post what they would at the job's end."""
+        self.observer.safely(self.observer.emit, "job_ends")
+        self.observer.safely(self._finish_readings, True)
+
     def stop(self, is_clean: bool) -> None:
         """Compare for the last time. After a failure nothing is waited for, since the GPU or a peer may hang."""
         if self._notes is None or self._pid != os.getpid():
             return
         if is_clean:
-            self.observer.safely(self.observer.emit, "job_ends")
-            self.observer.safely(self._finish_readings, True)
+            self.flush()
         self.post(_FINISHED, None, None, None)
         self._compare()
         began, is_reader = time.monotonic(), self._notes.rank == 0 and self.are_on

@@ -4,7 +4,6 @@ import contextlib
 import os
 import sys
 import threading
-import weakref
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
@@ -46,8 +45,6 @@ def passes(patch: Patcher, observer: Observer) -> None:
             setattr(iterator, _PASS, started)
             if started is not None:
                 observer.safely(observer.emit, "pass_began", started, loader)
-                if not loader.persistent_workers:
-                    weakref.finalize(iterator, observer.safely, observer.note_dropped, started.stats).atexit = False
         return iterator
 
     @runs_eagerly(callees_too=True)
@@ -90,9 +87,10 @@ def buffers(patch: Patcher, observer: Observer) -> None:
 
 def evaluations(patch: Patcher, observer: Observer) -> None:
     def evaluate(original: Function, module: nn.Module, /) -> object:
+        result = original(module)
         if not torch.compiler.is_compiling():
-            observer.safely(observer.note_eval, module)
-        return original(module)
+            observer.safely(observer.note_eval)
+        return result
 
     patch.wrap(nn.Module, "eval", evaluate)
 
@@ -146,6 +144,10 @@ def forwards(patch: Patcher, observer: Observer) -> None:
         forward = observer.safely(observer.begin_forward, ddp, _arguments(args, kwargs))
         try:
             output = original(ddp, *args, **kwargs)
+        except RuntimeError as error:
+            if forward is not None:
+                observer.safely(observer.emit, "forward_failed", forward.model, error)
+            raise
         finally:
             observer.open_forward = None
         if forward is not None:

@@ -29,6 +29,8 @@ class _Control:
 
 
 _control: _Control | None = None  # not on the session, since a script that made its own group has none
+IN_BATCH_NORM = "    in the synchronized batch norm"
+purpose = ""  # of the collectives that begin now, which a report shows behind their line
 is_forbidden = False  # inside the block of main_first
 is_after_main = False  # there, on a rank that runs it once rank 0 has
 

@@ -14,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 from torch.nn.utils import parametrize
 from torch.overrides import TorchFunctionMode
 
-from safeddp.distributed import ranks
+from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.model.mixins import Mixin, mix_into
 from safeddp.model.plain import require_module, strip, with_metadata
@@ -118,8 +118,13 @@ def _warn_of_graph_breaks() -> None:
 def _run_synced(layer: Any, is_compiled: bool, forward: Function, *args: object) -> Any:
     if is_compiled:
         _warn_of_graph_breaks()
-    with overflow_skipped(layer):
-        return forward(*args)
+    collectives.purpose = f"{collectives.IN_BATCH_NORM} {vars(layer).get('_sync_name', '')}".rstrip()
+    collectives.purpose += "" if torch.is_grad_enabled() else ", under no_grad"
+    try:
+        with overflow_skipped(layer):
+            return forward(*args)
+    finally:
+        collectives.purpose = ""
 
 
 def _synced_forward(layer: Any, input: Tensor, group: dist.ProcessGroup) -> Tensor:
@@ -250,6 +255,7 @@ def convert_sync_batchnorm(model: M, process_group: dist.ProcessGroup | None = N
     for name, layer in model.named_modules():
         if isinstance(layer, _BatchNorm):
             _convert(layer, process_group)
+            vars(layer)["_sync_name"] = name
         elif isinstance(layer, torch.jit.ScriptModule) and "BatchNorm" in layer.original_name:
             scripted.append(name)
     if scripted and ranks.world()[1] > 1:

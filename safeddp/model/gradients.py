@@ -33,6 +33,15 @@ def when_reached(tensors: Sequence[Tensor], hook: Callable[[], None]) -> None:
     torch.autograd.graph.register_multi_grad_hook(tensors, lambda _: hook(), mode="any")
 
 
+def unfinished(ddp: Any) -> RuntimeError | None:
+    """Return the reducer's complaint if it still waits for gradients."""
+    try:
+        ddp.reducer._check_reducer_finalized()
+    except RuntimeError as error:
+        return error.with_traceback(None)
+    return None
+
+
 def missing_indices(error: RuntimeError | None) -> list[int]:
     """Return the parameters that the reducer's complaint says it still waits for."""
     found = re.search(r"Parameter indices which did not receive grad for rank \d+:([\d ]+)", str(error))
@@ -66,7 +75,7 @@ class Gradients:
         self._task = -1  # autograd's number for the latest backward
         self._arrived: dict[
             int, int
-        ] = {}  # for each parameter, the backward that last gave it a gradient outside the reducer
+        ] = {}  # by parameter: the backward that last gave it a gradient outside the reducer
         self._backwards: weakref.WeakSet[Running] = weakref.WeakSet()
         self._at_methods: weakref.WeakSet[Running] = weakref.WeakSet()  # those that have come to a method's result
         self._local: set[int] = set()
@@ -106,7 +115,7 @@ class Gradients:
 
     def missing(self) -> list[int]:
         """Return the indices of the gradients that a synchronized backward has left the reducer waiting for."""
-        return missing_indices(self._unfinished())
+        return missing_indices(unfinished(self._ddp))
 
     def holds(self, parameters: Sequence[Tensor]) -> bool:
         return set(map(id, parameters)) <= set(map(id, self._parameters))
@@ -165,7 +174,7 @@ class Gradients:
     def _begin_backward(self) -> None:
         """With reentrant checkpointing, each segment is a backward of its own inside the script's."""
         if self._expected == "running":
-            if self._unfinished():
+            if unfinished(self._ddp):
                 return
             self._expected = None
         if self._expected == "due":
@@ -183,13 +192,6 @@ class Gradients:
     def _end_backward(self) -> None:
         if self._expected == "local" and not self._backwards and not self.needs_forward:
             self._expected = None  # no_sync excuses its own backward, and not the next
-
-    def _unfinished(self) -> RuntimeError | None:
-        try:
-            self._ddp.reducer._check_reducer_finalized()
-        except RuntimeError as error:
-            return error.with_traceback(None)
-        return None
 
     def _used(self) -> list[Tensor]:
         """Return tensors from which the reducer can find the parameters that this backward reaches."""
@@ -223,7 +225,7 @@ class Gradients:
 
     def left_waiting(self, stepped: Callable[[], set[int]]) -> RuntimeError | None:
         """Return the reducer's complaint if a backward through a method has left out some parameters."""
-        error = self._unfinished() if self._has_methods and self._expected == "running" else None
+        error = unfinished(self._ddp) if self._has_methods and self._expected == "running" else None
         return error if error and not stepped().isdisjoint(map(id, self._parameters)) else None
 
 

@@ -1,6 +1,6 @@
 """`prepare`: the device, synchronized batch norm, plain inputs and DDP, in the order that works."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
@@ -215,12 +215,16 @@ class Distributed(Wrapper, DistributedDataParallel):
     def _name_unused_parameters(self, error: RuntimeError) -> None:
         names = [self._gradients.names[index] for index in missing_indices(error)]
         if names and not self.find_unused_parameters:
-            raise SafeDDPError(
-                f"On rank {ranks.world()[0]}, these parameters got no gradient in the last step: {some(names, 20)}. "
-                "DDP waits for all of them, so that step's gradients were not averaged. If they are never used, "
-                "remove them or call requires_grad_(False) on them before prepare(). If only some steps use them, call "
-                "prepare(model, find_unused_parameters=True)."
-            ) from None
+            advice = no_gradient_advice(names, "prepare()", "prepare")
+            raise SafeDDPError(f"On rank {ranks.world()[0]}, {advice}") from None
+
+
+def no_gradient_advice(names: Sequence[str], moment: str, wrapper: str) -> str:
+    return (
+        f"these parameters got no gradient in the last step: {some(names, 20)}. DDP waits for all of them, so that "
+        "step's gradients were not averaged. If they are never used, remove them or call requires_grad_(False) on "
+        f"them before {moment}. If only some steps use them, call {wrapper}(model, find_unused_parameters=True)."
+    )
 
 
 def dead_cross_attention(model: nn.Module) -> tuple[str, ...]:

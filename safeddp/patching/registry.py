@@ -13,9 +13,9 @@ NAMES = """
     collective_gpu thread_gpu worker_gpu visible_gpus barrier_gpu nccl_timeout load_location plain_data
     empty_load_warning sync_batchnorm plain_losses loader_shutdown worker_signals loader_seeds set_epoch_warning
     padding_warning epoch_check case_list_check same_batch_check replica_check finite_check mode_check save_check
-    batch_loss_check marked_twice_advice step_timing stall_notice metric_states ignite_rank descriptor_limit
-    batch_transport array_collation worker_deaths thread_loader_errors thread_buffer_position inverse_by_name
-    training_count stop_signals caller_logging mp_spawn
+    batch_loss_check marked_twice_advice error_advice step_timing stall_notice metric_states ignite_rank
+    descriptor_limit batch_transport array_collation worker_deaths thread_loader_errors thread_buffer_position
+    inverse_by_name training_count stop_signals caller_logging mp_spawn
 """.split()  # noqa: SIM905
 
 

@@ -64,7 +64,7 @@ class Session:
         self._writers: list[lines.LineWriter] = []
         self._pending_saves = contextlib.ExitStack()
         self.monitor.describe_wait = lambda: self.checks.observer.describe_wait()
-        self.monitor.before_leaving = self._stop_checks
+        self.monitor.before_leaving = self._leave_group
         self._findings: list[findings.Finding] = []  # for the summary
         self._strict_error: SafeDDPError | None = None
         self.undo, self._pid = Patcher(), os.getpid()
@@ -160,6 +160,7 @@ class Session:
             for writer in self._writers:
                 writer.flush()
             self.monitor.look_for_cause(error)
+            self.checks.observer.safely(self.checks.observer.emit, "job_fails", error)
             self._stop_checks()  # whose findings may explain it
             if self.supervisor is not None:
                 self.supervisor.end_job(error)
@@ -176,10 +177,11 @@ class Session:
         self.group.mark_unused()
 
     def stop_group(self) -> None:
-        self.monitor.stop(finished=False)
+        self.monitor.stop(finished=False, goes_on=is_clean(sys.exc_info()[1]))
         self.group.destroy()
 
     def _start_monitor(self) -> None:
+        self._stop_checks()
         self.group.note_variables()
         self.monitor.start(has_notes=self.checks.are_on)
         place, lost_after = self.group.place, self.group.timeouts.lost_after.total_seconds()
@@ -189,6 +191,13 @@ class Session:
         self.checks.start(self.monitor.notes)
         self._pending_saves.close()
         self._pending_saves.enter_context(watching_group())
+
+    def _leave_group(self, goes_on: bool) -> None:
+        """On one node the ranks' notes need no group, so the checks go on, as for a save after the group's end."""
+        if goes_on and self.monitor.notes.mailboxes == self.context.world_size:
+            self.checks.flush()
+        else:
+            self._stop_checks()
 
     def _stop_checks(self) -> None:
         self.checks.stop(is_clean=not self._has_failed and is_clean(sys.exc_info()[1]))

@@ -28,6 +28,7 @@ CHECKS = (
     saves.Saves,
     losses.BatchLosses,
     advice.MarkedTwice,
+    advice.ErrorAdvice,
 )
 
 

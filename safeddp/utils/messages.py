@@ -1,5 +1,6 @@
 """The parts of a message: the user's own line, and readable lists."""
 
+import itertools
 import linecache
 import os
 import re
@@ -92,7 +93,7 @@ def describe_line(filename: str, line: int, function: str) -> str:
     """Return e.g. `train.py:88 in validate    dice.aggregate()`, and say so if the file is an installed one."""
     source, package = linecache.getline(filename, line).strip(), _installed_package(filename)
     owner = f" (installed package {package})" if package else ""
-    return f"{os.path.basename(filename)}:{line} in {function}{owner}    {source}".rstrip()
+    return f"{os.path.basename(filename)}{f':{line}' if line else ''} in {function}{owner}    {source}".rstrip()
 
 
 def describe_stack(stack: Sequence[Line]) -> str:
@@ -103,8 +104,11 @@ def describe_stack(stack: Sequence[Line]) -> str:
 
 def line_of(frame: Frame | None) -> str:
     """The same for a stack, from its innermost frame."""
-    lines = [Line(each.f_code.co_filename, each.f_lineno, each.f_code.co_name) for each in outwards(frame)]
-    return describe_stack(lines[::-1])
+    frames = list(outwards(frame))[::-1]
+    if frame is None or (index := users_index([each.f_code.co_filename for each in frames])) is None:
+        return ""
+    code = frames[index].f_code
+    return describe_line(code.co_filename, frames[index].f_lineno, code.co_name + handler_within(frames[index], frame))
 
 
 def users_index(filenames: Sequence[str]) -> int | None:
@@ -122,10 +126,26 @@ def _calling_frame() -> tuple[FrameType, bool]:
     return frames[-1 if index is None else index], index is not None
 
 
+def is_handler_file(filename: str) -> bool:
+    return "/monai/handlers/" in filename or "/ignite/handlers/" in filename
+
+
+def handler_within(users: Frame, innermost: Frame) -> str:
+    """Name an engine's handler that runs between two frames, since the user's line is then only `trainer.run()`."""
+    between = itertools.takewhile(lambda each: each is not users, outwards(innermost))
+    frames = [each for each in between if is_handler_file(each.f_code.co_filename)]
+    if not frames:
+        return ""
+    handler = getattr(frames[-1], "f_locals", {}).get("self")  # a copy of a frame has no locals
+    return f", through {frames[-1].f_globals.get('__name__') if handler is None else type(handler).__name__}"
+
+
 def calling_line() -> Line | None:
     """Return the line of the user's code, or of the installed program, that led to this call."""
     frame, found = _calling_frame()
-    return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if found else None
+    if not found:
+        return None
+    return Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name + handler_within(frame, sys._getframe()))
 
 
 def user_line() -> str:

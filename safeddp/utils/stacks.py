@@ -23,7 +23,7 @@ class FrameCopy(NamedTuple):
     """Where a frame stood. It has a frame's names, so `traceback` takes it for one. Its code only has names."""
 
     f_code: CodeType
-    f_lineno: int
+    f_lineno: int  # 0 where Python has none, as at the jump that ends a loop
     f_lasti: int
     f_globals: dict[str, Any]
     f_back: "FrameCopy | None"
@@ -76,5 +76,5 @@ def innermost_frame(thread: int) -> FrameCopy | None:
     call: Callable[..., Any] = partial.__call__  # operator.call, which Python 3.10 lacks
     copy, read = None, _all_at_once(map(call, cycle(_READERS), each_twice))
     for text, (line, offset, names) in zip(read[-2::-2], read[::-2], strict=True):
-        copy = FrameCopy(_code_like(text.partition(", file ")[2]), line, offset, names, copy)
+        copy = FrameCopy(_code_like(text.partition(", file ")[2]), line or 0, offset, names, copy)
     return copy

@@ -50,6 +50,7 @@ LAST_CALL = 1  # the same, when no note waits for its like
 
 # Slow and stuck jobs.
 FIGURES_INTERVAL = 10  # between two reports of a rank's times
+SAMPLE_INTERVAL = 0.02  # between two looks at the training thread's line, under profile
 ADVICE_AFTER = 300  # by which a slow start no longer decides the shares
 STALL_PATIENCE = 10  # times warn_after, for what may rightly stand at one line for long, such as a save
 WORKER_ANSWER_WAIT = 1  # for a loader worker's stack

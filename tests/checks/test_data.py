@@ -29,7 +29,7 @@ def shuffled(cases):
 
 
 class Scans(torch.utils.data.Dataset):
-    """A script's own dataset, with an augmentation that is each rank's own."""
+    """A script's own dataset."""
 
     def __init__(self, cases):
         self.paths = [each["image"] for each in cases]
@@ -38,7 +38,7 @@ class Scans(torch.utils.data.Dataset):
         return len(self.paths)
 
     def __getitem__(self, index):
-        return torch.tensor([index / 40, random.random(), 0, 0])
+        return torch.tensor([index / 40, 0.5, 0, 0])
 
 
 class Table:

@@ -39,6 +39,8 @@ def test_right_habits_earn_none(two_ranks, habit):
 
 
 def two_passes(length, loop):
+    if loop != "train":
+        torch.nn.Linear(1, 1).eval()
     dataset = list(range(length))
     weight = torch.ones(1, requires_grad=True)
     batches = (

@@ -3,6 +3,7 @@
 import json
 import re
 import time
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -15,12 +16,11 @@ from torch.utils.data import DataLoader
 
 import safeddp
 from safeddp.diagnostics.profiler import verdicts
-from safeddp.diagnostics.profiler.figures import Figures, Loader, Loading
-from safeddp.diagnostics.profiler.ledger import COLUMNS
+from safeddp.diagnostics.profiler.figures import COLUMNS, Figures, Loader, Loading
 from safeddp.diagnostics.profiler.profile import profile_of
 from safeddp.utils import timing
 from tests.checks.programs import rank, sgd
-from tests.checks.timed import on_a_fake_clock, profiled, program
+from tests.checks.timed import on_a_fake_clock, profiled, program, work
 from tests.helpers import command, write_script
 
 # The delays, the verdict, what its text says, and each rank's largest column.
@@ -65,7 +65,9 @@ def test_a_healthy_job_with_a_long_validation_is_blamed_for_nothing(two_ranks, t
     assert (data["verdicts"], largest_columns(data)) == ([], ["compute"] * 2), text
     for each in data["ranks"]:
         assert (each["steps"], each["setup_seconds"] >= 1, each["seconds"]["validation"] >= 1.6) == (11, True, True)
-    assert re.search(r"rank 0  d*#{10,}\.*v{5,}.*\n  rank 1 .*\nHealthy", text), text
+    assert re.search(r"rank 0  d*#{10,}\.*v{5,}.*\n  rank 1 .*\n +time +waiting .*\n.*work.*\n(.*\n)*Healthy", text), (
+        text
+    )
 
 
 class Slow:
@@ -131,8 +133,25 @@ def validates_between_steps():
     model = safeddp.prepare(nn.Linear(4, 1))
     for batch in DataLoader(torch.rand(12, 4) + rank()):
         model(batch).sum().backward()
-        for _ in DataLoader(torch.rand(2, 4)):
-            time.sleep(0.02)
+        with torch.no_grad():
+            for _ in DataLoader(torch.rand(2, 4)):
+                time.sleep(0.02)
+
+
+def validates_on_slow_data_in_eval_mode():
+    model = safeddp.prepare(nn.Linear(4, 1))
+    for _ in range(2):
+        model.train()(torch.rand(4)).sum().backward()
+        model.eval()
+        for batch in DataLoader(Slow()):
+            with torch.no_grad():
+                model(batch)
+
+
+def trains_in_eval_mode():
+    model = safeddp.prepare(nn.Linear(4, 1)).eval()
+    for batch in DataLoader(Slow()):
+        model(batch).sum().backward()
 
 
 @pytest.mark.parametrize(
@@ -146,6 +165,8 @@ def validates_between_steps():
         (works_after_leaving_a_validation, "compute"),
         (validates_without_a_loader, "validation"),
         (validates_between_steps, "validation"),
+        (validates_on_slow_data_in_eval_mode, "validation"),
+        (trains_in_eval_mode, "data"),
     ],
 )
 def test_training_is_told_from_validation(two_ranks, loop, column):
@@ -156,6 +177,43 @@ def test_training_is_told_from_validation(two_ranks, loop, column):
 def test_of_two_loaders_the_slow_one_is_described(two_ranks):
     text, data = two_ranks(on_a_fake_clock, profiled, two_loaders)[0]
     assert all(each["loader"]["loading"]["seconds_per_case"] == pytest.approx(0.05) for each in data["ranks"]), text
+
+
+def makes_its_own_batches(make):
+    def batches():
+        while True:
+            make(0.1)
+            yield torch.rand(4)
+
+    model, source = safeddp.prepare(nn.Linear(4, 1)), batches()
+    optimizer = sgd(model)
+    for _ in range(12):
+        model(next(source)).sum().backward()
+        optimizer.step()
+
+
+@pytest.mark.internals
+@pytest.mark.parametrize(
+    ("make", "cause", "code"), [(time.sleep, "waiting", "make(0.1)"), (work, "unaccounted", "in work")]
+)
+def test_a_job_that_is_starved_by_its_own_loader_is_not_healthy(two_ranks, make, cause, code):
+    text, data = two_ranks(profiled, makes_its_own_batches, make)[0]
+    assert (data["verdicts"][0]["cause"], "Healthy" in text) == (cause, False), text
+    for each in data["ranks"]:
+        first = each["lines"][0]
+        assert (code in first["line"], first["waiting"] > first["share"] / 2) == (True, cause == "waiting"), text
+    assert re.search(rf"\d+% +\d+%  .*{re.escape(code)}", text), text
+
+
+def sized_bags():
+    model = safeddp.prepare(nn.Linear(4, 1))
+    for step in range(6):
+        model(torch.rand(1 + step + rank(), 4)).sum().backward()
+
+
+def test_the_sizes_of_the_inputs_are_measured(two_ranks):
+    _, data = two_ranks(profiled, sized_bags)[0]
+    assert [each["input_sizes"] for each in data["ranks"]] == [[8, 12, 16, 20, 24], [12, 16, 20, 24, 28]]
 
 
 def keeps(leaks):
@@ -185,6 +243,22 @@ def test_two_causes_on_two_ranks_are_both_named_and_the_links_are_not_blamed():
     assert causes(saving, late, figures(compute=50, ranks=50)) == [("slow compute", 0.3), ("saves", 0.2)]
     assert causes(*[figures(compute=60, ranks=40)] * 3) == [("exchange", 0.4)]
     assert causes(figures(compute=50, validation=50), figures(compute=50)) == []  # nobody waits
+
+
+def test_uneven_cases_are_named_and_not_the_hardware_or_the_links():
+    def with_sizes(sizes, **seconds):
+        return replace(figures(**seconds), input_sizes=sizes)
+
+    taking_turns = [with_sizes(sizes, compute=60, ranks=40) for sizes in ([1, 9, 2], [9, 1, 8])]
+    assert causes(*taking_turns) == [("uneven cases", 0.4)]
+    assert causes(*[with_sizes([8, 8, 1], compute=60, ranks=40)] * 2) == [("exchange", 0.4)]  # a short last batch
+    assert causes(with_sizes([9], compute=100), with_sizes([4], compute=50, ranks=50)) == [("uneven cases", 0.5)]
+    for waits in 0, 60:  # for the results, or it just ends
+        inference = {0: replace(figures(compute=100), steps=0), 1: replace(figures(compute=40, ranks=waits), steps=0)}
+        text = profile_of(inference, 2).text
+        assert "Uneven cases: the others wait 60% of the time for rank 0" in text
+        assert not re.search("GPU|links", text)
+    assert "Healthy" not in profile_of({0: inference[0]}, 1).text
 
 
 def test_a_slow_node_is_named_in_a_table_that_stays_small():
@@ -247,7 +321,10 @@ def test_a_job_that_fails_still_gives_its_profile_and_the_json(capfd, tmp_path):
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
-        (["run"], r"where the time went.*\n.*\n  rank 0 .*\n  rank 1 .*\nNo verdict, since the job was too short"),
+        (
+            ["run"],
+            r"where the time went.*\n.*\n  rank 0 .*\n  rank 1 .*\n(  .*\n)*No verdict, since the job was too short",
+        ),
         (["run", "--disable", "step_timing"], "no profile, since the protection 'step_timing' is off"),
         (["rehearse", "--gpus", "2"], "no profile, since a rehearsal gives no verdict on speed"),
     ],

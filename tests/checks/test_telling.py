@@ -5,6 +5,7 @@ import re
 import socket
 
 import pytest
+import torch
 
 import safeddp
 from safeddp.session import table
@@ -113,13 +114,17 @@ def test_strict_must_be_a_bool():
         safeddp.init(strict="no")
 
 
-def test_a_check_that_fails_says_so_and_training_goes_on(monkeypatch):
-    monkeypatch.setattr("safeddp.diagnostics.checks.finite.Finite.stepped", lambda *args: 1 / 0)
+@pytest.mark.parametrize("method", ["stepped", "_judge_step"])  # at an event, and once the values are read
+def test_a_check_that_fails_says_so_and_the_others_go_on(monkeypatch, method):
+    monkeypatch.setattr(f"safeddp.diagnostics.checks.finite.Finite.{method}", lambda *args: 1 / 0)
     before = weights(model := Net())
     with caught_warnings() as caught, safeddp.init():
         train(model, sgd(model))
+        loader = torch.utils.data.DataLoader(range(4), sampler=torch.utils.data.DistributedSampler(range(4)))
+        assert list(loader) == list(loader)
     assert (weights(model) != before).all()
-    assert ["The checks are off" in each and "ZeroDivisionError" in each for each in caught] == [True]
+    failed, found = caught
+    assert ("finite_check is off" in failed, "ZeroDivisionError" in failed, "set_epoch" in found) == (True,) * 3
 
 
 def test_the_docs_page_lists_every_check():

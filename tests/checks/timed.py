@@ -24,6 +24,13 @@ def pause(seconds):
     time.sleep(seconds[rank()] if isinstance(seconds, tuple) else seconds)
 
 
+def work(seconds):
+    """The same with a busy CPU."""
+    end = time.monotonic() + (seconds[rank()] if isinstance(seconds, tuple) else seconds)
+    while time.monotonic() < end:
+        torch.ones(100).sum()
+
+
 class SlowLoad(T.Transform):
     def __init__(self, seconds):
         self.seconds = seconds[rank()] if isinstance(seconds, tuple) else seconds
@@ -67,7 +74,7 @@ def program(folder, load=0, augment=0, compute=0.01, validate=0, save=0, start=0
         for batch in loader:
             optimizer.zero_grad()
             output = model(batch)
-            pause(compute)
+            work(compute)
             if kind == "logs its loss":
                 dist.all_reduce(output.detach().sum())
             output.square().mean().backward()
@@ -75,7 +82,7 @@ def program(folder, load=0, augment=0, compute=0.01, validate=0, save=0, start=0
         for batch in safeddp.eval_loader(torch.ones(8, 2, 4)) if validate else ():
             with torch.no_grad():
                 model(batch)
-            pause(validate)
+            work(validate)
         if save and rank() == 0:
             torch.save({"weights": SlowToSave(save)}, folder / "last.pt")
     dist.barrier()
@@ -105,7 +112,7 @@ def profiled(function, *args, **kwargs):
     protections.apply("step_timing", lambda patch: StepTiming.install(patch, session.checks))
     session.job.wants_profile = True
     function(*args, **kwargs)
-    assert session.checks.observer.is_on, "a check has failed"
+    assert session.checks.observer.is_on and not session.checks.observer.failed, "a check has failed"
     session.checks.stop(is_clean=True)
     profile, session.job.wants_profile = session.job.profile, False
     session.job.keep_profile(None)

@@ -55,6 +55,7 @@ class Slow:
 def has_a_slow_gpu(rank):
     """The host queues the slow kernel and goes on, so its wait for the next batch costs rank 1 nothing."""
     model, total = safeddp.prepare(Net()), torch.ones(1, device="cuda")
+    torch.empty(rank * 2**27, dtype=torch.uint8, device="cuda")
     for image in safeddp.train_loader(Slow()):
         torch.distributed.all_reduce(total)  # the simulator has one stream, so DDP's own wait would pass for compute
         model(image).sum().backward()
@@ -67,6 +68,7 @@ def test_the_profile_shows_the_gpus_time_and_not_the_hosts(gpus):
     data, compute = re.search(r"rank 1 +[d#.]+ +(\d+)% +(\d+)%", tasks[0].log).groups()
     assert (int(data) < 10, int(compute) > 70) == (True, True), tasks[0].log
     assert re.search("for rank 1 on .*, whose compute is slow", tasks[0].log), tasks[0].log
+    assert re.search(r"peak GPU memory\n  rank 0 .*% +0.0 GiB\n  rank 1 .*% +0.1 GiB", tasks[0].log), tasks[0].log
 
 
 def faults(rank):

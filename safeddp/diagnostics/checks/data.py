@@ -85,8 +85,7 @@ class _Start:
     def __init__(self, key: object, started: Pass, is_in_order: bool) -> None:
         self.key, self.line, self.is_in_order = key, started.line, is_in_order
         self.is_iterable = isinstance(started.dataset, IterableDataset) or not isinstance(started.dataset, Sized)
-        self.names: list[int | None] = []  # a hash for each batch
-        self.contents: list[int | None] = []
+        self.marks: list[int | None] = []  # a hash for each batch
         self.bits, self.trained, self.size, self.example = 0.0, 0, 0, ""
         self.is_over = False
 
@@ -95,11 +94,11 @@ class _Start:
         names = [name for index in indices[:8] for name in names_in(case_at(started.dataset, index))]
         tensors = probes.first_tensors(batch, 8)
         values = list(map(few_values, tensors))
-        self.names.append(_hash(names) if names else None)
-        self.contents.append(_hash(values) if values and None not in values else None)
+        known = values if values and None not in values else names
+        self.marks.append(_hash(known) if known else None)
         self.size = len(tensors[0]) if tensors and tensors[0].ndim else 0
         self.example = self.example or ", ".join(names[:2])
-        seen = self.names if names else self.contents
+        seen = self.marks
         if seen[-1] not in seen[:-1]:
             cases = max(len(started.dataset), 2) if indices else 0
             self.bits += math.log2(cases) * min(len(indices), 8) if cases else _BITS_OF_A_STREAM
@@ -112,7 +111,7 @@ def _hash(value: object) -> int:
 
 
 class SameBatches(Check):
-    """Batches are the same if their cases have the same names, since each rank augments its own, or the same values."""
+    """Batches are compared by their values. Names count only where those cannot be read, as on a GPU."""
 
     name, follows = (
         "same_batch_check",
@@ -138,7 +137,7 @@ class SameBatches(Check):
 
     def batch_taken(self, started: Pass, batch: object) -> None:
         start = self._of_passes.get(started)
-        if start is not None and len(start.names) == _BATCHES_SEEN:
+        if start is not None and len(start.marks) == _BATCHES_SEEN:
             start.is_over = True
         if start is not None and not start.is_over:
             with torch.inference_mode(False):
@@ -160,32 +159,30 @@ class SameBatches(Check):
             # A script may divide the data itself: by slicing each batch, or by skipping the other ranks' batches.
             start.is_over = largest is not None and largest * 1.5 <= max(each.size for each in starts)
             start.trained += 1
-            if not start.is_over and start.bits >= _EVIDENCE and start.trained > max(0.6 * len(start.names), 1):
+            if not start.is_over and start.bits >= _EVIDENCE and start.trained > max(0.6 * len(start.marks), 1):
                 start.is_over = True
-                marks = [start.names, start.contents]
-                self.post(start.key, [marks, start.example, start.is_iterable, start.line], shared[0].model.peers)
+                self.post(start.key, [start.marks, start.example, start.is_iterable, start.line], shared[0].model.peers)
 
     def compare(self, values: dict[int, Any]) -> None:
         # A thread that prefetches may be further ahead on one rank.
-        length = min(len(marks[0]) for marks, *_ in values.values())
-        for kind in range(2):
-            alike = defaultdict(list)
-            for rank, (marks, *_) in values.items():
-                if None not in marks[kind] and len(set(marks[kind][:length])) > 1:
-                    alike[tuple(marks[kind][:length])].append(rank)
-            if same := next((each for each in alike.values() if len(each) > 1), None):
-                _, example, is_iterable, line = values[same[0]]
-                remedy = (
-                    "The dataset is iterable, and seems to ignore the rank. Have each rank yield its own part, as by "
-                    "safeddp.context().rank and .world_size."
-                    if is_iterable
-                    else "Nothing divides the cases among them. Use safeddp.train_loader(dataset), which also takes a "
-                    "sampler= such as a weighted one, or give each rank's DistributedSampler its own global rank."
-                )
-                self.report(
-                    f"{name_ranks(same)} train on the same batches, so they do one rank's work {len(same)} times.\n"
-                    f"  The first {length} are the same{f', beginning with {example:.200}' if example else ''}.\n"
-                    f"{remedy}",
-                    line,
-                )
-                return
+        length = min(len(marks) for marks, *_ in values.values())
+        alike = defaultdict(list)
+        for rank, (marks, *_) in values.items():
+            if None not in marks and len(set(marks[:length])) > 1:
+                alike[tuple(marks[:length])].append(rank)
+        if same := next((each for each in alike.values() if len(each) > 1), None):
+            _, example, is_iterable, line = values[same[0]]
+            remedy = (
+                "The dataset is iterable, and seems to ignore the rank. Have each rank yield its own part, as by "
+                "safeddp.context().rank and .world_size."
+                if is_iterable
+                else "Use safeddp.train_loader(dataset), which also takes a sampler= such as a weighted one, or give "
+                "each rank's DistributedSampler its own global rank. If the dataset ignores its index, as a patch "
+                "queue does, give each rank its own cases or seed inside it, as by TorchIO's subject_sampler=."
+            )
+            self.report(
+                f"{name_ranks(same)} train on the same batches, so they do one rank's work {len(same)} times.\n"
+                f"  The first {length} are the same{f', beginning with {example:.200}' if example else ''}.\n"
+                f"{remedy}",
+                line,
+            )

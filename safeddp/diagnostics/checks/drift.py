@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from safeddp.diagnostics.probes import SAMPLED
+from safeddp.model.prepared import no_gradient_advice
 from safeddp.utils.messages import by_rank, some
 
 # Uneven, so that changes of the same size, as Adam makes them, do not cancel.
@@ -16,6 +17,7 @@ _SMALLEST_NORM = 0.01  # a weight that passes through zero keeps the rounding of
 
 
 def signature(values: np.ndarray) -> list[float]:
+    values = np.where(values == -np.inf, 0, values)  # as in a mask, which must not hide the other values
     return [float(values @ _FACTORS[: len(values)]), math.sqrt(values @ values)]
 
 
@@ -33,6 +35,7 @@ class Sample(NamedTuple):
     frozen: Sequence[str] = ()
     unreduced: Sequence[str] = ()  # trained parameters that no DDP all-reduces
     went_around: Sequence[str] = ()  # parameters of a prepared model that were stepped on a rank's own gradients
+    without_gradient: Sequence[str] = ()  # parameters for which DDP still waits
 
 
 def _differ(ours: Sequence[float], theirs: Sequence[float], tolerance: float) -> bool:
@@ -98,7 +101,9 @@ def explain(samples: Mapping[int, Sample]) -> str | None:
     every = samples.values()
     uneven = [key for key in _REMEDIES if len({each.measured.get(key) for each in every}) > 1]
     remedies = [_REMEDIES[key] for key in uneven]
-    if {name for each in every for name in each.unreduced}.issuperset(names):
+    if unused := sorted({name for each in every for name in each.without_gradient}):
+        remedies.insert(0, f"On some rank, {no_gradient_advice(unused, 'DDP is made', 'DistributedDataParallel')}")
+    elif {name for each in every for name in each.unreduced}.issuperset(names):
         remedies.insert(0, _UNREDUCED)
     elif went_around(samples) or any(each.unsynced_steps for each in every):
         remedies.append(_UNSYNCED)

@@ -1,7 +1,6 @@
 """Checking that weights and running statistics stay finite, and naming the rank, step and cases of the first NaN."""
 
 import math
-import os
 import threading
 import weakref
 from collections.abc import Callable, Iterable
@@ -16,18 +15,16 @@ from torch.utils.hooks import unserializable_hook
 
 from safeddp.diagnostics import probes, sources
 from safeddp.diagnostics.check import Check
-from safeddp.diagnostics.checks.names import name_of
+from safeddp.diagnostics.checks.names import files_in, files_of, name_of
 from safeddp.diagnostics.events import Forward, Model, Optimization, Pass
 from safeddp.diagnostics.runner import Checks
 from safeddp.distributed import ranks
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import Line, by_rank, calling_line, name_ranks, some
-from safeddp.utils.tree import children
 
 _READ_TOGETHER = 32  # backwards and steps, since each reading costs a copy and an event
-_KEPT_BYTES = 8192  # a larger gradient, or a view of one, is sampled
 Key = tuple[str, object]  # a kind of value, and which one
-Judge = Callable[[list[Key]], None]  # of the values that are not finite
+Judge = Callable[[dict[Key, np.ndarray]], None]  # of the values that are not finite
 _REMEDIES = {  # in the order in which a step computes them
     "input": "Check those cases and their transforms, as for a division by a range of zero.",
     "loss": "Look for an empty label, a logarithm or division at zero, or an overflow in float16.",
@@ -70,25 +67,6 @@ def _sums(inputs: Iterable[object], device_type: str) -> list[Tensor]:
     return [each.data.sum(dtype=torch.float32) for each in wanted]
 
 
-def _names(values: Iterable[object]) -> list[str]:
-    for each in values:
-        names = [each] if isinstance(each, (str, os.PathLike)) else each
-        if isinstance(names, (list, tuple)) and names and isinstance(names[0], (str, os.PathLike)):
-            return list(names[:64])
-    return []
-
-
-def _files_of(values: Iterable[object]) -> list[str]:
-    """Return the names that MONAI's metadata gives the cases of MetaTensors, or that it is itself."""
-    metas = [getattr(each, "meta", each) for each in values]
-    return _names([each.get("filename_or_obj") for each in metas if isinstance(each, dict)])
-
-
-def _files_in(batch: object) -> list[str]:
-    fields = [each for _, each in children(batch)[:32]]
-    return _files_of([batch, *fields]) or _names(fields)
-
-
 class Finite(Check):
     """One NaN soon reaches everything, so a rank reports only its first."""
 
@@ -123,7 +101,7 @@ class Finite(Check):
         @runs_eagerly(callees_too=True)
         def note(gradient: Tensor) -> None:
             if not torch.compiler.is_compiling() and self.observer.backwards_running:
-                self.observer.safely(self._note_gradient, model.key, gradient)
+                self.observer.safely(self.observer.run_for, self, self._note_gradient, model.key, gradient)
 
         # This sees the rank's own gradient, before DDP all-reduces it.
         if (first := probes.canary(each for _, each in model.named_parameters())) is not None:
@@ -136,18 +114,16 @@ class Finite(Check):
 
     def _note_gradient(self, key: str, gradient: Tensor | None) -> None:
         if probes.is_readable(gradient):
-            # autograd does not write to a gradient that someone else holds. It has a graph under create_graph=True.
-            is_kept = gradient.untyped_storage().nbytes() <= _KEPT_BYTES and not gradient.requires_grad
-            self._probes["gradient", key] = gradient if is_kept else probes.snapshot(gradient)
+            self._probes["gradient", key] = probes.snapshot(gradient)  # a CUDA graph takes its own tensors back
 
     def batch_taken(self, started: Pass, batch: object) -> None:
         is_in_step = threading.current_thread() is threading.main_thread()  # another thread prefetches
-        files = _files_in(batch) if is_in_step and not self._inputs_have_files else []
+        files = files_in(batch) if is_in_step and not self._inputs_have_files else []
         is_ahead = started.batches > started.stats.rounds + 1  # so the step may be on the batch before
         self._batch_files, self._newest_files = [*self._newest_files * is_ahead, *files], files
 
     def forward_begins(self, forward: Forward, inputs: list[Tensor]) -> None:
-        files, is_on_cpu = _files_of(inputs), forward.model.ddp().device_type == "cpu"
+        files, is_on_cpu = files_of(inputs), forward.model.ddp().device_type == "cpu"
         self._inputs_have_files = bool(files)
         # On the CPU they are looked at only after a bad loss. A GPU's loss is known too late for that.
         self._forwards[forward.model] = _Inputs(
@@ -182,7 +158,7 @@ class Finite(Check):
         self._add(judge, self._probes, self._is_urgent)
 
     def _judge_backward(
-        self, origin: Origin, count: int, cases: tuple[str, list[str]], models: list[Model], bad: list[Key]
+        self, origin: Origin, count: int, cases: tuple[str, list[str]], models: list[Model], bad: dict[Key, np.ndarray]
     ) -> None:
         if self._has_stepped:
             self._suspect, self._has_stepped = None, False
@@ -216,11 +192,13 @@ class Finite(Check):
         self._steps = record.steps
         self._add(partial(self._judge_step, record.steps, None, None), {})
 
-    def _judge_step(self, step: int, line: Line | None, model: Model | None, bad: list[Key]) -> None:
+    def _judge_step(self, step: int, line: Line | None, model: Model | None, bad: dict[Key, np.ndarray]) -> None:
         self._has_stepped = True
-        if bad and not self._has_reported:
+        # -inf alone is meant, as in a mask, unless this step's loss or gradient was not finite.
+        spoilt = [key for key, values in bad.items() if self._suspect or not (values < np.inf).all()]
+        if spoilt and not self._has_reported:
             origin = self._suspect or Origin(step, line)
-            self._confirm(origin._replace(step=step, line=line, what=name_of(bad[0][1], self.observer)), model)
+            self._confirm(origin._replace(step=step, line=line, what=name_of(spoilt[0][1], self.observer)), model)
 
     def job_ends(self) -> None:
         def judge(_: object) -> None:
@@ -236,7 +214,7 @@ class Finite(Check):
             entries, self._entries = self._entries, []
             layout = [(judge, list(found)) for judge, found in entries]
             tensors = [each for _, found in entries for each in found.values()]
-            self.runner.read_later(tensors, partial(_go_through, layout))
+            self.runner.read_later(self, tensors, partial(_go_through, layout))
 
     def _confirm(self, origin: Origin, model: Model | None) -> None:
         if self._has_reported:
@@ -255,4 +233,4 @@ def _go_through(layout: list[tuple[Judge, list[Key]]], values: list[np.ndarray])
     is_fine, remaining = not values or np.isfinite(np.concatenate(values)).all(), iter(values)
     for judge, keys in layout:
         pairs = () if is_fine else zip(keys, remaining, strict=False)
-        judge([key for key, each in pairs if not np.isfinite(each).all()])
+        judge({key: each for key, each in pairs if not np.isfinite(each).all()})

@@ -174,6 +174,7 @@ class Replicas(Check):
             "loads": f"{state.loads} load(s) since DDP was made{state.last_load}",
         }
         sample = drift.Sample(moment, {}, epsilon, steps, line, measured, state.loads, own.unsynced_steps, **own.kinds)
+        sample = sample._replace(without_gradient=model.without_gradient()[:20] if model else [])
         names, peers, has_canary = list(named), model.peers if model else None, bool(canary)
 
         def post(values: list[np.ndarray]) -> None:
@@ -184,7 +185,7 @@ class Replicas(Check):
                     measured["scale"] = f"loss scale {values[len(names)][0]}"
                 self.post(key, sample._replace(signatures=signatures), peers)
 
-        self.runner.read_later([*tensors, *scale, *canary], post)
+        self.runner.read_later(self, [*tensors, *scale, *canary], post)
 
     def _sample_last(self, record: Optimization) -> None:
         own = self._optimizers.get(id(record))

@@ -50,13 +50,14 @@ class RepeatedOrder(Check):
 class Padding(Check):
     """https://github.com/pytorch/pytorch/issues/25162"""
 
-    name, follows = "padding_warning", (sources.passes, sources.backwards)
+    name, follows = "padding_warning", (sources.passes, sources.forwards, sources.backwards, sources.evaluations)
 
     def reset(self) -> None:
         self._untrained: weakref.WeakSet[Pass] = weakref.WeakSet()
 
     def pass_began(self, started: Pass, loader: DataLoader) -> None:
-        self._untrained.add(started)
+        if threading.get_ident() not in self.observer.requests:  # or a dataset fills its queue from this loader
+            self._untrained.add(started)
 
     def backward_begins(self, losses: list[Tensor]) -> None:
         self._untrained.clear()
@@ -64,6 +65,8 @@ class Padding(Check):
     def batch_wanted(self, started: Pass) -> None:
         sampler = started.sampler
         if not _is_second_batch(started) or started not in self._untrained:
+            return
+        if not (self.observer.has_evaluated or self.observer.is_in_evaluation()):
             return
         # A loader's own thread runs ahead of the loop, so there the lack of a backward proves nothing.
         if threading.current_thread() is not threading.main_thread() and getattr(sampler, "shuffle", False):

@@ -59,9 +59,7 @@ class Saves(Check):
 
     def reset(self) -> None:
         self._calls: Counter[str] = Counter()
-        self._paths: dict[
-            str, tuple[list[str], Line | None]
-        ] = {}  # of save_checkpoint since the last backward, by site
+        self._paths: dict[str, tuple[list[str], Line | None]] = {}  # by site, since the last backward
         self._clock, self._at_clock = 0, Counter[str]()  # the notes on those, by site
         self._accumulating: Model | None = None  # whose last backward was under no_sync, with no step since
 
@@ -91,7 +89,8 @@ class Saves(Check):
     def save_begins(self, save: Save) -> None:
         if save.kind == "torch.save" or ranks.context().is_main:
             self._check_gradients(save)
-        if ranks.world()[1] == 1 or collectives.is_forbidden:  # in main_first, the ranks take turns
+        is_alone = ranks.world()[1] == 1 and (save.kind != "torch.save" or ranks.context().world_size == 1)
+        if is_alone or collectives.is_forbidden:  # in main_first, the ranks take turns
             return
         site = call_site()
         if save.kind != "torch.save":
@@ -104,7 +103,7 @@ class Saves(Check):
             return
         if (file := identity(save.file)) is not None and (session := ranks.session()) is not None:
             # With a collective between them, two writes do not overlap.
-            position = session.collective_counts().get(collectives.groups()[0].group_name)
+            position = [session.collective_counts().get(each.group_name) for each in collectives.groups()[:1]]
             self.post([file, position], [save.kind, [str(save.file)], calling_line()])
 
     def _check_gradients(self, save: Save) -> None:

@@ -50,7 +50,7 @@ class Monitor:
         self._recorder: Recorder | None = None
         self._client: StatusClient | None = None
         self.notes = Notes()
-        self.before_leaving: Callable[[], None] = lambda: None  # while notes can still travel
+        self.before_leaving: Callable[[bool], None] = lambda goes_on: None  # while notes can still travel
         self.is_paused: Callable[[], bool] = lambda: False
         self.describe_wait: Callable[[], str] = lambda: ""
         self._abandoned: Journal | None = None  # of a group that the script destroyed with an exception in flight
@@ -188,7 +188,7 @@ class Monitor:
             error = sys.exc_info()[1]
             if error is None or is_clean(error):
                 self.await_collectives()
-                self.stop(finished=True)
+                self.stop(finished=True, goes_on=True)
             elif self._recorder is not None:
                 self._abandoned = self._recorder.journal
                 self.stop(finished=False, failure=failure_of(error).error(self._recorder.rank))
@@ -245,12 +245,15 @@ class Monitor:
             self._client.close()
             self._client = None
 
-    def stop(self, *, finished: bool, failure: SafeDDPError | None = None) -> None:
-        """`finished` says that this rank has done all that it meant to, so a peer that expects more is wrong."""
+    def stop(self, *, finished: bool, failure: SafeDDPError | None = None, goes_on: bool = False) -> None:
+        """`finished` says that this rank has done all that it meant to, so a peer that expects more is wrong.
+
+        The script `goes_on` if it has only destroyed its group.
+        """
         if finished and self._abandoned is not None:  # NCCL does not tell the peers that still wait in that group
             self._abandoned.finish()
         if self._recorder is None or self._pid != os.getpid():
-            self.before_leaving()
+            self.before_leaving(goes_on)
             return
         self._stopping.set()
         with self._lock:
@@ -261,7 +264,7 @@ class Monitor:
                 if self._client is not None:
                     self._client.finish()
             self.look_for_cause()
-        self.before_leaving()
+        self.before_leaving(goes_on)
         with self._lock:
             if self._client is not None:
                 self._client.leave(finished, failure)

@@ -26,6 +26,10 @@ class Notes:
         self._mailboxes = mailboxes
         self.senders.update(mailboxes)
 
+    @property
+    def mailboxes(self) -> int:
+        return len(self._mailboxes)
+
     def post(self, note: object) -> None:
         """`note` is what JSON can hold. This never waits for another rank."""
         text = json.dumps(note, separators=(",", ":"))

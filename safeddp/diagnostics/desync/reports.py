@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import NamedTuple, cast
 
+from safeddp.distributed.collectives import IN_BATCH_NORM
 from safeddp.utils.messages import by_rank, name_ranks, users_index
 from safeddp.utils.stacks import Frame
 
@@ -42,6 +43,11 @@ SKIPPED = (
 FIRST = "To have rank 0 do something before the others, run it on all ranks under `with safeddp.main_first():`."
 DECIDE = "To take the same branch on all ranks, decide by rank 0's value: `value = safeddp.broadcast(value)`."
 ALONE = "To run the model on one rank alone, use eval mode under torch.no_grad(), on safeddp.unwrap(model)."
+BATCH_NORM = (
+    "Synchronized batch norm communicates at each call in training mode, even if it is frozen or grad is off. If the "
+    "ranks call a layer unequally often, as on a bag's chunks, put it in eval() mode, or prepare the model with "
+    "sync_batchnorm=False."
+)
 
 
 def _table(calls: Mapping[int, Call]) -> str:
@@ -61,6 +67,9 @@ def likely_fix(calls: Collection[Call], looping: Collection[Call] = ()) -> str:
         return (
             "That exception is the likely cause. Keep collectives out of `except` and `finally`, and it is shown whole."
         )
+    norms = [call for call in made if IN_BATCH_NORM in call.line]
+    if len(norms) == len(calls) or any(call.line.endswith("under no_grad") for call in norms):
+        return f"{BATCH_NORM} {ALONE}" if any(call.operation == "barrier" for call in made) else BATCH_NORM
     alike = len(made) == len(calls) and len({(call.operation, call.line) for call in made}) == 1
     if alike and len({call.root for call in made}) > 1:
         return "All ranks must name the same src or dst."
@@ -83,7 +92,7 @@ def likely_fix(calls: Collection[Call], looping: Collection[Call] = ()) -> str:
     in_forward = any(call.through in _MODEL_CALLS for call in made)
     if in_backward or in_forward:
         # A rank that is at the model's next call has not left the loop.
-        causes = [SKIPPED] if in_backward and in_forward else [UNEVEN, BREAK, SKIPPED]
+        causes = [UNEVEN, BREAK] * (in_backward != in_forward) + [SKIPPED] * in_backward + [BATCH_NORM] * bool(norms)
         return "\n- ".join([f"{SAME_ORDER} A training step makes some.", *causes, *[ALONE] * in_forward])
     general = f"{SAME_ORDER} Look for an `if`, an early return or a loop whose length depends on the rank."
     return f"{general} {FIRST if any(call.operation == 'barrier' for call in made) else DECIDE}"

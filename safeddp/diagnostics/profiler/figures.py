@@ -1,7 +1,9 @@
 """What a rank has measured, as plain data. `profile.json` holds the same fields."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
+
+COLUMNS = "data", "compute", "ranks", "validation", "saving"
 
 
 @dataclass(frozen=True)
@@ -28,6 +30,16 @@ class Loader:
 
 
 @dataclass(frozen=True)
+class SampledLine:
+    """One of the user's lines, and shares of all sampled time."""
+
+    line: str
+    share: float
+    waiting: float
+    unexplained: float  # waiting, but not for a DataLoader, other ranks, a backward or a save
+
+
+@dataclass(frozen=True)
 class Figures:
     node: str
     cpus: int  # that are this rank's
@@ -38,12 +50,16 @@ class Figures:
     loader: Loader | None
     memory: list[list[int]]  # at some steps: the step, and the bytes on the host and on the GPU
     was_debugged: bool
+    outside_seconds: float = 0  # of compute, outside forward, backward and the optimizer's step
+    lines: list[SampledLine] = field(default_factory=list)
+    input_sizes: list[int] = field(default_factory=list)  # the number of values at each of the first steps
+    peak_gpu_bytes: int = 0
 
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Figures":
         loader = fields["loader"]
         loader = loader and Loader(**{**loader, "loading": loader["loading"] and Loading(**loader["loading"])})
-        return cls(**{**fields, "loader": loader})
+        return cls(**{**fields, "loader": loader, "lines": [SampledLine(**each) for each in fields["lines"]]})
 
     @property
     def total(self) -> float:

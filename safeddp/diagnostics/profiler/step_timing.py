@@ -4,23 +4,26 @@ import socket
 import sys
 import threading
 import time
+from collections import Counter
 from dataclasses import asdict
 from typing import Any, ClassVar
 
 import psutil
 import torch
 from torch import Tensor
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from safeddp.diagnostics import probes, sources
 from safeddp.diagnostics.check import Listener
-from safeddp.diagnostics.events import Forward, IterationStats, Pass
+from safeddp.diagnostics.events import Forward, IterationStats, Optimization, Pass
 from safeddp.diagnostics.profiler import verdicts
-from safeddp.diagnostics.profiler.figures import Figures, Loader
-from safeddp.diagnostics.profiler.ledger import Ledger
+from safeddp.diagnostics.profiler.figures import COLUMNS, Figures, Loader
 from safeddp.diagnostics.profiler.profile import profile_of
+from safeddp.diagnostics.profiler.sampler import Sampler
 from safeddp.diagnostics.profiler.samples import Samples
+from safeddp.diagnostics.profiler.stopwatch import Account, Stopwatch
 from safeddp.diagnostics.runner import Checks, Source
 from safeddp.distributed import ranks
 from safeddp.patching.patcher import Function, Patcher
@@ -29,25 +32,27 @@ from safeddp.utils.messages import describe_line
 
 _WORTH_A_NOTICE = 0.25  # of the time
 _MEMORY_POINTS = 32
+_SIZES = 64  # of the first steps' inputs
+# "step" is from a DDP's forward to the end of the backward or the optimizer's step, and "compute" is the rest.
+# "restart" is the wait for new workers and their first batch.
+_PART_OF = {"step": "compute", "restart": "data"}
 
 
 class StepTiming(Listener):
     name = "step_timing"
-    follows: ClassVar[tuple[Source, ...]] = (
-        sources.passes,
-        sources.buffers,
-        sources.forwards,
-        sources.backwards,
-        sources.saves,
-    )
-    follows += sources.evaluations, sources.waits
+    follows: ClassVar[tuple[Source, ...]] = sources.passes, sources.buffers, sources.forwards, sources.backwards
+    follows += sources.steps, sources.saves, sources.evaluations, sources.waits
 
     def __init__(self, runner: Checks, patch: Patcher) -> None:
         super().__init__(runner)
-        self._ledger, self._samples, self._job = Ledger(), Samples(patch), runner.job
-        self._trained: IterationStats | None = None  # the latest pass that trained
-        self._latest: IterationStats | None = None
-        self._restarts, self._has_advised = 0, False
+        self._stopwatch, self._samples, self._job, self._patch = Stopwatch(), Samples(patch), runner.job, patch
+        self._sampler: Sampler | None = None
+        self._made_at = self._began_at = time.monotonic()
+        self._steps = -1  # the first belongs to the set-up: workers start, kernels are chosen, and the ranks line up
+        self._is_in_step = self._has_advised = False
+        self._passes: dict[int, IterationStats] = {}  # the latest over each dataset
+        self._saves = self._restarts = self._peak = 0
+        self._sizes: list[int] = []
         self._memory: list[list[int]] = []
         self._stride = 1  # steps between two looks at the memory
         self._post_at = time.monotonic() + timing.FIGURES_INTERVAL
@@ -65,53 +70,90 @@ class StepTiming(Listener):
         check.subscribe(patch)
 
     def reset(self) -> None:
-        """The ledger goes on, so that a script which makes several groups gets one profile."""
+        """The stopwatch goes on, so that a script which makes several groups gets one profile."""
         self._figures: dict[int, Figures] = {}
+
+    def _begin(self) -> None:
+        """Count all earlier time as set-up."""
+        self._stopwatch, self._began_at, self._saves = Stopwatch(self._stopwatch.stream), time.monotonic(), 0
+        if self._sampler is not None:
+            self._sampler.clear()
+
+    def tick(self) -> None:
+        if self._job.wants_profile and self._sampler is None:
+            self._sampler = Sampler(self.observer)
+            self._patch.callback(self._sampler.stop)
 
     def pass_began(self, started: Pass, loader: DataLoader) -> None:
         if self._job.wants_profile:
             self._samples.watch(loader)
-        if self._ledger.stopwatch.stream is None and torch.cuda.is_initialized():
+        if self._stopwatch.stream is None and torch.cuda.is_initialized():
             device = ranks.context().device
             if device.type == "cuda" and torch.cuda.memory_reserved(device):  # so that no context is made for this
-                self._ledger.stopwatch.follow(torch.cuda.current_stream(device))
+                self._stopwatch.follow(torch.cuda.current_stream(device))
 
     def activity_changed(self) -> None:
-        self._ledger.switch(self.observer.activity, self.observer.iteration)
+        observer, stats = self.observer, self.observer.iteration
+        account = Account(observer.activity, observer.validates)
+        if account.kind == "data" and stats is not None:
+            is_restart = stats.starts_workers and stats.requests <= 2
+            account = Account("restart" if is_restart else "data", account.validates, stats.dataset_id)
+            self._passes[stats.dataset_id], self._is_in_step = stats, False
+            self._restarts += is_restart and stats.requests == 2 and self._steps >= 0 and not account.validates
+        elif account.kind == "compute" and self._is_in_step:
+            account = Account("step", account.validates)
+        if self._stopwatch.account is None and self._steps < 0:
+            if account.kind in ("ranks", "compute") and not account.validates:
+                return
+            self._begin()
+        self._saves += account.kind == "saving"
+        self._stopwatch.switch(account)
 
-    def batch_taken(self, started: Pass, batch: object) -> None:
-        if self.observer.training_thread == threading.get_ident():
-            self._latest = started.stats
-            self._samples.collect()
-            self._post_if_due()
+    def _set_in_step(self, is_in_step: bool) -> None:
+        if is_in_step != self._is_in_step and self.observer.training_thread == threading.get_ident():
+            self._is_in_step = is_in_step
+            self.activity_changed()
 
-    def backward_begins(self, losses: list[Tensor]) -> None:
-        if losses and self._ledger.steps % 16 == 0 and (loss := probes.plain(losses[0].detach())).is_cuda:
-            self._ledger.stopwatch.follow(torch.cuda.current_stream(loss.device))
-
-    def backward_ended(self, reached: list[Forward]) -> None:
-        stats, ledger = self.observer.iteration, self._ledger
-        ledger.end_step(stats)
-        if stats is not None and stats is not self._trained:
-            self._restarts += stats.starts_workers and self._trained is not None and stats.rounds == 1
-            self._trained = stats
-        if self._job.wants_profile:
-            self._samples.collect()
-            if ledger.steps % self._stride == 0:
-                self._note_memory()
+    def batch_received(self, batch: object) -> None:
+        self._samples.collect()
         self._post_if_due()
 
+    def forward_begins(self, forward: Forward, inputs: list[Tensor]) -> None:
+        self._set_in_step(True)
+        if 0 <= self._steps == len(self._sizes) < _SIZES:
+            self._sizes.append(sum(probes.plain(each).numel() for each in inputs))
+
+    def backward_begins(self, losses: list[Tensor]) -> None:
+        if losses and self._steps % 16 == 15 and (loss := probes.plain(losses[0].detach())).is_cuda:
+            self._stopwatch.follow(torch.cuda.current_stream(loss.device))
+        self._set_in_step(True)
+
+    def backward_ended(self, reached: list[Forward]) -> None:
+        self._steps += 1
+        if self._steps == 0:
+            self._begin()
+        self._set_in_step(False)
+        self._stopwatch.read()
+        if self._job.wants_profile and self._steps % self._stride == 0:
+            self._note_memory()
+        self._post_if_due()
+
+    def stepped(self, record: Optimization, optimizer: Optimizer) -> None:
+        if self._stopwatch.account == Account("compute") and self.observer.training_thread == threading.get_ident():
+            self._stopwatch.rename(Account("step"))
+            self.activity_changed()
+
     def _note_memory(self) -> None:
-        host, stream = psutil.Process().memory_info(), self._ledger.stopwatch.stream
+        host, stream = psutil.Process().memory_info(), self._stopwatch.stream
         on_gpu = torch.cuda.memory_allocated(stream.device) if stream else 0
         # Without what is shared, since a mapped cache grows as it is read.
-        self._memory.append([self._ledger.steps, host.rss - getattr(host, "shared", 0), on_gpu])
+        self._memory.append([self._steps, host.rss - getattr(host, "shared", 0), on_gpu])
         if len(self._memory) > _MEMORY_POINTS:
             self._memory, self._stride = self._memory[::2], 2 * self._stride
 
     def _post_if_due(self) -> None:
         if (now := time.monotonic()) > self._post_at:
-            self._post_at, rank = now + timing.FIGURES_INTERVAL, ranks.world()[0]
+            self._post_at, rank = now + timing.FIGURES_INTERVAL, ranks.context().rank
             self.post(rank, self._own_figures(waits=False), [rank])
 
     def job_ends(self) -> None:
@@ -119,21 +161,43 @@ class StepTiming(Listener):
             self.post("last", self._own_figures(waits=True))
 
     def _own_figures(self, waits: bool) -> dict[str, Any]:
-        ledger = self._ledger
+        stopwatch, seconds = self._stopwatch, dict.fromkeys(COLUMNS, 0.0)
         if self.observer.activity == "compute":
             self.activity_changed()  # which ends the open interval
-        ledger.stopwatch.read(waits)
+        stopwatch.read(waits)
         self._samples.collect()
-        (seconds, restarting), loader = ledger.totals(), None
-        # A long pass may have left the ledger's latest, and a job may only infer.
-        if (stats := ledger.most_awaited() or self._trained or self._latest) is not None:
-            line, loading = describe_line(*stats.line) if stats.line else "", self._samples.of(stats.dataset_id)
-            loader = Loader(line, stats.workers, stats.batch_size, self._restarts, restarting, loading)
-        node: str = socket.gethostname()
-        counts = ledger.setup_seconds, ledger.steps, ledger.saves
-        return asdict(
-            Figures(node, self._job.cpus, *counts, seconds, loader, self._memory, self._job.debugger.was_used)
+        parts: Any = Counter()
+        awaited: Any = Counter()
+        for (kind, validates, dataset_id), spent in stopwatch.seconds.items():
+            if validates and self._steps >= 0 and kind not in ("ranks", "saving"):  # inference alone is the work itself
+                seconds["validation"] += spent
+                continue
+            seconds[_PART_OF.get(kind, kind)] += spent
+            parts[kind] += spent
+            awaited.update({dataset_id: spent} if kind in ("data", "restart") else {})
+        loader = None
+        for dataset_id, _ in awaited.most_common(1):
+            stats = self._passes[dataset_id]
+            line, loading = describe_line(*stats.line) if stats.line else "", self._samples.of(dataset_id)
+            loader = Loader(line, stats.workers, stats.batch_size, self._restarts, parts["restart"], loading)
+        if stopwatch.stream is not None:  # the largest so far, since the script may reset torch's
+            self._peak = max(self._peak, torch.cuda.max_memory_allocated(stopwatch.stream.device))
+        figures = Figures(
+            node=socket.gethostname(),
+            cpus=self._job.cpus,
+            setup_seconds=self._began_at - self._made_at,
+            steps=max(self._steps, 0),
+            saves=self._saves,
+            seconds=seconds,
+            loader=loader,
+            memory=self._memory,
+            was_debugged=self._job.debugger.was_used,
+            outside_seconds=parts["compute"],
+            lines=self._sampler.lines() if self._sampler else [],
+            input_sizes=self._sizes,
+            peak_gpu_bytes=self._peak,
         )
+        return asdict(figures)
 
     def compare(self, values: dict[int, Any]) -> None:
         self._figures.update({rank: Figures.of(fields) for rank, fields in values.items()})

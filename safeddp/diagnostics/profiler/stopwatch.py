@@ -3,29 +3,31 @@
 So a wait of the host counts only as far as it leaves the GPU idle, and the intervals still add up to the wall time.
 """
 
-from collections import deque
+from collections import defaultdict, deque
 from time import perf_counter
-from typing import NamedTuple, Protocol
+from typing import NamedTuple
 
 import torch
 
 _UNREAD = 256  # intervals, after which reading them is tried without being asked for
 
 
-class Account(Protocol):
-    seconds: dict[str, float]
+class Account(NamedTuple):
+    kind: str  # an activity, or one of the parts into which StepTiming divides those
+    validates: bool = False
+    dataset_id: int = 0  # that was awaited
 
 
 class _Start(NamedTuple):
     time: float
     event: "torch.cuda.Event | None"
     account: Account
-    column: str
 
 
 class Stopwatch:
-    def __init__(self) -> None:
-        self.stream: torch.cuda.Stream | None = None  # until it is set, the host's clock counts
+    def __init__(self, stream: "torch.cuda.Stream | None" = None) -> None:
+        self.stream = stream  # until it is set, the host's clock counts
+        self.seconds: dict[Account, float] = defaultdict(float)
         self._starts: deque[_Start] = deque()  # the last one's interval is still open
         self._spare: list[torch.cuda.Event] = []
 
@@ -34,20 +36,23 @@ class Stopwatch:
         if self.stream is None or stream.device_index == self.stream.device_index:
             self.stream = stream
 
-    def switch(self, account: Account, column: str) -> None:
-        """End the open interval, and begin one that is added to that column of that account."""
+    @property
+    def account(self) -> Account | None:
+        """That of the open interval."""
+        return self._starts[-1].account if self._starts else None
+
+    def rename(self, account: Account) -> None:
+        self._starts[-1] = self._starts[-1]._replace(account=account)
+
+    def switch(self, account: Account) -> None:
+        """End the open interval, and begin one that is added to that account."""
         event = None
         if self.stream is not None:
             event = self._spare.pop() if self._spare else torch.cuda.Event(enable_timing=True)
             event.record(self.stream)
-        self._starts.append(_Start(perf_counter(), event, account, column))
+        self._starts.append(_Start(perf_counter(), event, account))
         if len(self._starts) > _UNREAD:
             self.read()
-
-    def rename(self, column: str) -> None:
-        """Give the open interval another column."""
-        if self._starts:
-            self._starts[-1] = self._starts[-1]._replace(column=column)
 
     def read(self, waits: bool = False) -> None:
         """Add up the intervals that the GPU has finished, or all."""
@@ -64,5 +69,5 @@ class Stopwatch:
                     return
                 seconds = max(start.event.elapsed_time(end.event) / 1000, 0)  # two streams may pass each other
                 self._spare.append(start.event)
-            start.account.seconds[start.column] += seconds
+            self.seconds[start.account] += seconds
             starts.popleft()

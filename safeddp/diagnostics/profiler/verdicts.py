@@ -9,6 +9,11 @@ from safeddp.diagnostics.profiler.figures import Figures
 from safeddp.utils.messages import name_ranks, some
 
 _GROWTH = 64 << 20  # bytes, below which caches and allocators explain it
+_EVEN_OUT = (  # in inference, and in training
+    "Its share of the cases takes longer. Order the list so that each rank gets as many of the large ones.",
+    "The ranks' inputs differ in size, and each step waits for the largest. Put cases of like size in one step, as "
+    "by a batch_sampler, or take a fixed number of tiles from each bag.",
+)
 
 
 class Verdict(NamedTuple):
@@ -107,6 +112,12 @@ def _on_nodes(ranks: Mapping[int, Figures], chosen: Iterable[int]) -> str:
     return f"{name_ranks(chosen)} on {some(sorted({ranks[each].node for each in chosen}), 4)}"
 
 
+def _imbalance(ranks: Mapping[int, Figures]) -> float:
+    """Return the share of the time that ranks would wait if a step's time followed the size of its input."""
+    steps = list(zip(*(each.input_sizes for each in ranks.values()), strict=False))
+    return 1 - sum(map(fmean, steps)) / largest if (largest := sum(map(max, steps))) else 0
+
+
 def _uneven(ranks: Mapping[int, Figures], column: str) -> Verdict | None:
     """Look for ranks that spend more on one thing than the others, for as long as those wait."""
     shares = {rank: _starved_share(each) if column == "data" else each.share(column) for rank, each in ranks.items()}
@@ -120,13 +131,15 @@ def _uneven(ranks: Mapping[int, Figures], column: str) -> Verdict | None:
     waits = f"the others wait {share:.0%} of the time for {_on_nodes(ranks, slow)}"
     if column == "data":
         return Verdict("slow data", share, _lines(f"A straggler: {waits}, whose data is slow.", _about_loader(worst)))
+    if column == "compute" and (not worst.steps or _imbalance(ranks) >= share / 2):
+        return Verdict("uneven cases", share, f"Uneven cases: {waits}.\n{_EVEN_OUT[bool(worst.steps)]}")
     if column == "validation":
         advice = "Divide the cases with safeddp.eval_loader. If they are, deal the large ones out evenly."
         return Verdict("uneven validation", share, f"Uneven validation: {waits}.\n{advice}")
     own, others = (fmean(ranks[i].seconds[column] / max(ranks[i].steps, 1) for i in part) for part in (slow, rest))
     text = (
         f"A straggler: {waits}, whose compute is slow.\n  A step takes {duration(own)} there, and {duration(others)} "
-        "on the others.\nLook for work that only it does, such as logging, or for larger cases. Else its GPU is "
+        "on the others.\nLook for work that only it does, such as logging. Else its GPU is "
         "slower, hot or shared: see nvidia-smi there."
     )
     return Verdict("slow compute", share, text)
@@ -148,13 +161,44 @@ def losses(ranks: Mapping[int, Figures], least: float) -> list[Verdict]:
     # The rank behind the largest cause still waits for those behind the others.
     explained = sum(sorted(each.share for each in (*uneven, saves))[:-1])
     share = min(each.share("ranks") for each in ranks.values()) - explained
-    exchange = (
-        f"Exchange-bound: every rank waits for the others {share:.0%} of the time.\nEither the links are slow for "
-        "this model, or the ranks take turns at being late, as with cases of different sizes. A larger batch or "
-        "safeddp.accumulate helps with both."
-    )
-    found = [*_input(ranks), *uneven, saves, Verdict("exchange", share * (len(ranks) > 1), exchange)]
+    waits = f"every rank waits for the others {share:.0%} of the time"
+    if _imbalance(ranks) >= share / 2:
+        cause, text = "uneven cases", f"Uneven cases: {waits}.\n{_EVEN_OUT[1]}"
+    elif not any(each.steps for each in ranks.values()):
+        cause, text = "uneven cases", f"Uneven cases: {waits}.\nGather the results once, after the loop over cases."
+    else:
+        cause = "exchange"
+        text = (
+            f"Exchange-bound: {waits}.\nEither the links are slow for this model, or the ranks take turns at being "
+            "late. A larger batch or safeddp.accumulate helps with both."
+        )
+    found = [*_input(ranks), *uneven, saves, Verdict(cause, share * (len(ranks) > 1), text)]
     return sorted((each for each in found if each.share >= least), key=lambda each: -each.share)
+
+
+def unaccounted(ranks: Mapping[int, Figures], least: float) -> Iterator[Verdict]:
+    """Name time that is not known to be well spent, by the median rank."""
+
+    def share_of(rank: Figures) -> float:
+        outside = rank.outside_seconds / rank.total if rank.total and rank.steps else 0
+        return max(outside, sum(each.unexplained for each in rank.lines))
+
+    rank = sorted(ranks.values(), key=share_of)[(len(ranks) - 1) // 2]
+    if (share := share_of(rank)) < least:
+        return
+    line = max(rank.lines, key=lambda each: each.unexplained, default=None)
+    if line is not None and line.unexplained >= share / 3:
+        text = (
+            f"Waiting: {share:.0%} of the time is not accounted for, and much of that is a wait at one line.\n  at "
+            f"{line.line}\nIf the batches come from there, the job is input-bound: give that loader more processes."
+        )
+        yield Verdict("waiting", share, text)
+    else:
+        text = (
+            f"Not accounted for: {share:.0%} of the time passes outside DDP's forward, the backward and the optimizer's"
+            " step.\nThe lines above show where. If batches are made there, move that work into a loader's workers."
+        )
+        yield Verdict("unaccounted", share, text)
 
 
 def _growth(points: list[tuple[int, int]]) -> float:

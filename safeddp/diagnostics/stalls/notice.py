@@ -122,8 +122,10 @@ class StallNotice(Listener):
         stats = observer.iteration
         may_be_long = observer.activity == "saving" or collectives.is_forbidden
         may_be_long = may_be_long or any(each.startswith(_FILLS) for each in modules)
-        is_in_step = not may_be_long and stats is not None and stats.trains and not stats.is_over
-        is_long = not is_loading and (may_be_long or (stats is not None and stats.validates))
+        is_in_step = (
+            not (may_be_long or observer.validates) and stats is not None and stats.trains and not stats.is_over
+        )
+        is_long = not is_loading and (may_be_long or observer.validates)
         waited, limit = now - self._since, job.monitor.warn_after * (timing.STALL_PATIENCE if is_long else 1)
         if self._has_posted or waited < limit / 2:
             return

@@ -15,7 +15,6 @@ from typing import Any
 import psutil
 from torch.utils.data import DataLoader
 
-from safeddp.data.loaders.case_lists import case_at, names_in
 from safeddp.data.workers.hooks import LoaderView, WorkerInit, has_thread_workers
 from safeddp.diagnostics.desync.reports import format_stack, stack_of
 from safeddp.diagnostics.events import Pass
@@ -88,17 +87,9 @@ def _worker_stack(started: Pass, workers: list[Any]) -> str:
     return "  Its workers are idle, so the batch was lost on its way. Look for an earlier error of theirs.\n"
 
 
-def _cases(started: Pass) -> list[str]:
-    indices = started.indices_of(started.batches)
-    try:
-        return [next(iter(names_in(case_at(started.dataset, each))), f"index {each}") for each in indices]
-    except Exception:  # a dataset's own indices may mean anything
-        return [f"index {each}" for each in indices]
-
-
 def describe_request(started: Pass, iterator: object, thread: int | None) -> str:
     """`thread` is the one that asks the iterator, unless its stack is shown anyway."""
-    cases = _cases(started)
+    cases = started.cases_of(started.batches)
     text = f"  It waits for batch {started.batches + 1} of its loader{f': {some(cases, 4)}' if cases else ''}.\n"
     if started.stats.workers and (workers := list(getattr(iterator, "_workers", ()))):
         return text + _worker_stack(started, workers)

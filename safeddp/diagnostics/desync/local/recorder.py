@@ -34,7 +34,7 @@ from safeddp.distributed import collectives
 from safeddp.errors import DesyncError
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils import timing
-from safeddp.utils.messages import Line, describe_line, describe_stack, is_library
+from safeddp.utils.messages import Line, describe_line, describe_stack, handler_within, is_handler_file, is_library
 from safeddp.utils.stacks import Frame, innermost_frame
 
 # The operation, the dtype, how many elements must be the same on all ranks, the root, and the shape to show.
@@ -70,25 +70,27 @@ class Recorder:
         self._sites: dict[tuple[str, ...], Site] = {}
         self._records: dict[object, bytes] = {}
         self._codes: list[object] = []
-        self._libraries: dict[str, bool] = {}
+        self._libraries: dict[str, tuple[bool, bool]] = {}  # by file: whether it is a library's, and a handler's
 
     def whereabouts(self, frame: Frame | None) -> str:
         return reports.stack_of(frame) + self.describe_wait()
 
     def describe(self, what: Collective, frame: Frame | None, own_thread: bool = True, is_new: bool = True) -> bytes:
         """Return the record of a collective that `frame` leads to. A loop repeats the same few, so they are kept."""
-        libraries, through = self._libraries, None
+        libraries, through, innermost, has_handler = self._libraries, None, frame, False
         while frame is not None:
             code = frame.f_code
-            library = libraries.get(code.co_filename)
-            if library is None:
-                library = libraries[code.co_filename] = is_library(frame)
-            if not library:
+            kind = libraries.get(code.co_filename)
+            if kind is None:
+                kind = libraries[code.co_filename] = is_library(frame), is_handler_file(code.co_filename)
+            if not kind[0]:
                 error = sys.exc_info()[1]
-                remark = "" if error is None or not is_new else _handling(error)
-                key = id(code), frame.f_lasti, id(through), remark, what
-                return self._records.get(key) or self._encode(key, frame, through.co_name if through else "", remark)
-            through, frame = code, frame.f_back
+                remark = collectives.purpose if error is None or not is_new else _handling(error) or collectives.purpose
+                handler = handler_within(frame, innermost or frame) if has_handler else ""
+                key = id(code), frame.f_lasti, id(through), remark, handler, what
+                found = self._records.get(key)
+                return found or self._encode(key, frame, through.co_name if through else "", remark, handler)
+            through, frame, has_handler = code, frame.f_back, has_handler or kind[1]
         if own_thread:  # one with no code of the user's, such as autograd's on a GPU
             return self.describe(what, innermost_frame(self.main_thread), False, False)
         return self._records.get((what,)) or self._encode((what,), None, "")
@@ -98,9 +100,11 @@ class Recorder:
         key, through = ("past", what), "backward" if what[0] == "all_reduce" else ""
         return self._records.get(key) or self._encode(key, None, through, "inside torch, as in DDP")
 
-    def _encode(self, key: tuple[Any, ...], frame: Frame | None, through: str, remark: str = "") -> bytes:
+    def _encode(
+        self, key: tuple[Any, ...], frame: Frame | None, through: str, remark: str = "", handler: str = ""
+    ) -> bytes:
         operation, dtype, size, root, shape = key[-1]
-        line = describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name) if frame else ""
+        line = describe_line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name + handler) if frame else ""
         texts = operation, str(dtype or "").removeprefix("torch."), through, line + remark
         site = self._sites.get(texts) or self.journal.add_site(*texts)
         if site.number >= 0:
