@@ -63,6 +63,19 @@ def require_present(platform: Platform, device: object, action: str) -> None:
         )
 
 
+def remedy_for(index: int, place: ranks.Context, local_size: int, gpus: int, visible: str) -> str:
+    """One rank cannot tell an offset from a fixed index, so that advice is worded as a guess."""
+    remedy, offset = "Use safeddp.context().device in place of a fixed or computed index.", index - place.local_rank
+    if index == place.rank or not 0 < offset <= gpus - local_size:
+        return remedy
+    names = visible.replace(" ", "").split(",")
+    chosen = (names if len(names) >= gpus else list(map(str, range(gpus))))[offset : offset + local_size]
+    return (
+        f"If the script adds {offset} to each rank to choose its GPUs, set CUDA_VISIBLE_DEVICES={','.join(chosen)} "
+        f"before the ranks start, which keeps the job on those. {remedy}"
+    )
+
+
 def require_own(platform: Platform, device: object, action: str = "selects") -> None:
     """Raise if `device` names a GPU that is not this rank's."""
     index, session = gpu_named(device), ranks.session()
@@ -72,11 +85,13 @@ def require_own(platform: Platform, device: object, action: str = "selects") -> 
     if session is not None:
         own = own_gpu(platform)
         has = f"its own is GPU {own}" if platform.gpu_count() else f"it is local rank {own}, running on the CPU"
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES" if platform.is_real else "SAFEDDP_HIDDEN_GPUS", "")
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        remedy = remedy_for(index, session.context, local_size, platform.gpu_count(), visible)
         _refuse(
             platform,
             f"Rank {session.context.rank} {action} GPU {index}, but {has}.",
-            "Use safeddp.context().device in place of a fixed or computed index. If a rank is meant to use several "
-            "GPUs, pass disable=['own_gpu', 'collective_gpu'].",
+            f"{remedy} If a rank is meant to use several GPUs, pass disable=['own_gpu', 'collective_gpu'].",
         )
 
 

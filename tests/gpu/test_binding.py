@@ -10,6 +10,7 @@ import torch.distributed as dist
 
 import safeddp
 from safeddp.session import visible_gpus
+from safeddp.session.devices import remedy_for
 from tests.gpu.probes import contexts, ones
 from tests.helpers import caught_warnings, failure, save_as_if_from_gpu
 
@@ -67,6 +68,32 @@ def test_no_context_on_another_ranks_gpu_or_in_the_parent(two_gpus):
     assert [
         bool(re.search(r"(?s)GPU 0, but its own is GPU 1.*context\(\).device", each)) for each in second["wrong"]
     ] == [True] * 7
+
+
+@pytest.mark.parametrize(
+    ("index", "rank", "local_rank", "visible", "advised"),
+    [
+        (2, 0, 0, "", ["2,3"]),
+        (3, 1, 1, "", ["2,3"]),
+        (3, 1, 1, "7, 6, GPU-a, 4", ["GPU-a,4"]),
+        (0, 1, 1, "", []),  # GPU 0 on all ranks
+        (3, 0, 0, "", []),  # no offset, since rank 1 would have no GPU
+        (2, 2, 0, "", []),  # the global rank, on a second node
+    ],
+)
+def test_only_an_offset_is_told_which_gpus_to_make_visible(index, rank, local_rank, visible, advised):
+    remedy = remedy_for(index, safeddp.Context(rank, local_rank, 4, None), 2, 4, visible)
+    assert re.findall(r"CUDA_VISIBLE_DEVICES=(\S+)", remedy) == advised
+    assert "context().device" in remedy
+
+
+def add_one_to_the_rank(rank):
+    return failure(torch.cuda.set_device, rank + 1)
+
+
+def test_the_advice_for_an_offset_names_one_of_the_visible_gpus(two_gpus):
+    (error,) = two_gpus.run(lambda: safeddp.launch(add_one_to_the_rank, nprocs=1))
+    assert f"set CUDA_VISIBLE_DEVICES={two_gpus.env['CUDA_VISIBLE_DEVICES'].split(',')[1]} before" in error
 
 
 def barrier_first(rank):
