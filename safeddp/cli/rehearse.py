@@ -79,7 +79,7 @@ def main(
     inherited = {name: value for name, value in os.environ.items() if name not in environments.JOB_VARIABLES}
     env = {
         **inherited,
-        "CUDA_VISIBLE_DEVICES": hidden_gpus(gpus),
+        **hidden_gpus(inherited, gpus),
         "SAFEDDP_NODES": str(nodes),
         "SAFEDDP_JOB": secrets.token_hex(8),
     }
@@ -100,7 +100,7 @@ def main(
                 process.kill()
                 process.wait()
         found, has_begun = findings.read(folder), Path(folder, findings.BEGUN).exists()
-    if steps is not None and any("StopIteration" in each.text for each in found):
-        found.append(findings.Finding("note", "", "That StopIteration may come from --steps. Try without it."))
+    if steps is not None:
+        found += findings.about_steps(steps, found)
     print(findings.summary(found, status), file=sys.stderr)
-    return status or int(not has_begun or any(each.kind == "fault" for each in found))
+    return status or int(not has_begun or any(each.kind in ("fault", "limit") for each in found))

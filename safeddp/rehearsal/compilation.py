@@ -12,6 +12,7 @@ import torch
 
 from safeddp.patching.import_hooks import after_import
 from safeddp.patching.patcher import Function, Patcher
+from safeddp.rehearsal.virtual_cuda import sees_gpus
 from safeddp.utils.messages import is_framework_code
 
 
@@ -32,7 +33,8 @@ def trace_without_kernels(patch: Patcher, virtual: Mapping[ModuleType, Mapping[s
         if name == "is_cuda" and in_script and isinstance(owner, variables.TensorVariable):
             value = True
         elif isinstance(owner, variables.PythonModuleVariable) and name in virtual.get(owner.value, ()):
-            value = virtual[owner.value][name] if in_script else getattr(owner.value, name)
+            is_virtual = sees_gpus(tracer.f_globals, tracer.f_code)
+            value = virtual[owner.value][name] if is_virtual else getattr(owner.value, name)
         else:
             original(tracer, attribute)
             return

@@ -16,12 +16,21 @@ UNCHECKED = (
     "A rehearsal cannot check GPU memory, mixed precision, NCCL itself, compiled kernels, speed, or a tensor that the "
     "script leaves on the CPU by mistake."
 )
+# How torch and MONAI say that they need a real GPU, and Python that a stand-in lacks something.
+_NEEDS_A_GPU = re.compile(
+    r"no NVIDIA driver|CUDA driver version is insufficient|No CUDA GPUs are available|no CUDA-capable device"
+    r"|not compiled with CUDA|without ATen_cuda|dummy base class|nvidia-ml-py|pynvml|from the 'CPU' backend"
+    r"|must be on supported devices|must be a CUDA tensor|not implemented for '(Half|BFloat16)'"
+    r"|'(Stream|Event|VirtualGPU)' object has no attribute"
+)
+_ASSERTS_A_GPU = re.compile(r"assert .*\.device\b.*cuda")  # a tensor's device is the CPU
+_LIMIT = "This needs a real GPU, so it is a limit of the rehearsal. Skip it to rehearse what follows."
 _FRAME = re.compile(r'^  File "(.+)", line (\d+)(?:,? in (.+))?$', re.MULTILINE)
 _FRAME_AND_SOURCE = re.compile(r"^  File .*\n(?:    .*\n|  \[Previous line .*\n)*", re.MULTILINE)
 
 
 class Finding(NamedTuple):
-    kind: str  # a fault would end the real job; a warning would spoil it; a note is about the rehearsal
+    kind: str  # a fault would end the real job; a warning would spoil it; a limit or a note is about the rehearsal
     place: str
     text: str
     is_error: bool = True  # a line has one at most, while it may have findings from several checks
@@ -47,7 +56,11 @@ def record_error(folder: str, error: Exception) -> None:
     if "most recent call first" in root:  # the stack of a crash
         stack.reverse()
     cause = f"Root cause: {_message(root)}\nRaised from it: {_message(wrappers[-1])}" if wrappers else _message(root)
-    record(folder, "fault", describe_stack(stack), f"{heading} {cause}".strip())
+    place, text = describe_stack(stack), f"{heading} {cause}".strip()
+    if _NEEDS_A_GPU.search(_message(root)) or ("AssertionError" in cause and _ASSERTS_A_GPU.search(place)):
+        record(folder, "limit", place, f"{text}\n{_LIMIT}")
+    else:
+        record(folder, "fault", place, text)
 
 
 def _message(text: str) -> str:
@@ -64,6 +77,16 @@ def about_size(job_sizes: list[int], gpus: int) -> list[Finding]:
     return [Finding("warning", "", text)]
 
 
+def about_steps(steps: int, found: list[Finding]) -> list[Finding]:
+    notes = []
+    if steps < 8:  # a loader that is cut to 8 batches has over 8 cases, so they hold the 24 bits that the check wants
+        also = " set_epoch_warning and padding_warning need 2." * (steps == 1)
+        notes.append(f"With --steps {steps}, same_batch_check may not see enough batches; it can need 8.{also}")
+    if any("StopIteration" in each.text for each in found):
+        notes.append("That StopIteration may come from --steps. Try without it.")
+    return [Finding("note", "", text) for text in notes]
+
+
 def read(folder: str) -> list[Finding]:
     """Return the findings, with one for each line of the script however many ranks met it."""
     path = Path(folder, "findings")
@@ -78,7 +101,9 @@ def read(folder: str) -> list[Finding]:
 def summary(found: list[Finding], status: int) -> str:
     faults, warnings = (sum(each.kind == kind for each in found) for kind in ("fault", "warning"))
     ending = {0: "ran to its end", INTERRUPTED: "was interrupted"}.get(status, f"ended with status {status}")
+    if any(each.kind == "limit" for each in found):
+        ending = "was stopped by a limit of the rehearsal"
     lines = ["", f"Rehearsal: {faults} fault(s) and {warnings} warning(s). The script {ending}."]
-    for each in sorted(found, key=lambda each: ["fault", "warning", "note"].index(each.kind)):
+    for each in sorted(found, key=lambda each: ["fault", "limit", "warning", "note"].index(each.kind)):
         lines += [f"{each.kind.upper()}  {each.place}".rstrip(), textwrap.indent(each.text, "    ")]
     return "\n".join([*lines, UNCHECKED])

@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 
+from safeddp.errors import LaunchError
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.patching import registry
 from safeddp.patching.patcher import Function, Patcher
@@ -26,6 +28,25 @@ _STAND_IN = (
     "torch's SyncBatchNorm needs a GPU, so safeddp's layers stand in for it, though that protection is off. A fault of "
     "torch's own layer, as with MetaTensors, does not show."
 )
+_asked = "nccl"
+
+
+def backend_asked_for(group: dist.ProcessGroup | None = None) -> str:
+    running = dist.get_backend(group)  # which raises if there is no group
+    return _asked if group is None else running
+
+
+def _name_backend(original: Function, /, backend: str | None = None, *args: object, **kwargs: object) -> None:
+    """This lies above the protections, which see only the gloo that stands in."""
+    global _asked
+    if kwargs.get("store") is None:  # else it is safeddp's own call
+        _asked = str(backend or _asked).lower()
+    try:
+        original(backend, *args, **kwargs)
+    except LaunchError as error:
+        if "nccl" in _asked:
+            error.args = (str(error).replace("backend=gloo", f"backend={_asked}"),)
+        raise
 
 
 def on_loopback(init_method: str | None) -> str | None:
@@ -75,5 +96,6 @@ def use_gloo(patch: Patcher, platform: Platform, plan: Plan) -> None:
         original(*call.args, **call.kwargs)
 
     patch.wrap(dist, "init_process_group", init_process_group)
+    patch.enter_context(Patcher(sys.maxsize)).wrap(dist, "init_process_group", _name_backend)
     patch.wrap(dist, "new_group", partial(_new_group, platform))
     patch.wrap(DistributedDataParallel, "__init__", ddp_init)

@@ -1,5 +1,6 @@
 """What a rehearsal is asked to do."""
 
+from collections.abc import Mapping
 from typing import NamedTuple
 
 
@@ -10,6 +11,7 @@ class Plan(NamedTuple):
     steps: int | None
 
 
-def hidden_gpus(count: int) -> str:
-    """Return a CUDA_VISIBLE_DEVICES that names no real GPU, but has the right length for a script that counts it."""
-    return ",".join(["-1"] * count)
+def hidden_gpus(env: Mapping[str, str], count: int) -> dict[str, str]:
+    """Return a CUDA_VISIBLE_DEVICES that names no real GPU but has the right length, and the user's own for advice."""
+    hidden, own = ",".join(["-1"] * count), env.get("CUDA_VISIBLE_DEVICES", "")
+    return {} if own == hidden else {"CUDA_VISIBLE_DEVICES": hidden, "SAFEDDP_HIDDEN_GPUS": own}

@@ -1,5 +1,6 @@
 """Keeping on the CPU whatever a script sends to a GPU, having checked which GPU that is."""
 
+import re
 import sys
 import threading
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
+from torch.utils._pytree import tree_map_only
 
 from safeddp.distributed import ranks
 from safeddp.patching import protections
@@ -16,12 +18,25 @@ from safeddp.session.platform import Platform
 from safeddp.utils.messages import is_framework, warn
 
 CPU = torch.device("cpu")
+_NO_KERNEL = re.compile(r"(?:not implemented for '|Unsupported dtype )(Half|BFloat16)")
 
 
 def _is_gpu(device: object) -> bool:
     if isinstance(device, str):
         return device.startswith("cuda")
     return type(device) is int or (isinstance(device, torch.device) and device.type == "cuda")
+
+
+def _call(func: Any, name: str, args: Any, kwargs: Any) -> Any:
+    """Where the CPU has no 16-bit kernel, compute in float32, unless that would write into a copy."""
+    try:
+        return func(*args, **kwargs)
+    except RuntimeError as error:
+        if not (found := _NO_KERNEL.search(str(error))) or name.endswith("_") or "out" in kwargs:
+            raise
+    narrow = torch.float16 if found[1] == "Half" else torch.bfloat16
+    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype == narrow else x, (args, kwargs))
+    return tree_map_only(torch.Tensor, lambda x: x.to(narrow) if x.is_floating_point() else x, func(*args, **kwargs))
 
 
 class _OnCPU(TorchFunctionMode):
@@ -61,7 +76,7 @@ class _OnCPU(TorchFunctionMode):
             kwargs["device"] = self.place(kwargs["device"])
         if kwargs.get("pin_memory"):
             kwargs["pin_memory"] = False
-        return func(*args, **kwargs)
+        return _call(func, name, args, kwargs)
 
 
 def keep_on_cpu(patch: Patcher, platform: Platform) -> None:
@@ -97,6 +112,16 @@ def keep_on_cpu(patch: Patcher, platform: Platform) -> None:
     ) -> None:
         original(scaler, "cpu", *args, **kwargs)  # disabled, its state would have no "scale" for scripts to log
 
+    def autocast_init(
+        original: Function, autocast: Any, /, device_type: str, dtype: object = None, *args: object, **kwargs: object
+    ) -> None:
+        # Casting to float32 accepts mixed inputs as a GPU's autocast does, and needs no slow or missing 16-bit kernel.
+        original(autocast, "cpu" if device_type == "cuda" else device_type, torch.bfloat16, *args, **kwargs)
+        autocast.fast_dtype = torch.float32  # which the constructor refuses
+
+    def custom_autocast(original: Function, /, *args: object, **kwargs: object) -> object:
+        return original(*args, **{**kwargs, "device_type": "cpu"})
+
     mode = patch.enter_context(_OnCPU(platform))
     # A mode holds for one thread, and is off inside the call that it is handling, such as backward.
     patch.wrap(threading.Thread, "_bootstrap_inner", with_mode)
@@ -105,3 +130,8 @@ def keep_on_cpu(patch: Patcher, platform: Platform) -> None:
     patch.wrap(torch.UntypedStorage, "cuda", storage_to_gpu)
     patch.wrap(DeviceContext, "__init__", default_device)
     patch.wrap(torch.amp.GradScaler, "__init__", scaler_init)
+    patch.wrap(torch.autocast, "__init__", autocast_init)
+    patch.wrap(torch.amp, "custom_fwd", custom_autocast)
+    patch.wrap(torch.amp, "custom_bwd", custom_autocast)
+    # The CPU has none of the other attention kernels that a script may insist on.
+    patch.wrap(torch._C, "_set_sdp_use_math", lambda original, enabled: original(True))

@@ -1,21 +1,22 @@
 """`torch.cuda` and `torch.accelerator` as a script sees them in a rehearsal.
 
-torch and MONAI keep seeing the truth, since pinned memory and the optimizers break if they believe in a GPU.
+MONAI sees the same. torch keeps seeing the truth, since pinned memory and the optimizers would break.
 """
 
 import contextlib
 import sys
 import time
 from collections.abc import Callable, Mapping
-from types import ModuleType, SimpleNamespace
+from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from safeddp.patching.patcher import Function, Patcher
+from safeddp.rehearsal import groups
 from safeddp.session.devices import gpu_named, own_gpu, require_present
 from safeddp.session.platform import Platform
-from safeddp.utils.messages import is_framework
+from safeddp.utils.messages import is_framework_code
 
 NAME, MEMORY = "Virtual GPU", 80 * 2**30
 _DTYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
@@ -60,11 +61,21 @@ class Event:
         return (end._when - self._when) * 1000
 
 
+class VirtualGPU:
+    name, total_memory, major, minor, multi_processor_count = NAME, MEMORY, 8, 0, 108
+    is_integrated = is_multi_gpu_board = 0
+
+
+def sees_gpus(namespace: Mapping[str, Any], code: CodeType) -> bool:
+    module = namespace.get("__name__", "")
+    return module.partition(".")[0] == "monai" or not is_framework_code(module, code.co_filename)
+
+
 def _show_to_scripts(patch: Patcher, module: ModuleType, virtual: Mapping[str, object]) -> None:
     real: Any = type(module)
 
     def find(self: ModuleType, name: str) -> object:
-        is_virtual = name in virtual and not is_framework(sys._getframe(1))
+        is_virtual = name in virtual and sees_gpus(sys._getframe(1).f_globals, sys._getframe(1).f_code)
         return virtual[name] if is_virtual else real.__getattribute__(self, name)
 
     module.__class__ = type(real.__name__, (real,), {"__getattribute__": find})
@@ -107,7 +118,6 @@ def _common() -> dict[str, object]:
 
 
 def _cuda() -> dict[str, object]:
-    properties = SimpleNamespace(name=NAME, total_memory=MEMORY, major=8, minor=0, multi_processor_count=108)
     return {
         **_common(),
         **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _DTYPES},
@@ -117,8 +127,8 @@ def _cuda() -> dict[str, object]:
         "current_device": _current_device,
         "device": _select,
         "get_device_name": _about_a_gpu(NAME),
-        "get_device_properties": _about_a_gpu(properties),
-        "get_device_capability": _about_a_gpu((properties.major, properties.minor)),
+        "get_device_properties": _about_a_gpu(VirtualGPU()),
+        "get_device_capability": _about_a_gpu((VirtualGPU.major, VirtualGPU.minor)),
         "mem_get_info": _about_a_gpu((MEMORY, MEMORY)),
         "memory_summary": lambda *args, **kwargs: NAME,
         "get_rng_state": _about_a_gpu(torch.zeros(16, dtype=torch.uint8)),
@@ -142,9 +152,9 @@ def install(patch: Patcher, platform: Platform) -> dict[ModuleType, dict[str, ob
     virtual: dict[ModuleType, dict[str, object]] = {
         torch.cuda: _cuda(),
         torch.accelerator: _accelerator(),
-        torch.distributed: {"is_nccl_available": lambda: True},
+        torch.distributed: {"is_nccl_available": lambda: True, "get_backend": groups.backend_asked_for},
     }
-    # For every caller, since MONAI and Ignite also select a GPU on the script's behalf.
+    # For every caller, since Ignite also selects a GPU on the script's behalf.
     patch.wrap(torch.cuda, "set_device", _set_device)
     patch.wrap(torch.accelerator, "set_device_index", _set_device)
     for module, attributes in virtual.items():

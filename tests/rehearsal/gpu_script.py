@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.multiprocessing as mp
 from torch import nn
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, DistributedSampler
 
@@ -47,6 +48,48 @@ def touch_the_cuda_api(gpu):
     print(torch.cuda.get_device_name(gpu), torch.cuda.max_memory_allocated())
 
 
+class Product(torch.autograd.Function):
+    @staticmethod
+    @torch.amp.custom_fwd(device_type="cuda")
+    def forward(ctx, x, weight):
+        ctx.save_for_backward(x, weight)
+        return x @ weight
+
+    @staticmethod
+    @torch.amp.custom_bwd(device_type="cuda")
+    def backward(ctx, gradient):
+        x, weight = ctx.saved_tensors
+        return gradient @ weight.T, (x.mT @ gradient).sum((0, 1, 2))
+
+
+def use_gpu_kernels():
+    conv, image = nn.Conv3d(1, 1, 1).cuda(), torch.rand(1, 1, 2, 2, 2).cuda()
+    autocasts = torch.autocast("cuda"), torch.cuda.amp.autocast(), torch.autocast(image.device.type, torch.bfloat16)
+    for autocast, dtype in zip(autocasts, (torch.half, torch.half, torch.bfloat16), strict=True):
+        half = image.to(dtype).requires_grad_()
+        with autocast:
+            results = [conv(half), *(checkpoint(conv, half, use_reentrant=each) for each in (False, True))]
+            results.append(Product.apply(half, torch.eye(2).cuda()))
+            with torch.autocast("cuda", enabled=False):
+                assert "should be the same" in refusal(conv, half)
+        torch.cat([*results, half]).sum().backward()
+        assert torch.equal(autocast(conv)(half), conv(half.float()))
+        assert "should be the same" in refusal(conv, half)  # as on a GPU
+        assert torch.equal(nn.AvgPool3d(2)(half), nn.AvgPool3d(2)(half.float()).to(dtype))
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(backend):
+            nn.functional.scaled_dot_product_attention(*[image[0].half()] * 3)
+    torch.optim.AdamW(conv.parameters(), fused=True).step()
+
+
+def refusal(function, *args):
+    try:
+        function(*args)
+    except RuntimeError as error:
+        return str(error)
+    return ""
+
+
 def main_worker(gpu, args):
     rank = args.rank * torch.cuda.device_count() + gpu
     if not (args.check_group and dist.is_initialized()):
@@ -54,6 +97,8 @@ def main_worker(gpu, args):
     torch.cuda.set_device(gpu)
     eval("torch.cuda.set_device(gpu)", {"__name__": "monai", "torch": torch, "gpu": gpu})  # as MONAI does for a script
     touch_the_cuda_api(gpu)
+    use_gpu_kernels()
+    assert dist.get_backend() == "nccl"
     model = nn.SyncBatchNorm.convert_sync_batchnorm(network()).cuda(gpu)
     if args.weights:
         model.load_state_dict(torch.load(args.weights, map_location="cuda:0"), strict=False)

@@ -45,7 +45,9 @@ def test_a_gpu_script_runs_through_and_its_bad_habits_are_listed(tmp_path):
         ("for batch in DataLoader", "pads 41 cases to 42"),
     ]:
         assert re.search(rf"WARNING  gpu_script.py:\d+ in main_worker +{line}.*\n.*{text}", summary)
-    assert "--steps" not in summary
+    assert re.findall(".*--steps.*", summary) == [
+        "    With --steps 3, same_batch_check may not see enough batches; it can need 8."
+    ]
     assert_trained_as_one_process(tmp_path)
 
 
@@ -96,6 +98,10 @@ def train():
         result.sum().backward()
         assert result.tolist() == [1, 1]
     assert wrapped._orig_mod.weight.grad is not None
+    linear, half = nn.Linear(2, 2).cuda(), torch.ones(1, 2).cuda().half()
+    torch.compile(torch.autocast("cuda")(linear), fullgraph=True)(half).sum().backward()
+    with torch.autocast("cuda"):
+        torch.compile(linear, fullgraph=True)(half).sum().backward()
     assert list(torch.utils.data.DataLoader([0], num_workers=1, multiprocessing_context="forkserver"))
     try:
         torch.compile(traced, mode="fastest")
@@ -179,6 +185,49 @@ def test_a_script_for_torchrun_on_two_nodes_whose_fault_is_swallowed(tmp_path):
     assert status == 1
     assert "1 fault(s) and 1 warning(s). The script ran to its end.\nFAULT  train.py:6" in summary
     assert "The script ran 2 rank(s) on 4 GPUs" in summary
+
+
+USES_MONAI = """
+import torch
+from monai.apps.generation.maisi.networks.diffusion_model_unet_maisi import DiffusionModelUNetMaisi as Net
+from monai.config.deviceconfig import get_gpu_info
+from monai.engines.utils import get_devices_spec
+from monai.inferers import sliding_window_inference
+
+image = torch.rand(1, 1, 8, 8).cuda()
+net = Net(2, 1, 1, 1, (8, 8), (False, True), 4, num_head_channels=8, use_flash_attention=True).cuda()
+net(image, torch.ones(1).cuda()).sum().backward()
+assert len(get_devices_spec()) == get_gpu_info()["Num GPUs"] == 2
+assert torch.equal(sliding_window_inference(image, 4, 1, abs, 0, device="cpu", buffer_steps=1), image)
+torch.nn.functional.grid_sample(image, torch.zeros(1, 1, 1, 2))
+torch.Generator("cuda")
+"""
+
+
+@pytest.mark.internals
+@pytest.mark.preloaded
+def test_monai_sees_the_gpus_and_what_needs_a_real_one_is_a_limit(tmp_path):
+    status, output = command("rehearse", "--gpus", 2, "--nprocs", 1, write_script(tmp_path, USES_MONAI), cwd=tmp_path)
+    assert status == 1
+    assert "0 fault(s) and 1 warning(s). The script was stopped by a limit of the rehearsal." in output, output
+    assert re.search(r"LIMIT  train.py:\d+ in <module> +torch.Generator", output)
+    assert re.search(r"train.py:\d+: UserWarning: Default grid_sample", output)
+
+
+@pytest.mark.preloaded
+def test_errors_name_the_scripts_backend_and_the_users_gpus(tmp_path):
+    source = """
+    import os, torch
+    try:
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) + 1)
+    except Exception:
+        torch.distributed.init_process_group("nccl", rank=5, world_size=1)
+    """
+    script = write_script(tmp_path, source)
+    summary = rehearse(tmp_path, "--nprocs", 1, script, env={"CUDA_VISIBLE_DEVICES": "4,6"})[1]
+    assert "set CUDA_VISIBLE_DEVICES=6 before" in summary
+    assert "the call asks for   backend=nccl" in summary
+    assert "gloo" not in summary
 
 
 @pytest.mark.preloaded

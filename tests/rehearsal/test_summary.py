@@ -1,5 +1,6 @@
 """The cause and the place that a rehearsal's summary gives for an error."""
 
+import re
 import runpy
 import traceback
 
@@ -7,7 +8,8 @@ import pytest
 import torch
 
 from safeddp import WorkerError
-from safeddp.rehearsal import findings, groups
+from safeddp.patching import registry
+from safeddp.rehearsal import findings, groups, virtual_cuda
 from safeddp.utils import messages
 from tests.helpers import write_script
 
@@ -72,6 +74,37 @@ def test_the_root_cause_in_a_loader_worker(tmp_path):
     found = fault(tmp_path, error)
     assert found.text.endswith("2 elements cannot be converted to Scalar\nRaised from it: RuntimeError: outer")
     assert found.place.endswith('in <lambda>    wrapping(lambda: torch.ones(2).item(), "a transform failed")')
+
+
+def capturable_step():
+    weight = torch.ones(1, requires_grad=True)
+    weight.sum().backward()
+    torch.optim.Adam([weight], capturable=True).step()
+
+
+def assert_on_gpu():
+    assert torch.ones(1).device.type == "cuda"
+
+
+@pytest.mark.parametrize(
+    ("function", "kind"),
+    [
+        (capturable_step, "limit"),
+        (assert_on_gpu, "limit"),
+        (lambda: virtual_cuda.Stream().cuda_stream, "limit"),
+        (lambda: torch.cudnn_grid_sampler(torch.ones(1, 1, 1, 1), torch.ones(1, 1, 1, 2)), "limit"),
+        (lambda: torch.device("cuda:first"), "fault"),
+        (lambda: torch.nn.Conv1d(1, 1, 1)(torch.ones(1, 1).half()), "fault"),
+    ],
+)
+def test_only_what_needs_a_real_gpu_is_a_limit(tmp_path, function, kind):
+    assert fault(tmp_path, from_rank(function)).kind == kind
+
+
+def test_the_checks_that_a_short_rehearsal_may_miss_are_named():
+    named = [re.findall(r"\w+_(?:check|warning)", str(findings.about_steps(steps, []))) for steps in (1, 7, 8)]
+    assert named == [["same_batch_check", "set_epoch_warning", "padding_warning"], ["same_batch_check"], []]
+    assert set(named[0]) <= set(registry.NAMES)
 
 
 def test_a_syntax_error_has_its_line(tmp_path):
