@@ -199,7 +199,7 @@ net = Net(2, 1, 1, 1, (8, 8), (False, True), 4, num_head_channels=8, use_flash_a
 net(image, torch.ones(1).cuda()).sum().backward()
 assert len(get_devices_spec()) == get_gpu_info()["Num GPUs"] == 2
 assert torch.equal(sliding_window_inference(image, 4, 1, abs, 0, device="cpu", buffer_steps=1), image)
-torch.nn.functional.grid_sample(image, torch.zeros(1, 1, 1, 2))
+torch.ones(1).std()
 torch.Generator("cuda")
 """
 
@@ -211,7 +211,7 @@ def test_monai_sees_the_gpus_and_what_needs_a_real_one_is_a_limit(tmp_path):
     assert status == 1
     assert "0 fault(s) and 1 warning(s). The script was stopped by a limit of the rehearsal." in output, output
     assert re.search(r"LIMIT  train.py:\d+ in <module> +torch.Generator", output)
-    assert re.search(r"train.py:\d+: UserWarning: Default grid_sample", output)
+    assert re.search(r"train.py:\d+: UserWarning: std", output)
 
 
 @pytest.mark.preloaded
