@@ -158,7 +158,7 @@ def load_weights(
 
     chosen = choose(content, wanted, others, key, rename)
     if chosen is None or not chosen.match.fitting:
-        spare = [name for _, entry in entries(content) for name in entry if isinstance(name, str)]
+        spare = {name: entry[name] for _, entry in entries(content) for name in entry if isinstance(name, str)}
         details = explain(list(targets), chosen.weights() if chosen else {}, wanted, spare)
         raise CheckpointError(f"No tensor in {origin} fits the model.\n{details}")
     report, weights = _report(chosen, targets, wanted), chosen.weights()
@@ -171,9 +171,10 @@ def load_weights(
 
     left = [name for name in report.mismatched + report.missing if not may_stay(name)]
     if left:
+        spare = {name: chosen.entry[name] for name in report.unexpected}
         raise CheckpointError(
             f"{len(left)} of the model's {len(targets)} tensors cannot be loaded from {origin}.\n"
-            f"{explain(left, weights, wanted, report.unexpected)}\n"
+            f"{explain(left, weights, wanted, spare)}\n"
             f"To keep them as they are, pass allow_missing={patterns_for(left, report.loaded)}."
         )
 

@@ -174,6 +174,15 @@ def test_another_name_is_an_error_whose_advice_works():
         safeddp.load_weights(network(), weights, rename={"fc": "body.0"})
 
 
+@pytest.mark.parametrize("has_body", [True, False])
+def test_no_rename_is_advised_for_a_layer_of_another_shape_though_its_bias_fits(has_body):
+    weights = {name: each for name, each in network().state_dict().items() if has_body and "head" not in name}
+    with pytest.raises(safeddp.CheckpointError) as caught:
+        safeddp.load_weights(network(), {**weights, "heads.weight": torch.ones(2, 7), "heads.bias": torch.ones(2)})
+    assert "head.weight: not in the file" in str(caught.value)
+    assert "'heads'" not in str(caught.value)
+
+
 @pytest.mark.parametrize("content", [{}, {"epoch": 1}, {"other.weight": torch.ones(7)}, {"head.bias": torch.ones(7)}])
 def test_loading_nothing_is_always_an_error(content):
     with pytest.raises(safeddp.CheckpointError, match="No tensor in the checkpoint fits"):

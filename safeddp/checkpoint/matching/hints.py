@@ -5,7 +5,9 @@ from collections.abc import Mapping
 from safeddp.checkpoint.matching import keys
 
 
-def explain(left: list[str], weights: Mapping[str, object], wanted: Mapping[str, keys.Shape], spare: list[str]) -> str:
+def explain(
+    left: list[str], weights: Mapping[str, object], wanted: Mapping[str, keys.Shape], spare: Mapping[str, object]
+) -> str:
     lines, renames = [], {}
     for name in left[:8]:
         if name in weights:
@@ -17,6 +19,10 @@ def explain(left: list[str], weights: Mapping[str, object], wanted: Mapping[str,
             renames.update(keys.renaming(near, name))
         else:
             lines.append(f"  {name}: not in the file")
+    for old, new in list(renames.items()):  # a bias may fit where its weight does not
+        moved = {key.replace(old, new): keys.shape_of(each) for key, each in spare.items() if old in key}
+        if not all(keys.fits(shape, wanted.get(name)) for name, shape in moved.items()):
+            del renames[old]
     if len(left) > 8:
         lines.append(f"  and {len(left) - 8} more")
     if renames:
