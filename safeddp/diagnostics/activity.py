@@ -36,10 +36,10 @@ class ActivityTracker(Emitter):
         self.training_thread = threading.get_ident()
         self._backward_thread: int | None = None  # on a GPU, autograd has one of its own
 
-    def is_in_evaluation(self) -> bool:
-        """Tell whether grad is off, or the model that was trained has been put in eval mode."""
+    def is_in_eval_mode(self) -> bool:
+        """Tell whether the model that was trained has been put in it."""
         ddp = self._trained.ddp() if self._trained else None
-        return not torch.is_grad_enabled() or (ddp is not None and not ddp.module.training)
+        return ddp is not None and not ddp.module.training
 
     def set_validates(self, validates: bool) -> None:
         if validates != self.validates and threading.get_ident() == self.training_thread:
@@ -52,7 +52,7 @@ class ActivityTracker(Emitter):
             return False
         if stats is not None:
             self.iteration, stats.requests = stats, stats.requests + 1
-            self.validates = stats.is_of_eval_loader or self.is_in_evaluation()
+            self.validates = stats.is_of_eval_loader or not torch.is_grad_enabled() or self.is_in_eval_mode()
             if stats not in self._asked:
                 self._asked.append(stats)
         self.activity, self.events = activity, self.events + 1
@@ -80,7 +80,7 @@ class ActivityTracker(Emitter):
         try:
             batch = take(source)
         except StopIteration:
-            stats.is_over, self.validates = True, self.is_in_evaluation()
+            stats.is_over, self.validates = True, self.is_in_eval_mode()
             raise
         finally:
             self.end()

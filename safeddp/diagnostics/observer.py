@@ -47,7 +47,7 @@ class Observer(ActivityTracker):
     def reset(self) -> None:
         super().reset()
         self.backwards_running = self.batches = 0
-        self.has_evaluated = False  # since the last backward: eval() was called, or a DDP with grad off
+        self.has_evaluated = False  # eval() was called since the last backward
         self.latest_share: Share = None  # of the pass that last gave a batch
         self.latest_forward: Forward | None = None
         self.latest_model: Model | None = None  # the shared one that a backward last came to
@@ -60,7 +60,7 @@ class Observer(ActivityTracker):
     def note_eval(self) -> None:
         """A validation may use no DataLoader."""
         self.has_evaluated = True
-        if self.is_in_evaluation():
+        if self.is_in_eval_mode():
             self.set_validates(True)
 
     def models(self) -> list[Model]:
@@ -81,7 +81,7 @@ class Observer(ActivityTracker):
     def begin_forward(self, ddp: DistributedDataParallel, arguments: object) -> Forward | None:
         self.events += 1
         if not torch.is_grad_enabled():
-            self.has_evaluated = True
+            self.set_validates(self.validates or self.is_in_eval_mode())
             return None
         if ddp.module.training:
             self.set_validates(False)

@@ -15,7 +15,7 @@ from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils.data import DataLoader, DistributedSampler
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -198,6 +198,11 @@ def _is_inside_a_step() -> bool:
 
 def steps(patch: Patcher, observer: Observer) -> None:
     @runs_eagerly(callees_too=True)
+    def before_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
+        if not torch.compiler.is_compiling():
+            observer.safely(observer.emit, "step_begins")
+
+    @runs_eagerly(callees_too=True)
     def after_step(optimizer: Optimizer, args: object, kwargs: object) -> None:
         # Inside backward, an optimizer for each parameter steps before DDP has finished.
         if not (torch.compiler.is_compiling() or observer.backwards_running or _is_inside_a_step()):
@@ -219,6 +224,7 @@ def steps(patch: Patcher, observer: Observer) -> None:
         if not torch.compiler.is_compiling():
             observer.modules[id(module)] = module  # to name a parameter that no DDP has
 
+    patch.enter_context(register_optimizer_step_pre_hook(before_step))
     patch.enter_context(register_optimizer_step_post_hook(after_step))
     patch.enter_context(register_module_parameter_registration_hook(note_module))
     patch.wrap(torch.amp.GradScaler, "step", scaled_step)

@@ -182,19 +182,22 @@ def test_of_two_loaders_the_slow_one_is_described(two_ranks):
 def makes_its_own_batches(make):
     def batches():
         while True:
-            make(0.1)
+            make(0.15)
             yield torch.rand(4)
 
     model, source = safeddp.prepare(nn.Linear(4, 1)), batches()
-    optimizer = sgd(model)
-    for _ in range(12):
-        model(next(source)).sum().backward()
+    optimizer, batch, teacher = sgd(model), next(source), nn.Linear(4, 1)
+    for _ in range(9):
+        model(batch).sum().backward()
+        with torch.no_grad():
+            teacher.eval()
+        batch = next(source)
         optimizer.step()
 
 
 @pytest.mark.internals
 @pytest.mark.parametrize(
-    ("make", "cause", "code"), [(time.sleep, "waiting", "make(0.1)"), (work, "unaccounted", "in work")]
+    ("make", "cause", "code"), [(time.sleep, "waiting", "make(0.15)"), (work, "unaccounted", "in work")]
 )
 def test_a_job_that_is_starved_by_its_own_loader_is_not_healthy(two_ranks, make, cause, code):
     text, data = two_ranks(profiled, makes_its_own_batches, make)[0]
@@ -203,6 +206,21 @@ def test_a_job_that_is_starved_by_its_own_loader_is_not_healthy(two_ranks, make,
         first = each["lines"][0]
         assert (code in first["line"], first["waiting"] > first["share"] / 2) == (True, cause == "waiting"), text
     assert re.search(rf"\d+% +\d+%  .*{re.escape(code)}", text), text
+
+
+def makes_saliency_maps():
+    model = nn.Linear(4, 1).eval()
+    for batch in safeddp.eval_loader(torch.rand(40, 4)):
+        time.sleep(0.1)
+        model(batch).sum().backward()
+
+
+def test_neither_saliency_maps_nor_a_starved_validation_are_healthy(two_ranks):
+    text, data = two_ranks(on_a_fake_clock, profiled, makes_saliency_maps)[0]
+    assert (largest_columns(data), data["ranks"][0]["steps"], "Healthy" in text) == (["compute"] * 2, 0, False), text
+    assert causes(replace(figures(compute=70, validation=30), validation_data_seconds=20)) == [
+        ("validation's input", 0.2)
+    ]
 
 
 def sized_bags():
@@ -253,6 +271,8 @@ def test_uneven_cases_are_named_and_not_the_hardware_or_the_links():
     assert causes(*taking_turns) == [("uneven cases", 0.4)]
     assert causes(*[with_sizes([8, 8, 1], compute=60, ranks=40)] * 2) == [("exchange", 0.4)]  # a short last batch
     assert causes(with_sizes([9], compute=100), with_sizes([4], compute=50, ranks=50)) == [("uneven cases", 0.5)]
+    logs = with_sizes([9, 1], compute=100), with_sizes([1, 9], compute=50, ranks=50)
+    assert causes(*logs) == [("slow compute", 0.5)]
     for waits in 0, 60:  # for the results, or it just ends
         inference = {0: replace(figures(compute=100), steps=0), 1: replace(figures(compute=40, ranks=waits), steps=0)}
         text = profile_of(inference, 2).text

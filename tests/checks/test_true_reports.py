@@ -72,7 +72,14 @@ def has_a_mask():
     net = nn.Linear(4, 4)
     net.bias.data[1] = -torch.inf
     model = safeddp.prepare(net)
+    model(batch(0) * torch.nan).softmax(1).sum().backward()  # a bad step, which is dropped
     train(lambda x: model(x).softmax(1), sgd(model))
+
+
+def fetches_its_micro_batches_first():
+    model, cases = DistributedDataParallel(Net()), torch.linspace(0, 1, 36).view(9, 4)
+    model.eval().train()
+    train(model, sgd(model), list(DataLoader(cases, sampler=DistributedSampler(cases))))
 
 
 class Patches(torch.utils.data.Dataset):
@@ -105,6 +112,7 @@ def trains_from_a_queue_with_no_loader():
         revokes_its_gradients,
         draws_its_cases_at_random,
         has_a_mask,
+        fetches_its_micro_batches_first,
         trains_from_a_patch_queue,
         trains_from_a_queue_with_no_loader,
     ],
@@ -165,6 +173,22 @@ def test_out_of_memory_names_the_case_its_shape_and_one_remedy(two_ranks, where,
     text = two_ranks(out_of_memory_in, where)[0]
     assert "on rank 0, the GPU ran out of memory. Its latest batch had case1.nii, and was of shape [1, 1, 8, 7]" in text
     assert [each for each in ("accumulate", "no_grad", "device='cpu'") if each in text] == [remedy]
+
+
+class TooLarge(nn.Module):
+    forward = runs_out
+
+
+def infers_from_a_list():
+    list(DataLoader(["train1.nii"]))
+    with pytest.raises(torch.OutOfMemoryError) as error:
+        TooLarge().train(False)(torch.ones(1))
+    ranks.session().checks.observer.emit("job_fails", error.value)
+    return str(error.value)
+
+
+def test_out_of_memory_outside_a_loader_names_no_earlier_batch(two_ranks):
+    assert "the GPU ran out of memory. Evaluate under" in two_ranks(infers_from_a_list)[0]
 
 
 def test_reports_give_only_the_advice_that_fits():
@@ -229,6 +253,7 @@ def test_a_desync_in_batch_norm_names_the_layer_and_only_its_cure(outputs):
 
 def test_an_engines_handler_is_named(outputs):
     assert re.search(r"rank 0 .* in aggregates_in_a_handler, through MetricsSaver +trainer.run", outputs["handler"])
+    assert "attach it on all ranks" in outputs["handler"]
 
 
 def test_ranks_that_save_one_file_after_destroying_the_group_are_seen(outputs):

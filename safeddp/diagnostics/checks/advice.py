@@ -79,9 +79,13 @@ class ErrorAdvice(Check):
     def job_fails(self, error: BaseException) -> None:
         if not isinstance(error, torch.OutOfMemoryError):
             return
-        functions = {frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__)}
-        remedy = _IN_EVALUATION if self.observer.validates else _IN_TRAINING
-        remedy = _IN_WINDOWS if "sliding_window_inference" in functions else remedy
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        modules = [each for frame in frames if isinstance(each := frame.f_locals.get("self"), torch.nn.Module)]
+        evaluates = not modules[0].training if modules else self.observer.validates
+        remedy = _IN_EVALUATION if evaluates else _IN_TRAINING
+        remedy = _IN_WINDOWS if any(each.f_code.co_name == "sliding_window_inference" for each in frames) else remedy
+        if self.observer.iteration is None or self.observer.iteration.is_over:  # so that batch is done with
+            self.reset()
         cases = f" had {some(list(dict.fromkeys(map(str, self._cases))), 4)}, and" if self._cases else ""
         batch = f" Its latest batch{cases} was of shape {list(self._shapes[0])}." if self._shapes else ""
         _add(error, f"the GPU ran out of memory.{batch} {remedy}")

@@ -194,8 +194,7 @@ class Finite(Check):
 
     def _judge_step(self, step: int, line: Line | None, model: Model | None, bad: dict[Key, np.ndarray]) -> None:
         self._has_stepped = True
-        # -inf alone is meant, as in a mask, unless this step's loss or gradient was not finite.
-        spoilt = [key for key, values in bad.items() if self._suspect or not (values < np.inf).all()]
+        spoilt = [key for key, values in bad.items() if not (values < np.inf).all()]  # -inf alone may be a mask
         if spoilt and not self._has_reported:
             origin = self._suspect or Origin(step, line)
             self._confirm(origin._replace(step=step, line=line, what=name_of(spoilt[0][1], self.observer)), model)

@@ -5,6 +5,7 @@ import weakref
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils.data import DataLoader
 from torch.utils.weak import WeakIdKeyDictionary
@@ -66,7 +67,8 @@ class Padding(Check):
         sampler = started.sampler
         if not _is_second_batch(started) or started not in self._untrained:
             return
-        if not (self.observer.has_evaluated or self.observer.is_in_evaluation()):
+        in_eval_mode = [not each.ddp().module.training for each in self.observer.models()]
+        if torch.is_grad_enabled() and not any(in_eval_mode or [self.observer.has_evaluated]):
             return
         # A loader's own thread runs ahead of the loop, so there the lack of a backward proves nothing.
         if threading.current_thread() is not threading.main_thread() and getattr(sampler, "shuffle", False):

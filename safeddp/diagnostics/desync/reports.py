@@ -45,8 +45,8 @@ DECIDE = "To take the same branch on all ranks, decide by rank 0's value: `value
 ALONE = "To run the model on one rank alone, use eval mode under torch.no_grad(), on safeddp.unwrap(model)."
 BATCH_NORM = (
     "Synchronized batch norm communicates at each call in training mode, even if it is frozen or grad is off. If the "
-    "ranks call a layer unequally often, as on a bag's chunks, put it in eval() mode, or prepare the model with "
-    "sync_batchnorm=False."
+    "ranks call a layer unequally often, as on a bag's chunks or in one rank's validation, put it in eval() mode, or "
+    "prepare the model with sync_batchnorm=False."
 )
 
 
@@ -69,7 +69,7 @@ def likely_fix(calls: Collection[Call], looping: Collection[Call] = ()) -> str:
         )
     norms = [call for call in made if IN_BATCH_NORM in call.line]
     if len(norms) == len(calls) or any(call.line.endswith("under no_grad") for call in norms):
-        return f"{BATCH_NORM} {ALONE}" if any(call.operation == "barrier" for call in made) else BATCH_NORM
+        return BATCH_NORM
     alike = len(made) == len(calls) and len({(call.operation, call.line) for call in made}) == 1
     if alike and len({call.root for call in made}) > 1:
         return "All ranks must name the same src or dst."
@@ -78,6 +78,8 @@ def likely_fix(calls: Collection[Call], looping: Collection[Call] = ()) -> str:
             "The tensors must have the same dtype and size on every rank. Convert or pad them, or use safeddp.gather, "
             "which takes any lengths."
         )
+    if 0 < sum(", through " in call.line.partition("    ")[0] for call in made) < len(calls):
+        return f"{SAME_ORDER} That handler makes some, so attach it on all ranks."
     metric = next((call for call in made if call.through in _METRIC_CALLS), None)
     if metric is not None:
         name = {"wrapped_func": "compute", "__len__": "len"}.get(metric.through, metric.through)

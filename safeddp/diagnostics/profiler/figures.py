@@ -51,6 +51,7 @@ class Figures:
     memory: list[list[int]]  # at some steps: the step, and the bytes on the host and on the GPU
     was_debugged: bool
     outside_seconds: float = 0  # of compute, outside forward, backward and the optimizer's step
+    validation_data_seconds: float = 0  # of validation, the wait for its loader
     lines: list[SampledLine] = field(default_factory=list)
     input_sizes: list[int] = field(default_factory=list)  # the number of values at each of the first steps
     peak_gpu_bytes: int = 0

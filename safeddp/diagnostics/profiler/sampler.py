@@ -45,17 +45,18 @@ class Sampler:
         self._stopping.set()
 
     def _run(self) -> None:
-        observer, jitter, before = self._observer, random.Random(), (0, 0.0, 0.0)
+        observer, jitter, place, then, busy = self._observer, random.Random(), None, time.monotonic(), 0.0
         # At uneven intervals, which cannot keep time with the steps.
         while not self._stopping.wait(timing.SAMPLE_INTERVAL * jitter.uniform(0.5, 1.5)):
-            thread = observer.training_thread
+            thread, before = observer.training_thread, (place, then, busy)
             is_explained = observer.activity != "compute" or observer.backwards_running
-            line, now = line_of(innermost_frame(thread)), (thread, time.monotonic(), _busy_seconds(thread))
-            if line and thread == before[0] and observer.is_on:
-                seconds, sums = now[1] - before[1], self._lines[line]
-                waiting = min(seconds - (now[2] - before[2]), seconds)
+            line = line_of(innermost_frame(thread))
+            place, then, busy = (thread, line, observer.events), time.monotonic(), _busy_seconds(thread)
+            if line and observer.is_on:
+                seconds, sums = then - before[1], self._lines[line]
+                # If the thread has moved since the last look, it may have waited anywhere.
+                waiting = min(seconds - (busy - before[2]), seconds) if place == before[0] else 0
                 sums[:] = sums[0] + seconds, sums[1] + waiting, sums[2] + waiting * (not is_explained)
-            before = now
 
     def lines(self) -> list[SampledLine]:
         """Return those that take the most time."""

@@ -33,7 +33,7 @@ from safeddp.utils.messages import describe_line
 _WORTH_A_NOTICE = 0.25  # of the time
 _MEMORY_POINTS = 32
 _SIZES = 64  # of the first steps' inputs
-# "step" is from a DDP's forward to the end of the backward or the optimizer's step, and "compute" is the rest.
+# "step" is from a DDP's forward to the end of the backward, and the optimizer's step, and "compute" is the rest.
 # "restart" is the wait for new workers and their first batch.
 _PART_OF = {"step": "compute", "restart": "data"}
 
@@ -102,7 +102,7 @@ class StepTiming(Listener):
             self._restarts += is_restart and stats.requests == 2 and self._steps >= 0 and not account.validates
         elif account.kind == "compute" and self._is_in_step:
             account = Account("step", account.validates)
-        if self._stopwatch.account is None and self._steps < 0:
+        if not self._stopwatch.is_running and self._steps < 0:
             if account.kind in ("ranks", "compute") and not account.validates:
                 return
             self._begin()
@@ -129,6 +129,9 @@ class StepTiming(Listener):
         self._set_in_step(True)
 
     def backward_ended(self, reached: list[Forward]) -> None:
+        if not reached and self.observer.latest_share == "evaluation":  # as for a saliency map
+            self._set_in_step(False)
+            return
         self._steps += 1
         if self._steps == 0:
             self._begin()
@@ -138,10 +141,11 @@ class StepTiming(Listener):
             self._note_memory()
         self._post_if_due()
 
+    def step_begins(self) -> None:
+        self._set_in_step(True)
+
     def stepped(self, record: Optimization, optimizer: Optimizer) -> None:
-        if self._stopwatch.account == Account("compute") and self.observer.training_thread == threading.get_ident():
-            self._stopwatch.rename(Account("step"))
-            self.activity_changed()
+        self._set_in_step(False)
 
     def _note_memory(self) -> None:
         host, stream = psutil.Process().memory_info(), self._stopwatch.stream
@@ -171,6 +175,7 @@ class StepTiming(Listener):
         for (kind, validates, dataset_id), spent in stopwatch.seconds.items():
             if validates and self._steps >= 0 and kind not in ("ranks", "saving"):  # inference alone is the work itself
                 seconds["validation"] += spent
+                parts["validation's data"] += spent * (kind in ("data", "restart"))
                 continue
             seconds[_PART_OF.get(kind, kind)] += spent
             parts[kind] += spent
@@ -193,6 +198,7 @@ class StepTiming(Listener):
             memory=self._memory,
             was_debugged=self._job.debugger.was_used,
             outside_seconds=parts["compute"],
+            validation_data_seconds=parts["validation's data"],
             lines=self._sampler.lines() if self._sampler else [],
             input_sizes=self._sizes,
             peak_gpu_bytes=self._peak,

@@ -37,12 +37,8 @@ class Stopwatch:
             self.stream = stream
 
     @property
-    def account(self) -> Account | None:
-        """That of the open interval."""
-        return self._starts[-1].account if self._starts else None
-
-    def rename(self, account: Account) -> None:
-        self._starts[-1] = self._starts[-1]._replace(account=account)
+    def is_running(self) -> bool:
+        return bool(self._starts)
 
     def switch(self, account: Account) -> None:
         """End the open interval, and begin one that is added to that account."""

@@ -10,7 +10,8 @@ from safeddp.utils.messages import name_ranks, some
 
 _GROWTH = 64 << 20  # bytes, below which caches and allocators explain it
 _EVEN_OUT = (  # in inference, and in training
-    "Its share of the cases takes longer. Order the list so that each rank gets as many of the large ones.",
+    "If its cases are larger, order the list so that each rank gets as many large ones. Else look for work that only "
+    "it does, such as writing a report.",
     "The ranks' inputs differ in size, and each step waits for the largest. Put cases of like size in one step, as "
     "by a batch_sampler, or take a fixed number of tiles from each bag.",
 )
@@ -96,6 +97,9 @@ def _input(ranks: Mapping[int, Figures]) -> Iterator[Verdict]:
     yield Verdict(
         "input", share, _lines(f"Input-bound: {share:.0%} of the time is a wait for data.", _about_loader(rank))
     )
+    share = median_low(each.validation_data_seconds / (each.total or 1) for each in ranks.values())
+    text = f"Validation waits for its data {share:.0%} of the time.\nGive its loader more workers, or cache its cases."
+    yield Verdict("validation's input", share, text)
     rank = max(ranks.values(), key=_restart_share)
     if (share := _restart_share(rank)) and (loader := rank.loader):
         text = _lines(
@@ -131,7 +135,8 @@ def _uneven(ranks: Mapping[int, Figures], column: str) -> Verdict | None:
     waits = f"the others wait {share:.0%} of the time for {_on_nodes(ranks, slow)}"
     if column == "data":
         return Verdict("slow data", share, _lines(f"A straggler: {waits}, whose data is slow.", _about_loader(worst)))
-    if column == "compute" and (not worst.steps or _imbalance(ranks) >= share / 2):
+    larger, smaller = (fmean(fmean(ranks[i].input_sizes or [0]) for i in part) for part in (slow, rest))
+    if column == "compute" and (not worst.steps or smaller < larger * (1 - share / 2)):
         return Verdict("uneven cases", share, f"Uneven cases: {waits}.\n{_EVEN_OUT[bool(worst.steps)]}")
     if column == "validation":
         advice = "Divide the cases with safeddp.eval_loader. If they are, deal the large ones out evenly."
@@ -165,7 +170,7 @@ def losses(ranks: Mapping[int, Figures], least: float) -> list[Verdict]:
     if _imbalance(ranks) >= share / 2:
         cause, text = "uneven cases", f"Uneven cases: {waits}.\n{_EVEN_OUT[1]}"
     elif not any(each.steps for each in ranks.values()):
-        cause, text = "uneven cases", f"Uneven cases: {waits}.\nGather the results once, after the loop over cases."
+        cause, text = "uneven cases", f"Uneven cases: {waits}.\nIf the loop over cases has a collective, move it out."
     else:
         cause = "exchange"
         text = (
