@@ -20,7 +20,6 @@ class ActivityTracker(Emitter):
     def __init__(self) -> None:
         super().__init__()
         self.follows_waits = False
-        self.describe_wait: Callable[[], str] = lambda: ""  # for a loader; the stall notice supplies it
         self.requests: dict[int, tuple[Pass, object]] = {}  # by thread, the iterator that it waits for
         self.events = 0  # of any kind, as a sign of progress
         self._served = WeakIdKeyDictionary()  # the loaders that have begun a pass
@@ -104,6 +103,5 @@ class ActivityTracker(Emitter):
             return IterationStats(line, first_backward=self.backwards)
         is_new = not (source.persistent_workers and source in self._served)
         self._served[source] = True
-        size = source.batch_size or getattr(source.batch_sampler, "batch_size", None) or 1
         starts = source.num_workers > 0 and is_new
-        return IterationStats(line, id(innermost(source.dataset)), source.num_workers, size, starts, self.backwards)
+        return IterationStats(line, id(innermost(source.dataset)), source.num_workers, starts, self.backwards)

@@ -15,7 +15,7 @@ from safeddp.utils.messages import Line
 
 
 class Listener:
-    """Events come on the training thread or in its backward, except `tick`, `optimizer_released` and passes'."""
+    """Events come on the training thread or in its backward, except `optimizer_released` and passes'."""
 
     name: ClassVar[str]  # of its protection
     follows: ClassVar[tuple[Source, ...]]
@@ -42,7 +42,7 @@ class Listener:
     def compare(self, values: dict[int, Any]) -> None:
         """On rank 0, in any thread. A rank that is late, or that has posted nothing, is left out."""
 
-    def tick(self) -> None: ...
+    def profile_wanted(self) -> None: ...
 
     def activity_changed(self) -> None: ...
 

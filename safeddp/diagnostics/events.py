@@ -122,7 +122,6 @@ class IterationStats:
     line: Line | None = None
     dataset_id: int = 0
     workers: int = 0
-    batch_size: int = 1
     starts_workers: bool = False
     first_backward: int = 0  # the observer's count, when it began
     requests: int = 0  # for its iterator, and then for batches

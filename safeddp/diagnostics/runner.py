@@ -80,15 +80,12 @@ class Checks:
         for check in self._checks.values():
             check.reset()
         self.observer.is_on = True
-        if self.observer.listeners["tick"] or (self.are_on and len(notes.senders) > 1 and notes.rank == 0):
+        if self.are_on and len(notes.senders) > 1 and notes.rank == 0:
             stopping = self._stopping
-            loss = "findings wait for rank 0's next step, and a stall goes unreported"
-            start_thread("checks", lambda: self._watch(stopping), loss)
+            start_thread("checks", lambda: self._watch(stopping), "findings wait for rank 0's next step")
 
     def _watch(self, stopping: threading.Event) -> None:
         while not stopping.wait(timing.TICK):
-            if self.observer.is_on:
-                self.observer.guarded(self.observer.emit, "tick")
             self._compare()
 
     def post(self, name: str, key: object, value: object, peers: Sequence[int] | None) -> None:

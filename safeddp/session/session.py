@@ -63,7 +63,6 @@ class Session:
         self.checks = Checks(self._tell_finding, self.job)
         self._writers: list[lines.LineWriter] = []
         self._pending_saves = contextlib.ExitStack()
-        self.monitor.describe_wait = lambda: self.checks.observer.describe_wait()
         self.monitor.before_leaving = self._leave_group
         self._findings: list[findings.Finding] = []  # for the summary
         self._strict_error: SafeDDPError | None = None
@@ -115,6 +114,7 @@ class Session:
         if options.profile and not self.job.wants_profile:
             self.job.wants_profile = True
             self.job.expect_profile()
+            self.checks.observer.emit("profile_wanted")
         for writer in self._writers:
             writer.has_labels |= options.label_output
 

@@ -8,7 +8,7 @@ from safeddp.data.workers import failures, signals
 from safeddp.diagnostics.checks import advice, data, finite, losses, modes, replicas, samplers, saves
 from safeddp.diagnostics.desync import model_check
 from safeddp.diagnostics.profiler.step_timing import StepTiming
-from safeddp.diagnostics.stalls.notice import StallNotice
+from safeddp.diagnostics.stalls.stillness import Stillness
 from safeddp.distributed.metrics import of_ignite, of_torchmetrics
 from safeddp.model import batchnorm, steps
 from safeddp.model.losses import strip_loss_inputs
@@ -57,5 +57,5 @@ def apply_all(session: Session) -> None:
     apply("loader_seeds", per_rank.seed_each_rank)
     apply("metric_states", of_torchmetrics.sync_in_one_exchange, after="torchmetrics.metric")
     apply("ignite_rank", of_ignite.find_rank_locally, after="ignite.distributed.comp_models.native")
-    for listener in (*CHECKS, StepTiming, StallNotice):
+    for listener in (*CHECKS, StepTiming, Stillness):
         apply(listener.name, partial(listener.install, runner=session.checks))

@@ -34,7 +34,7 @@ CASES = {
     "with DDP's buffers": ({"load": (0.1, 0), "kind": "stock norm"}, "slow data", "rank 0 on ", ["data", "ranks"]),
     "one rank's compute": ({"compute": (0.01, 0.12)}, "slow compute", "for rank 1 on ", ["ranks", "compute"]),
     "with a logged loss": ({"compute": (0.12, 0.01), "kind": "logs its loss"}, "slow compute", "rank 0 on", None),
-    "restarts": ({"start": 0.8, "num_workers": 1, "epochs": 3}, "restarts", "persistent_workers=True", ["data"] * 2),
+    "restarts": ({"start": 0.8, "num_workers": 1, "epochs": 3}, "input", "persistent_workers=True", ["data"] * 2),
     "validation": ({"validate": (0.2, 0.01)}, "uneven validation", "for rank 0 on ", ["validation", "ranks"]),
     "saves": ({"save": 0.8}, "saves", "rank 0 saves for", ["saving", "ranks"]),
 }
@@ -234,22 +234,8 @@ def test_the_sizes_of_the_inputs_are_measured(two_ranks):
     assert [each["input_sizes"] for each in data["ranks"]] == [[8, 12, 16, 20, 24], [12, 16, 20, 24, 28]]
 
 
-def keeps(leaks):
-    model, kept = safeddp.prepare(nn.Linear(4, 1)), []
-    for _ in range(40):
-        model(torch.rand(4)).sum().backward()
-        kept = [*kept * (leaks and rank() == 1), torch.ones(2**21)]
-
-
-@pytest.mark.parametrize("leaks", [True, False])
-def test_memory_that_keeps_growing_is_named(two_ranks, leaks):
-    text, _ = two_ranks(profiled, keeps, leaks)[0]
-    found = re.search(r"Host memory keeps growing on rank 1, by (\d+) MiB in 100 steps", text)
-    assert (700 < int(found[1]) < 900) if leaks else "growing" not in text, text
-
-
 def figures(node="a", loader=None, **seconds):
-    return Figures(node, 4, 1, 100, 2, {**dict.fromkeys(COLUMNS, 0), **seconds}, loader, [], False)
+    return Figures(node, 4, 1, 100, 2, {**dict.fromkeys(COLUMNS, 0), **seconds}, loader, False)
 
 
 def causes(*ranks):
@@ -293,7 +279,7 @@ def test_a_slow_node_is_named_in_a_table_that_stays_small():
     [(1, 1, "would help: try num_workers=2"), (4, 1, "would not help, since a rank has 4"), (4, 0.1, "num_workers=8")],
 )
 def test_more_workers_are_advised_only_where_they_can_help(workers, cpu_share, advice):
-    loader = Loader("", workers, 1, 0, 0, Loading(1, cpu_share, 0, {}, {}))
+    loader = Loader("", workers, 0, Loading(1, cpu_share, 0, {}, {}))
     assert advice in verdicts.losses({0: figures(loader=loader, data=50, compute=50)}, 0.1)[0].text
 
 

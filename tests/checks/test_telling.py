@@ -128,6 +128,6 @@ def test_a_check_that_fails_says_so_and_the_others_go_on(monkeypatch, method):
 
 
 def test_the_docs_page_lists_every_check():
-    checks = {each.name for each in (*table.CHECKS, table.StepTiming, table.StallNotice)}
+    checks = {each.name for each in (*table.CHECKS, table.StepTiming, table.Stillness)}
     first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/checks.md").read_text(), re.M)
     assert set(re.findall(r"\w+", " ".join(first_cells))) == checks

@@ -3,6 +3,7 @@
 import json
 import sys
 import time
+from dataclasses import replace
 
 import pytest
 import torch
@@ -110,7 +111,7 @@ def profiled(function, *args, **kwargs):
     session = ranks.session()
     protections.undo("step_timing")
     protections.apply("step_timing", lambda patch: StepTiming.install(patch, session.checks))
-    session.job.wants_profile = True
+    session.switch_on(replace(session.options, profile=True))
     function(*args, **kwargs)
     assert session.checks.observer.is_on and not session.checks.observer.failed, "a check has failed"
     session.checks.stop(is_clean=True)

@@ -1,6 +1,7 @@
 """Tasks that miss each other, or meet strangers, on loopback."""
 
 import socket
+import threading
 import time
 from concurrent import futures
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,8 @@ from safeddp.session import rendezvous
 from safeddp.session.endpoints import Endpoint
 from safeddp.session.options import Timeouts
 from safeddp.system import network
-from tests.helpers import failure
+from safeddp.utils import timing
+from tests.helpers import failure, wait_until
 
 pytestmark = pytest.mark.internals
 TIMEOUTS = Timeouts.of(timeout=20, warn_after=20)
@@ -55,7 +57,8 @@ def test_a_node_that_the_scripts_own_call_waits_for(monkeypatch):
     assert f"rank 1 had not arrived at {url.removeprefix('tcp://')}" in found
 
 
-def test_a_job_passes_over_another_jobs_store_and_a_silent_stranger():
+def test_a_job_passes_over_another_jobs_store_and_a_silent_stranger(monkeypatch):
+    monkeypatch.setattr(timing, "JOIN_RETRY", 1)
     with socket.create_server(("127.0.0.1", 0)) as stranger:
         other = network.serve_store("127.0.0.1", 0, timedelta(seconds=5))
         endpoint = Endpoint(("127.0.0.1",), (stranger.getsockname()[1], other.port, free_port()), "ours", is_local=True)
@@ -64,6 +67,7 @@ def test_a_job_passes_over_another_jobs_store_and_a_silent_stranger():
         found, found_at = rendezvous._find(endpoint, rendezvous._Wait(TIMEOUTS, False))
     assert address == found_at == ("127.0.0.1", endpoint.ports[2])
     assert found.get("proof") == b"ours"
+    wait_until(lambda: all(each.name != "safeddp-connect" for each in threading.enumerate()))
 
 
 def meet(endpoint, index, count, timeouts=TIMEOUTS):

@@ -17,7 +17,7 @@ from tests.checks.programs import Net, batch, sgd, train
 from tests.gpu.probes import host_waits, keep_gpu_busy
 
 pytestmark = [pytest.mark.gpu, pytest.mark.internals]
-CHECKS = [each.name for each in (*table.CHECKS, table.StepTiming, table.StallNotice)]
+CHECKS = [each.name for each in (*table.CHECKS, table.StepTiming, table.Stillness)]
 
 
 def waits_and_collectives(rank):

@@ -54,9 +54,7 @@ def survey(local_rank, queue, written, shared, model):
 
 def caller_state():
     handlers = [signal.getsignal(each) for each in (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGCHLD)]
-    process = psutil.Process()
-    method = multiprocessing.get_start_method(allow_none=True)
-    return dict(os.environ), handlers, method, process.num_fds(), process.children(), sys.excepthook
+    return dict(os.environ), handlers, multiprocessing.get_start_method(allow_none=True), sys.excepthook
 
 
 def test_one_job_from_end_to_end(tmp_path, monkeypatch, capsys):
@@ -102,9 +100,10 @@ def test_one_job_from_end_to_end(tmp_path, monkeypatch, capsys):
         assert f"err of rank {rank}" in shown.err
 
 
-def test_a_scripts_own_definitions_cross_by_name_and_lambdas_by_value(tmp_path):
+def test_a_scripts_definitions_cross_by_name_lambdas_by_value_and_nothing_stays_open(tmp_path):
+    """In a process of its own, since here other tests' descriptors and children may go at any time."""
     source = """
-    import dataclasses, sys, torch, safeddp
+    import dataclasses, multiprocessing, psutil, sys, torch, safeddp
     CALLS = []
 
     @dataclasses.dataclass
@@ -117,8 +116,11 @@ def test_a_scripts_own_definitions_cross_by_name_and_lambdas_by_value(tmp_path):
         return Result(function(len(sys.modules["__main__"].CALLS)))
 
     if __name__ == "__main__":
-        written = torch.zeros(2)
-        assert safeddp.launch(fn=main_worker, args=(written, written[1:], lambda n: n + 1)) == [Result(2)]
+        written, process = torch.zeros(2).share_memory_(), psutil.Process()
+        multiprocessing.get_context("spawn").Lock()  # which starts Python's resource tracker
+        before = process.num_fds(), process.children()
+        assert safeddp.launch(fn=main_worker, args=(written, written[1:], lambda n: n + 1), nprocs=2) == [Result(2)] * 2
+        assert (process.num_fds(), process.children()) == before
         assert written.tolist() == [0, 7]
     """
     status, output = run_python(write_script(tmp_path, source))

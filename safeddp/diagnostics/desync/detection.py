@@ -1,4 +1,4 @@
-"""Finding late ranks, stalled collectives and deadlocks in plain data.
+"""Finding late ranks, stalls and deadlocks in plain data.
 
 Each rank runs a Detector on its node's journals, and rank 0's coordinator runs one on all ranks' statuses.
 """
@@ -15,6 +15,7 @@ from safeddp.errors import DesyncError
 from safeddp.utils import timing
 
 Place = tuple[int, int]  # a group's key, and the index of one of its collectives
+NO_GROUP = -1  # the key of a stall in which the ranks stand still outside any collective
 
 
 class GroupState(NamedTuple):
@@ -29,10 +30,11 @@ class RankState(NamedTuple):
     unfinished: Place | None = None  # one that it began long ago, and that has not finished
     left: bool = False
     paused: bool = False  # in a debugger
+    still: float = 0  # seconds without progress, once they are too many
 
 
 class Wait(NamedTuple):
-    """Ranks that wait: for a member to begin a collective, for one that all began to finish, or for each other."""
+    """Ranks that wait: for a member to begin a collective, for something that does not finish, or for each other."""
 
     kind: Literal["lateness", "stall", "deadlock"]
     places: dict[int, Place]  # for each rank that a report shows
@@ -72,7 +74,7 @@ class Detector:
         self._clocks: dict[tuple[str, int], _Clock] = defaultdict(_Clock)  # by the kind of wait, and the group
         self._stuck: tuple[dict[int, Place], dict[int, int], float] = {}, {}, 0  # where, at which beats, and since when
         self._claimed: dict[tuple[str, int], int] = {}
-        self._noticed: set[tuple[str, tuple[int, ...]]] = set()
+        self._noticed: set[str] = set()
 
     def pause(self, seconds: float) -> None:
         """Do not count time for which the job was suspended."""
@@ -87,7 +89,20 @@ class Detector:
         found = [self._deadlock(groups, ranks, now)]
         for key, group in groups.items():
             found.append(self._stall(key, group, ranks, now) or self._lateness(key, group, ranks, now))
-        return [wait for wait in found if wait is not None]
+        waits = [wait for wait in found if wait is not None]
+        return waits or self._standstill(ranks, now)
+
+    def _standstill(self, ranks: Mapping[int, RankState], now: float) -> list[Wait]:
+        still, clock = (
+            {rank: each.still for rank, each in ranks.items() if not each.left},
+            self._clocks["stall", NO_GROUP],
+        )
+        if not still or not all(still.values()):
+            clock.stalled = None
+            return []
+        number, since = clock.stalled = clock.stalled or (int(now / self._tick), now)
+        places, has_stacks = dict.fromkeys(ranks, (NO_GROUP, number)), now >= since + timing.STACK_LEAD / 2
+        return [Wait("stall", places, sorted(still), seconds=min(still.values()), is_due=has_stacks)]
 
     def _wait(
         self, kind: Literal["lateness", "stall"], place: Place, group: GroupState, waiting: list[int], seconds: float
@@ -151,18 +166,20 @@ class Detector:
         if wait.kind == "deadlock":
             return DesyncError(reports.deadlock(calls))
         is_over, where = wait.seconds >= wait.timeout, (wait.seconds, wait.place[1], wait.members)
-        if wait.kind == "stall":
-            text = reports.stall(calls, stacks, *where)
-        else:
-            late = {rank: stack for rank, stack in stacks.items() if rank not in calls}
-            if not late or not calls:  # they have arrived meanwhile
-                return None
-            topic = calls[min(calls)].line, tuple(late)  # one notice for a wait that comes at each epoch
-            if topic in self._noticed and not is_over:
-                return None
-            self._noticed.add(topic)
-            text = reports.lateness(calls, late, *where)
+        if wait.place[0] == NO_GROUP:
+            text, topic = (
+                reports.standstill(stacks, wait.seconds),
+                repr(sorted(set(map(reports.line_in, stacks.values())))),
+            )
+        elif wait.kind == "stall":
+            text = topic = reports.stall(calls, stacks, *where)
+        elif calls and (late := {rank: stack for rank, stack in stacks.items() if rank not in calls}):
+            text, topic = reports.lateness(calls, late, *where), f"{calls[min(calls)].line} {list(late)}"
+        else:  # they have arrived meanwhile
+            return None
         if is_over:
             return DesyncError(reports.timed_out(text, wait.timeout))
-        self._notify(text)
+        if topic not in self._noticed:  # one notice for a wait that comes at each epoch
+            self._noticed.add(topic)
+            self._notify(text)
         return None

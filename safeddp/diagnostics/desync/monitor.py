@@ -9,6 +9,7 @@ import traceback
 import zlib
 from collections import Counter
 from collections.abc import Callable
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -42,7 +43,7 @@ class Monitor:
         self, warn_after: float, timeout: Callable[[], float], tell_supervisor: Callable[[Failure], None] | None
     ) -> None:
         """With no supervisor to tell, a rank prints a verdict and exits: its main thread may be blocked for good."""
-        self.warn_after, self._timeout, self._tell_supervisor = warn_after, timeout, tell_supervisor
+        self._warn_after, self._timeout, self._tell_supervisor = warn_after, timeout, tell_supervisor
         self._history_class: type[History] | None = None  # None while the protection desync_monitor is off
         self._histories: dict[int, History] = {}
         self.default_history: History | None = None
@@ -52,7 +53,7 @@ class Monitor:
         self.notes = Notes()
         self.before_leaving: Callable[[bool], None] = lambda goes_on: None  # while notes can still travel
         self.is_paused: Callable[[], bool] = lambda: False
-        self.describe_wait: Callable[[], str] = lambda: ""
+        self.stillness: Any = None  # a Stillness, while that protection is on
         self._abandoned: Journal | None = None  # of a group that the script destroyed with an exception in flight
         self._lock = threading.RLock()  # keeps the thread off a group that is being destroyed
         self._ending = threading.Lock()
@@ -107,49 +108,33 @@ class Monitor:
         """Collective."""
         rank, size = ranks.world()
         self.notes = Notes(rank)
-        if size == 1 or not (has_notes or protections.is_on("desync_monitor") or protections.is_on("job_watch")):
+        is_watched = has_notes or protections.is_on("desync_monitor") or protections.is_on("job_watch")
+        if not (self.stillness or (size > 1 and is_watched)):
             return
         if not (journals := self._open_journals()):
             return
         log.debug("the monitor reads the journals of %s", name_ranks(journals))
         self._recorder = Recorder(rank, journals, self._end_job)
-        self._recorder.describe_wait = self.describe_wait
+        self._recorder.stillness, self._sees_all = self.stillness, len(journals) == size
         self._first_journal = journals[min(journals)]
         self._pid, self._stopping = os.getpid(), threading.Event()
-        if self._history_class is None:  # job_watch and the checks need no record of the collectives
-            return
         self.default_history = self._watch(dist.group.WORLD)
-        watcher, stopping = NodeWatcher(self._recorder, self.warn_after, self._timeout), self._stopping
-        start_thread("monitor", lambda: self._run(watcher, stopping), "deadlocks, stalls and late ranks go unreported")
+        if self.default_history or self.stillness:
+            watcher, stopping = NodeWatcher(self._recorder, self._warn_after, self._timeout), self._stopping
+            loss = "deadlocks, stalls and late ranks go unreported"
+            start_thread("monitor", lambda: self._run(watcher, stopping), loss)
 
     def start_client(self, host: str | None, lost_after: float) -> StatusStore | None:
         """Collective, after `start`. Also watch the ranks that no common supervisor does, on this node or others."""
-        if self._recorder is not None:
+        if self._recorder is not None and ranks.world()[1] > 1:
             client = StatusClient(self._recorder, self.histories, self._end_job, self.notes)
-            if client.start(host, lost_after, self.warn_after, self._timeout):
+            if client.start(host, lost_after, self._warn_after, self._timeout):
                 self._client = client
                 return client.status_store
         return None
 
     def histories(self) -> list[History]:
         return list(self._histories.values())
-
-    @property
-    def collectives_begun(self) -> int:
-        return sum(each.count for each in self.histories())
-
-    @property
-    def awaits_collective(self) -> bool:
-        """Whether this rank has waited for one for so long that it is about to be reported."""
-        return (recorder := self._recorder) is not None and recorder.journal.state().unfinished is not None
-
-    @property
-    def has_lost_rank_zero(self) -> bool:
-        """Whether this is another rank, and its notes no longer reach that one."""
-        recorder, client = self._recorder, self._client
-        if recorder is not None and 0 in recorder.journals:
-            return recorder.rank != 0 and recorder.journals[0].finished
-        return self.notes.rank != 0 and (client is None or client.is_closing)
 
     def counts(self) -> dict[str, int]:
         """Return how many collectives this rank has begun in each watched group, by the group's name."""
@@ -159,7 +144,7 @@ class Monitor:
             return {history.group.group_name: history.count for history in self._histories.values()}
 
     def _watch(self, group: dist.ProcessGroup | None) -> History | None:
-        if group is None or self._recorder is None or self._history_class is None:
+        if group is None or self._recorder is None or self._history_class is None or ranks.world()[1] == 1:
             return None
         name = group.group_name  # the same on all members: a count, or a hash of their ranks
         self._uses[name] += 1  # older torch gives a hashed name again, and the last group's records are still there
@@ -210,8 +195,8 @@ class Monitor:
                     count, ticks = still.get(key, (0, 0))
                     history.catch_up(look_closer=ticks == timing.UNRECORDED_TICKS and count == history.count)
                     still[key] = history.count, ticks + 1 if count == history.count else 0
-                watcher.note_pause(self.is_paused())
-                watcher.look(self._histories)
+                is_alone = self._sees_all or (client := self._client) is None or client.is_closing
+                watcher.look(self._histories, self.is_paused(), is_alone)
 
     def await_collectives(self) -> None:
         """Wait for the NCCL calls that this rank has queued, and raise if one failed. The thread watches meanwhile."""

@@ -146,6 +146,15 @@ def stall(
     return "\n".join([fault, _table(calls), *stacks_by_rank(stacks), advice])
 
 
+def standstill(stacks: Mapping[int, str], seconds: float) -> str:
+    lines = by_rank((rank, line_in(stack)) for rank, stack in stacks.items())
+    return "\n".join([f"{name_ranks(stacks)} made no progress for {seconds:.0f} s.", lines, *stacks_by_rank(stacks)])
+
+
+def line_in(stack: str) -> str:
+    return stack.partition("\n")[0].removeprefix("  at ")
+
+
 def given_up(rank: int, error: str, stack: str, members: Collection[int] | None) -> str:
     group = f"the group of {name_ranks(members)}" if members else "the default group"
     cause = "ran into that group's own timeout" if error == "TIMEOUT" else f"failed with {error}"

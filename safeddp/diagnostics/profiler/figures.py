@@ -23,9 +23,7 @@ class Loader:
 
     line: str
     workers: int
-    batch_size: int
-    restarts: int  # of its workers
-    restart_seconds: float  # a part of the wait for data
+    restart_seconds: float  # of the wait for data, that for the first batch of new workers
     loading: Loading | None
 
 
@@ -48,7 +46,6 @@ class Figures:
     saves: int
     seconds: dict[str, float]
     loader: Loader | None
-    memory: list[list[int]]  # at some steps: the step, and the bytes on the host and on the GPU
     was_debugged: bool
     outside_seconds: float = 0  # of compute, outside forward, backward and the optimizer's step
     validation_data_seconds: float = 0  # of validation, the wait for its loader

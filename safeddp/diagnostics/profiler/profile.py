@@ -47,9 +47,8 @@ def _row(rank: Figures) -> str:
     marks = zip(_COLUMNS.values(), itertools.pairwise(ends), strict=True)
     bar = "".join(mark * (end - start) for (_, mark), (start, end) in marks)
     shares = "".join(f"{rank.share(key):>{len(name) + 4}.0%}" for key, (name, _) in _COLUMNS.items())
-    return f"{bar:<{_BAR}}{shares}" + f"{rank.peak_gpu_bytes / 2**30:>{len(_PEAK) - 4}.1f} GiB" * bool(
-        rank.peak_gpu_bytes
-    )
+    peak = f"{rank.peak_gpu_bytes / 2**30:>{len(_PEAK) - 4}.1f} GiB" if rank.peak_gpu_bytes else ""
+    return f"{bar:<{_BAR}}{shares}{peak}"
 
 
 def _table(ranks: Mapping[int, Figures]) -> list[str]:
@@ -88,7 +87,7 @@ def profile_of(ranks: Mapping[int, Figures], world_size: int) -> Profile:
         last_word = "No verdict, since the job was too short."
     else:
         found = [*verdicts.losses(ranks, _WORTH_TELLING), *verdicts.unaccounted(ranks, _WORTH_TELLING)]
-        found = [*sorted(found, key=lambda each: -each.share), *verdicts.leaks(ranks)]
+        found.sort(key=lambda each: -each.share)
         last_word = f"No cause of lost time that safeddp can see reaches {_WORTH_TELLING:.0%}."
         if longest.steps:  # without them, compute may be anything
             last_word = f"Healthy: no cause of lost time reaches {_WORTH_TELLING:.0%}."

@@ -8,6 +8,7 @@ import threading
 import time
 from collections import defaultdict
 from pathlib import Path
+from typing import NamedTuple
 
 from safeddp.diagnostics.observer import Observer
 from safeddp.diagnostics.profiler.figures import SampledLine
@@ -32,6 +33,12 @@ def _busy_seconds(thread: int) -> float:
     return seconds
 
 
+class _Look(NamedTuple):
+    place: object  # which changes when the thread moves
+    at: float
+    busy: float
+
+
 class Sampler:
     def __init__(self, observer: Observer) -> None:
         self._observer, self._stopping = observer, threading.Event()
@@ -39,29 +46,29 @@ class Sampler:
         start_thread("sampler", self._run, "the profile shows no lines")
 
     def clear(self) -> None:
-        self._lines: dict[str, list[float]] = defaultdict(lambda: [0.0, 0.0, 0.0])
+        self._seconds, self._waiting, self._unexplained = (defaultdict[str, float](float) for _ in range(3))  # by line
 
     def stop(self) -> None:
         self._stopping.set()
 
     def _run(self) -> None:
-        observer, jitter, place, then, busy = self._observer, random.Random(), None, time.monotonic(), 0.0
+        observer, jitter, last = self._observer, random.Random(), _Look(None, time.monotonic(), 0)
         # At uneven intervals, which cannot keep time with the steps.
         while not self._stopping.wait(timing.SAMPLE_INTERVAL * jitter.uniform(0.5, 1.5)):
-            thread, before = observer.training_thread, (place, then, busy)
-            is_explained = observer.activity != "compute" or observer.backwards_running
+            thread, is_explained = (
+                observer.training_thread,
+                observer.activity != "compute" or observer.backwards_running,
+            )
             line = line_of(innermost_frame(thread))
-            place, then, busy = (thread, line, observer.events), time.monotonic(), _busy_seconds(thread)
+            before, last = last, _Look((thread, line, observer.events), time.monotonic(), _busy_seconds(thread))
             if line and observer.is_on:
-                seconds, sums = then - before[1], self._lines[line]
-                # If the thread has moved since the last look, it may have waited anywhere.
-                waiting = min(seconds - (busy - before[2]), seconds) if place == before[0] else 0
-                sums[:] = sums[0] + seconds, sums[1] + waiting, sums[2] + waiting * (not is_explained)
+                self._seconds[line] += (seconds := last.at - before.at)
+                if last.place == before.place:  # else the thread has moved, and may have waited anywhere
+                    self._waiting[line] += (waiting := min(seconds - (last.busy - before.busy), seconds))
+                    self._unexplained[line] += waiting * (not is_explained)
 
     def lines(self) -> list[SampledLine]:
         """Return those that take the most time."""
-        found = sorted(self._lines.copy().items(), key=lambda each: -each[1][0])
-        total = sum(sums[0] for _, sums in found)
-        return [
-            SampledLine(line, *(min(max(each, 0), sums[0]) / total for each in sums)) for line, sums in found[:_LINES]
-        ]
+        seconds, tables = self._seconds.copy(), (self._seconds, self._waiting, self._unexplained)
+        total, longest = sum(seconds.values()), sorted(seconds, key=seconds.__getitem__, reverse=True)[:_LINES]
+        return [SampledLine(line, *(max(each[line], 0) / total for each in tables)) for line in longest]

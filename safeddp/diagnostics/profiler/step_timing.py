@@ -8,7 +8,6 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any, ClassVar
 
-import psutil
 import torch
 from torch import Tensor
 from torch.optim import Optimizer
@@ -31,7 +30,6 @@ from safeddp.utils import timing
 from safeddp.utils.messages import describe_line
 
 _WORTH_A_NOTICE = 0.25  # of the time
-_MEMORY_POINTS = 32
 _SIZES = 64  # of the first steps' inputs
 # "step" is from a DDP's forward to the end of the backward, and the optimizer's step, and "compute" is the rest.
 # "restart" is the wait for new workers and their first batch.
@@ -51,10 +49,8 @@ class StepTiming(Listener):
         self._steps = -1  # the first belongs to the set-up: workers start, kernels are chosen, and the ranks line up
         self._is_in_step = self._has_advised = False
         self._passes: dict[int, IterationStats] = {}  # the latest over each dataset
-        self._saves = self._restarts = self._peak = 0
+        self._saves = self._peak = 0
         self._sizes: list[int] = []
-        self._memory: list[list[int]] = []
-        self._stride = 1  # steps between two looks at the memory
         self._post_at = time.monotonic() + timing.FIGURES_INTERVAL
 
     @classmethod
@@ -79,10 +75,9 @@ class StepTiming(Listener):
         if self._sampler is not None:
             self._sampler.clear()
 
-    def tick(self) -> None:
-        if self._job.wants_profile and self._sampler is None:
-            self._sampler = Sampler(self.observer)
-            self._patch.callback(self._sampler.stop)
+    def profile_wanted(self) -> None:
+        self._sampler = Sampler(self.observer)
+        self._patch.callback(self._sampler.stop)
 
     def pass_began(self, started: Pass, loader: DataLoader) -> None:
         if self._job.wants_profile:
@@ -99,7 +94,6 @@ class StepTiming(Listener):
             is_restart = stats.starts_workers and stats.requests <= 2
             account = Account("restart" if is_restart else "data", account.validates, stats.dataset_id)
             self._passes[stats.dataset_id], self._is_in_step = stats, False
-            self._restarts += is_restart and stats.requests == 2 and self._steps >= 0 and not account.validates
         elif account.kind == "compute" and self._is_in_step:
             account = Account("step", account.validates)
         if not self._stopwatch.is_running and self._steps < 0:
@@ -137,8 +131,6 @@ class StepTiming(Listener):
             self._begin()
         self._set_in_step(False)
         self._stopwatch.read()
-        if self._job.wants_profile and self._steps % self._stride == 0:
-            self._note_memory()
         self._post_if_due()
 
     def step_begins(self) -> None:
@@ -146,14 +138,6 @@ class StepTiming(Listener):
 
     def stepped(self, record: Optimization, optimizer: Optimizer) -> None:
         self._set_in_step(False)
-
-    def _note_memory(self) -> None:
-        host, stream = psutil.Process().memory_info(), self._stopwatch.stream
-        on_gpu = torch.cuda.memory_allocated(stream.device) if stream else 0
-        # Without what is shared, since a mapped cache grows as it is read.
-        self._memory.append([self._steps, host.rss - getattr(host, "shared", 0), on_gpu])
-        if len(self._memory) > _MEMORY_POINTS:
-            self._memory, self._stride = self._memory[::2], 2 * self._stride
 
     def _post_if_due(self) -> None:
         if (now := time.monotonic()) > self._post_at:
@@ -184,7 +168,7 @@ class StepTiming(Listener):
         for dataset_id, _ in awaited.most_common(1):
             stats = self._passes[dataset_id]
             line, loading = describe_line(*stats.line) if stats.line else "", self._samples.of(dataset_id)
-            loader = Loader(line, stats.workers, stats.batch_size, self._restarts, parts["restart"], loading)
+            loader = Loader(line, stats.workers, parts["restart"], loading)
         if stopwatch.stream is not None:  # the largest so far, since the script may reset torch's
             self._peak = max(self._peak, torch.cuda.max_memory_allocated(stopwatch.stream.device))
         figures = Figures(
@@ -195,7 +179,6 @@ class StepTiming(Listener):
             saves=self._saves,
             seconds=seconds,
             loader=loader,
-            memory=self._memory,
             was_debugged=self._job.debugger.was_used,
             outside_seconds=parts["compute"],
             validation_data_seconds=parts["validation's data"],

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from safeddp.diagnostics.profiler.figures import Figures
 from safeddp.utils.messages import name_ranks, some
 
-_GROWTH = 64 << 20  # bytes, below which caches and allocators explain it
 _EVEN_OUT = (  # in inference, and in training
     "If its cases are larger, order the list so that each rank gets as many large ones. Else look for work that only "
     "it does, such as writing a report.",
@@ -33,28 +32,15 @@ def _lines(*parts: str) -> str:
     return "\n".join(filter(None, parts))
 
 
-def _restart_share(rank: Figures) -> float:
-    """Return the part of the wait for new workers that lasting ones would save. They too must load a first batch."""
-    loader = rank.loader
-    if loader is None or not loader.restarts or not rank.total:
-        return 0
-    later = rank.seconds["data"] - loader.restart_seconds
-    if loader.loading:
-        per_batch = loader.loading.seconds_per_case * loader.batch_size
-    else:  # workers that never catch up take this long each
-        is_starved = later > 0.1 * rank.seconds["compute"]
-        per_batch = is_starved * loader.workers * (later + rank.seconds["compute"]) / max(rank.steps, 1)
-    return max(loader.restart_seconds - loader.restarts * per_batch, 0) / rank.total
-
-
-def _starved_share(rank: Figures) -> float:
-    return rank.share("data") - _restart_share(rank)
-
-
 def _more_workers(rank: Figures) -> str:
     assert rank.loader is not None
     workers, loading = rank.loader.workers, rank.loader.loading
-    ratio = _starved_share(rank) / max(rank.share("compute"), 0.01)
+    if (first := rank.loader.restart_seconds / (rank.seconds["data"] or 1)) > 0.5:
+        return (
+            f"{first:.0%} of the wait is for each pass's first batch, for which the workers start again. To save their "
+            "start, make the loader once, with persistent_workers=True."
+        )
+    ratio = rank.share("data") * (1 - first) / max(rank.share("compute"), 0.01)
     needed = math.ceil(workers * (1 + ratio) if workers else ratio)
     if loading and loading.cpu_share < 0.5:
         return (
@@ -92,23 +78,12 @@ def _about_loader(rank: Figures) -> str:
 
 def _input(ranks: Mapping[int, Figures]) -> Iterator[Verdict]:
     """By the median rank, since one that is starved alone is a straggler."""
-    share = median_low(map(_starved_share, ranks.values()))
-    rank = next(each for each in ranks.values() if _starved_share(each) == share)
-    yield Verdict(
-        "input", share, _lines(f"Input-bound: {share:.0%} of the time is a wait for data.", _about_loader(rank))
-    )
+    rank = sorted(ranks.values(), key=lambda each: each.share("data"))[(len(ranks) - 1) // 2]
+    text = _lines(f"Input-bound: {rank.share('data'):.0%} of the time is a wait for data.", _about_loader(rank))
+    yield Verdict("input", rank.share("data"), text)
     share = median_low(each.validation_data_seconds / (each.total or 1) for each in ranks.values())
     text = f"Validation waits for its data {share:.0%} of the time.\nGive its loader more workers, or cache its cases."
     yield Verdict("validation's input", share, text)
-    rank = max(ranks.values(), key=_restart_share)
-    if (share := _restart_share(rank)) and (loader := rank.loader):
-        text = _lines(
-            f"Workers restart at each epoch: {share:.0%} of the time is a wait for that, "
-            f"{duration(share * rank.total / loader.restarts)} each time.",
-            loader.line and f"  at {loader.line}",
-            "Make the loader once, with persistent_workers=True.",
-        )
-        yield Verdict("restarts", share, text)
 
 
 def _on_nodes(ranks: Mapping[int, Figures], chosen: Iterable[int]) -> str:
@@ -124,7 +99,7 @@ def _imbalance(ranks: Mapping[int, Figures]) -> float:
 
 def _uneven(ranks: Mapping[int, Figures], column: str) -> Verdict | None:
     """Look for ranks that spend more on one thing than the others, for as long as those wait."""
-    shares = {rank: _starved_share(each) if column == "data" else each.share(column) for rank, each in ranks.items()}
+    shares = {rank: each.share(column) for rank, each in ranks.items()}
     low, high = min(shares.values()), max(shares.values())
     slow = [rank for rank, share in shares.items() if share >= low + 0.7 * (high - low)]
     if not (rest := [rank for rank in ranks if rank not in slow]):
@@ -204,29 +179,3 @@ def unaccounted(ranks: Mapping[int, Figures], least: float) -> Iterator[Verdict]
             " step.\nThe lines above show where. If batches are made there, move that work into a loader's workers."
         )
         yield Verdict("unaccounted", share, text)
-
-
-def _growth(points: list[tuple[int, int]]) -> float:
-    """Return the bytes gained per step if each of the last three quarters has a higher floor, and else 0."""
-    if len(points) < 12:
-        return 0
-    size = len(points) // 4
-    floors = [
-        min(points[start : start + size], key=lambda each: each[1])
-        for start in range(len(points) - 3 * size, len(points), size)
-    ]
-    (first, low), (_, middle), (last, high) = floors
-    keeps_growing = high - low > _GROWTH and min(middle - low, high - middle) > (high - low) / 4
-    return (high - low) / (last - first) if keeps_growing else 0
-
-
-def leaks(ranks: Mapping[int, Figures]) -> Iterator[Verdict]:
-    for index, kind in enumerate(("Host", "GPU"), 1):
-        rates = {rank: _growth([(point[0], point[index]) for point in each.memory]) for rank, each in ranks.items()}
-        if growing := [rank for rank, rate in rates.items() if rate]:
-            text = (
-                f"{kind} memory keeps growing on {name_ranks(growing)}, by {max(rates.values()) * 100 / 2**20:.3g} MiB "
-                "in 100 steps.\nLook for tensors that are kept from step to step. Add up loss.item(), not loss, and "
-                "reset each metric."
-            )
-            yield Verdict(f"{kind.lower()} memory", 0, text)

@@ -28,12 +28,13 @@ _SITE_BYTES = 384
 _STACK_BYTES = 16384
 _COUNT = struct.Struct("qq")  # the group's key, and how many collectives it has had
 _BLOCKED = struct.Struct("qqd")  # the group's key, the collective, and when it was last seen waiting there
+_WAIT = struct.Struct("qqd?")  # the unfinished collective's key and index, the seconds still, and whether it is paused
 SIGNATURE = struct.Struct("qqqqq")  # key and index, then what must be equal on all ranks: kind, size and root
 _DETAILS = struct.Struct(f"qq{MAX_DIMS}q")  # site, and the shape to show
 IDENTITY = struct.Struct("qq")  # the signature's start, which says which collective it is
 RECORD = SIGNATURE.size + _DETAILS.size
 
-FINISHED, _REPORTED, _PAUSED, _BLOCKED_AT, _UNFINISHED_AT, _COUNTS = 0, 8, 9, 16, 40, 64
+FINISHED, _REPORTED, _BLOCKED_AT, _WAIT_AT, _COUNTS = 0, 8, 16, 40, 72
 _STACK = _COUNTS + SLOTS * _COUNT.size
 _TEXTS = _STACK + _STACK_BYTES
 _RINGS = _TEXTS + SITES * _SITE_BYTES
@@ -182,11 +183,8 @@ class Journal:
         """The rank's monitor calls this at each tick, so it is its heartbeat too. The key 0 means not blocked."""
         self._memory[_BLOCKED_AT : _BLOCKED_AT + _BLOCKED.size] = _BLOCKED.pack(key, index, time.monotonic())
 
-    def set_paused(self, is_paused: bool) -> None:
-        self._memory[_PAUSED] = is_paused
-
-    def set_unfinished(self, key: int, index: int) -> None:
-        self._memory[_UNFINISHED_AT : _UNFINISHED_AT + IDENTITY.size] = IDENTITY.pack(key, index)
+    def set_wait(self, key: int, index: int, still: float, is_paused: bool) -> None:
+        self._memory[_WAIT_AT : _WAIT_AT + _WAIT.size] = _WAIT.pack(key, index, still, is_paused)
 
     @property
     def is_silent(self) -> bool:
@@ -196,9 +194,9 @@ class Journal:
     def state(self) -> RankState:
         key, index, when = _BLOCKED.unpack_from(self._memory, _BLOCKED_AT)
         blocked = (key, index) if key and time.monotonic() - when < 2 * timing.TICK else None
-        key, index = IDENTITY.unpack_from(self._memory, _UNFINISHED_AT)
+        key, index, still, is_paused = _WAIT.unpack_from(self._memory, _WAIT_AT)
         unfinished = (key, index) if key and not self.is_silent else None
-        return RankState(int(when / timing.TICK), blocked, unfinished, paused=bool(self._memory[_PAUSED]))
+        return RankState(int(when / timing.TICK), blocked, unfinished, self.finished, is_paused, still)
 
     def set_stack(self, text: str) -> None:
         self._write_text(_STACK, _STACK_BYTES, text[-_STACK_BYTES // 2 :])

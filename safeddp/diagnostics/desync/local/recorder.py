@@ -34,7 +34,15 @@ from safeddp.distributed import collectives
 from safeddp.errors import DesyncError
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils import timing
-from safeddp.utils.messages import Line, describe_line, describe_stack, handler_within, is_handler_file, is_library
+from safeddp.utils.messages import (
+    Line,
+    describe_line,
+    describe_stack,
+    handler_within,
+    is_handler_file,
+    is_library,
+    line_of,
+)
 from safeddp.utils.stacks import Frame, innermost_frame
 
 # The operation, the dtype, how many elements must be the same on all ranks, the root, and the shape to show.
@@ -66,14 +74,15 @@ class Recorder:
         self.main_thread = threading.get_ident()
         self.latest: History | None = None  # where the last collective began, if the main thread began it
         self.stopped_at: FrameType | None = None  # where the error that is ending this rank was raised
-        self.describe_wait: Callable[[], str] = lambda: ""  # what the rank's loader does, if the rank waits for it
+        self.stillness: Any = None  # a Stillness, unless that protection is off
         self._sites: dict[tuple[str, ...], Site] = {}
         self._records: dict[object, bytes] = {}
         self._codes: list[object] = []
         self._libraries: dict[str, tuple[bool, bool]] = {}  # by file: whether it is a library's, and a handler's
 
     def whereabouts(self, frame: Frame | None) -> str:
-        return reports.stack_of(frame) + self.describe_wait()
+        loader = self.stillness.describe_wait() if self.stillness else ""
+        return f"  at {line_of(frame) or 'no line of the script'}\n{reports.stack_of(frame)}{loader}" if frame else ""
 
     def describe(self, what: Collective, frame: Frame | None, own_thread: bool = True, is_new: bool = True) -> bytes:
         """Return the record of a collective that `frame` leads to. A loop repeats the same few, so they are kept."""

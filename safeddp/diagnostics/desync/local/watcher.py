@@ -4,7 +4,7 @@ import time
 from collections.abc import Callable, Mapping
 
 from safeddp.diagnostics.desync import reports
-from safeddp.diagnostics.desync.detection import Detector, GroupState, Wait
+from safeddp.diagnostics.desync.detection import NO_GROUP, Detector, GroupState, Wait
 from safeddp.diagnostics.desync.local import hooks
 from safeddp.diagnostics.desync.local.recorder import History, Recorder
 from safeddp.diagnostics.desync.local.stalls import Unfinished, has_failed
@@ -41,22 +41,22 @@ class NodeWatcher:
         self._stack_shown = False
         self._last_look = time.monotonic()
 
-    def note_pause(self, is_paused: bool) -> None:
-        self._recorder.journal.set_paused(is_paused)
-
-    def look(self, histories: Mapping[int, History]) -> None:
+    def look(self, histories: Mapping[int, History], is_paused: bool, is_alone: bool) -> None:
+        """The node `is_alone` if no coordinator can speak for it."""
         recorder, now = self._recorder, time.monotonic()
         gap, self._last_look = now - self._last_look, now
         if gap > timing.SUSPENDED:
             self._detector.pause(gap)
             for own in self._unfinished.values():
                 own.since += gap
+        if recorder.stillness and (is_paused or gap > timing.SUSPENDED):
+            recorder.stillness.restart()
         frame = innermost_frame(recorder.main_thread)
         while frame is not None and frame.f_globals.get("__name__") in _WRAPPERS:
             frame = frame.f_back
         for history in histories.values():
             history.check_leavers()
-        self._publish(histories, frame, now)
+        self._publish(histories, frame, now, is_paused)
 
         states = {rank: journal.state() for rank, journal in recorder.journals.items()}
         groups = {
@@ -67,7 +67,9 @@ class NodeWatcher:
             begun = {rank: count for rank, each in recorder.journals.items() if (count := each.count(key)) is not None}
             groups.update({key: GroupState(begun, len(begun), list(begun))} if begun else {})
         waits = [each for each in self._detector.look(groups, states, now) if recorder.rank in each.places]
-        waits = [each for each in waits if each.kind == "deadlock" or each.place[0] in histories]
+        waits = [
+            each for each in waits if each.kind == "deadlock" or each.place[0] in (*histories, *[NO_GROUP] * is_alone)
+        ]
         for wait in waits:
             self._report(wait, histories, now)
         for history in histories.values():
@@ -79,7 +81,7 @@ class NodeWatcher:
             self._stack_shown = is_wanted
             recorder.journal.set_stack(recorder.whereabouts(frame) if is_wanted else "")
 
-    def _publish(self, histories: Mapping[int, History], frame: FrameCopy | None, now: float) -> None:
+    def _publish(self, histories: Mapping[int, History], frame: FrameCopy | None, now: float, is_paused: bool) -> None:
         recorder, latest = self._recorder, self._recorder.latest
         if latest is not None and self._is_blocked(frame) and not _other_thread_may_call(recorder.main_thread):
             recorder.journal.set_blocked(latest.key, latest.count - 1)
@@ -89,7 +91,9 @@ class NodeWatcher:
         for own in self._unfinished.values():
             own.look(frame, now, min(self._warn_after, self._timeout()))
         found = [(own.since, key, own.index) for key, own in self._unfinished.items() if own.index is not None]
-        recorder.journal.set_unfinished(*min(found, default=(now, 0, 0))[1:])
+        begun = sum(each.count for each in histories.values())
+        still = recorder.stillness.seconds(frame, begun, self._warn_after) if recorder.stillness else 0
+        recorder.journal.set_wait(*min(found, default=(now, 0, 0))[1:], still, is_paused)
 
     def _is_blocked(self, frame: FrameCopy | None) -> bool:
         if frame is None:
@@ -113,7 +117,11 @@ class NodeWatcher:
             calls = {each: journals[each].read(*place) or reports.UNRECORDED for each, place in wait.places.items()}
             self._end_job_with(self._detector.report(wait, calls, {}))
             return
-        history, is_ours = histories[wait.place[0]], wait.is_due and rank == wait.waiting[0]
+        is_ours = wait.is_due and rank == wait.waiting[0]
+        if (history := histories.get(wait.place[0])) is None:
+            if self._detector.claim(wait) and is_ours:
+                self._detector.report(wait, {}, {each: journals[each].stack() for each in wait.waiting})
+            return
         running = {each: journal for each, journal in history.journals.items() if not journal.finished}
         silent = {each for each, journal in running.items() if wait.kind == "stall" and journal.is_silent}
         if wait.kind == "stall":

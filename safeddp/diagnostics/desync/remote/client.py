@@ -168,9 +168,9 @@ class StatusClient:
         flags, journal = self._status, self._recorder.journal  # read first, so that a leaver's counts are final
         answer = self._answer(*self._reply.question) if self._reply.question else None
         groups = progress_of(self._histories(), dict(self._reply.agreed))
-        _, blocked, unfinished, _, paused = journal.state()
+        _, blocked, unfinished, _, paused, still = journal.state()
         return flags._replace(
-            beat=beat, groups=groups, blocked=blocked, answer=answer, unfinished=unfinished, paused=paused
+            beat=beat, groups=groups, blocked=blocked, answer=answer, unfinished=unfinished, paused=paused, still=still
         )
 
     def _answer(self, key: int, index: int) -> Answer:

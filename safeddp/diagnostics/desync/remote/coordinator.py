@@ -80,7 +80,7 @@ class Coordinator:
                 agreed[key], whole[key] = self._compared(key, members, now), GroupState(begun, first.size, named)
         self._agreed = agreed
         states = {
-            rank: RankState(each.beat, each.blocked, each.unfinished, each.left, each.paused)
+            rank: RankState(each.beat, each.blocked, each.unfinished, each.left, each.paused, each.still)
             for rank, each in statuses.items()
         }
         for wait in self._detector.look(whole, states, now):

@@ -47,6 +47,7 @@ class Status(NamedTuple):
     failure: list[Any] | None = None  # the error with which it left
     saw_closing: bool = False
     paused: bool = False
+    still: float = 0
 
     def dumps(self) -> str:
         groups = [[key, *each[:3], base64.b64encode(each.digests).decode()] for key, each in self.groups.items()]
