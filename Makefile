@@ -2,10 +2,11 @@
 PYTHON ?= python3
 VENV ?= .venv
 OLDEST ?= .venv-oldest
+REPORT ?= gpu-report.txt
 # It is followed by the interpreter, and then by what to install there.
 INSTALL ?= sh -c 'exec "$$0" -m pip install "$$@"'
 
-.PHONY: demo test test-all test-internals test-oldest lint format bench
+.PHONY: demo test test-all test-internals test-oldest lint format bench gpu-check
 
 demo: $(VENV)/.tutorials
 	$(VENV)/bin/python tutorials/swinunetr.py $(ARGS)
@@ -33,6 +34,10 @@ format: $(VENV)/.dev
 
 bench: $(VENV)/.dev
 	set -e; for script in benchmarks/bench_*.py; do $(VENV)/bin/python $$script; done
+
+# With the Python and torch that are there already.
+gpu-check:
+	$(PYTHON) -m tests.gpu_check $(REPORT)
 
 $(VENV)/.tutorials $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)

@@ -27,6 +27,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--share-one-gpu", action="store_true", help="put the NCCL ranks on one GPU where a test allows it"
     )
+    parser.addoption("--no-simulator", action="store_true", help="skip the GPU tests that this machine cannot run")
     parser.addoption("--fresh-ranks", action="store_true", help="start the pools' ranks as new Pythons, not as forks")
 
 

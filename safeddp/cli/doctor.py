@@ -77,15 +77,15 @@ def _limits() -> dict[str, Any]:
     }
 
 
-def _self_test(gpus: int) -> dict[str, Any]:
+def _self_test(gpus: dict[str, Any]) -> dict[str, Any]:
     """Run it in a process of its own, which may crash or hang, and belongs to no cluster."""
     env = {
         **os.environ,
         "TORCHELASTIC_RUN_ID": f"{placement.RUN_ID_PREFIX}doctor",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
-    if gpus < 2:  # one GPU may be in exclusive mode, and admit only one rank
-        env["CUDA_VISIBLE_DEVICES"] = ""
+    if gpus["visible"] == 1 and any("exclusive" in each["compute_mode"].lower() for each in gpus["on_node"]):
+        env["CUDA_VISIBLE_DEVICES"] = ""  # it would admit only one rank
     with tempfile.NamedTemporaryFile("r") as answer:
         command = [sys.executable, "-c", "import sys, safeddp.cli.selftest as s; s.main(sys.argv[1])", answer.name]
         try:
@@ -99,7 +99,7 @@ def _self_test(gpus: int) -> dict[str, Any]:
 
 def examine() -> dict[str, Any]:
     gpus = _gpus()
-    test = _self_test(gpus["visible"])
+    test = _self_test(gpus)
     facts = {
         "versions": _versions(),
         "gpus": gpus,
@@ -122,7 +122,7 @@ def _pairs(values: dict[str, Any]) -> str:
 
 
 def render(report: dict[str, Any]) -> str:
-    gpus = report["gpus"]
+    gpus, test = report["gpus"], report["self_test"]
     kinds = [f"{each['name']}, {each['memory.total']}, {each['compute_mode']} mode" for each in gpus["on_node"]]
     rows = [
         ("versions", _pairs({name: value for name, value in report["versions"].items() if value})),
@@ -132,7 +132,8 @@ def render(report: dict[str, Any]) -> str:
             for kind in dict.fromkeys(kinds)
         ),
         *((name, _pairs(report[name])) for name in ("cluster", "settings", "limits")),
-        ("self-test", _pairs(report["self_test"])),
+        ("self-test", _pairs({name: value for name, value in test.items() if name != "checks"})),
+        *(("", f"{name}: {outcome}") for name, outcome in test.get("checks", {}).items()),
         *(("PROBLEM", f"{each['problem']} {each['remedy']}") for each in report["problems"]),
     ]
     if not report["problems"]:

@@ -20,6 +20,8 @@ class ActivityTracker(Emitter):
     def __init__(self) -> None:
         super().__init__()
         self.follows_waits = False
+        # Timing a collective costs as much as starting it. The first few after a batch or a backward show who is late.
+        self.waits, self.most_waits = 0, 3.0
         self.requests: dict[int, tuple[Pass, object]] = {}  # by thread, the iterator that it waits for
         self.events = 0  # of any kind, as a sign of progress
         self._served = WeakIdKeyDictionary()  # the loaders that have begun a pass
@@ -50,7 +52,7 @@ class ActivityTracker(Emitter):
         if self.activity != "compute" or threading.get_ident() not in (self.training_thread, self._backward_thread):
             return False
         if stats is not None:
-            self.iteration, stats.requests = stats, stats.requests + 1
+            self.iteration, stats.requests, self.waits = stats, stats.requests + 1, 0
             self.validates = stats.is_of_eval_loader or not torch.is_grad_enabled() or self.is_in_eval_mode()
             if stats not in self._asked:
                 self._asked.append(stats)

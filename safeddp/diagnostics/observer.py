@@ -120,7 +120,7 @@ class Observer(ActivityTracker):
 
     @runs_eagerly(callees_too=True)
     def leave_backward(self) -> None:
-        self.backwards_running, self._backward_thread = 0, None
+        self.backwards_running, self._backward_thread, self.waits = 0, None, 0
         if self.activity == "ranks":
             self.end()
 

@@ -98,8 +98,11 @@ def evaluations(patch: Patcher, observer: Observer) -> None:
 def waits(patch: Patcher, observer: Observer) -> None:
     @runs_eagerly(callees_too=True)
     def wait(original: Function, /, *args: object, **kwargs: object) -> object:
-        if torch.compiler.is_compiling() or not observer.safely(observer.begin, "ranks"):
+        if observer.waits >= observer.most_waits or torch.compiler.is_compiling():
             return original(*args, **kwargs)
+        if not observer.safely(observer.begin, "ranks"):
+            return original(*args, **kwargs)
+        observer.waits += 1
         try:
             return original(*args, **kwargs)
         finally:

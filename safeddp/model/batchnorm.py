@@ -1,6 +1,7 @@
 """Converting batch-norm layers so that they use the statistics of all ranks."""
 
-from contextlib import nullcontext
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from functools import cache
 from types import FunctionType
 from typing import Any, TypeVar
@@ -18,7 +19,7 @@ from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.model.mixins import Mixin, mix_into
 from safeddp.model.plain import require_module, strip, with_metadata
-from safeddp.model.statistics import overflow_skipped, synced_batch_norm
+from safeddp.model.statistics import synced_batch_norm
 from safeddp.patching.dynamo import graph_break
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.messages import name_ranks, some, warn
@@ -98,7 +99,7 @@ class SyncedStock(Synced):
         group = self._peers()
         if group is None:
             return layer._unsynced_forward(input)
-        return graph_break(_run_synced)(layer, _is_compiled(), _synced_forward, layer, input, group)
+        return graph_break(_run_synced)(layer, _is_compiled(), _synced_forward, input, group)
 
 
 def _is_compiled() -> bool:
@@ -118,25 +119,30 @@ def _warn_of_graph_breaks() -> None:
 def _run_synced(layer: Any, is_compiled: bool, forward: Function, *args: object) -> Any:
     if is_compiled:
         _warn_of_graph_breaks()
-    collectives.purpose = f"{collectives.IN_BATCH_NORM} {vars(layer).get('_sync_name', '')}".rstrip()
-    collectives.purpose += "" if torch.is_grad_enabled() else ", under no_grad"
+    collectives.purpose = _purpose(vars(layer).get("_sync_name", ""), torch.is_grad_enabled())
     try:
-        with overflow_skipped(layer):
-            return forward(*args)
+        return forward(layer, *args)
     finally:
         collectives.purpose = ""
+
+
+@cache
+def _purpose(name: str, has_grad: bool) -> str:
+    return f"{collectives.IN_BATCH_NORM} {name}".rstrip() + ("" if has_grad else ", under no_grad")
 
 
 def _synced_forward(layer: Any, input: Tensor, group: dist.ProcessGroup) -> Tensor:
     layer._check_input_dim(input)
     momentum: float | Tensor = layer.momentum or 0.0
-    tracking = layer.track_running_stats
-    if tracking and layer.num_batches_tracked is not None:
-        layer.num_batches_tracked.add_(1)
-        if layer.momentum is None:
-            momentum = layer.num_batches_tracked.double().reciprocal()  # float() would wait for the GPU
-    mean, var = (layer.running_mean, layer.running_var) if tracking else (None, None)
-    return _batch_norm(group, input, mean, var, layer.weight, layer.bias, True, momentum, layer.eps)
+    mean, var, tracked = None, None, None
+    if layer.track_running_stats:
+        mean, var, tracked = layer.running_mean, layer.running_var, layer.num_batches_tracked
+    if tracked is not None and layer.momentum is None:
+        momentum = (tracked + 1).double().reciprocal()  # float() would wait for the GPU
+    output, is_counted = _batch_norm(group, input, mean, var, layer.weight, layer.bias, True, momentum, layer.eps)
+    if tracked is not None:
+        tracked.add_(1 if is_counted is None else is_counted)
+    return output
 
 
 def _batch_norm(
@@ -149,15 +155,15 @@ def _batch_norm(
     training: bool = False,
     momentum: Any = 0.1,
     eps: float = 1e-5,
-) -> Tensor:
-    """`F.batch_norm` over a group."""
+) -> tuple[Tensor, Tensor | None]:
+    """`F.batch_norm` over a group. Also return whether it has updated the running statistics."""
     if not training:
-        return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps)
+        return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps), None
     # A MetaTensor would turn the Function's output into a view, which an in-place activation may not change:
     # https://github.com/Project-MONAI/MONAI/issues/5283
-    plain, sources = strip(input)
-    output = synced_batch_norm(plain, running_mean, running_var, weight, bias, momentum, eps, group)
-    return with_metadata(output, sources) if sources and not torch.is_grad_enabled() else output
+    plain, sources = (input, []) if type(input) is Tensor else strip(input)
+    output, is_counted = synced_batch_norm(plain, running_mean, running_var, weight, bias, momentum, eps, group)
+    return with_metadata(output, sources) if sources and not torch.is_grad_enabled() else output, is_counted
 
 
 class SyncedCustom(Synced):
@@ -178,19 +184,25 @@ class _Redirect(TorchFunctionMode):
     def __init__(self, group: dist.ProcessGroup) -> None:
         super().__init__()
         self.group, self.used = group, False
+        self.is_counted: Tensor | None = None
 
     def __torch_function__(self, func: Function, types: tuple[type, ...], args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
             self.used = True
-            return _batch_norm(self.group, *args, **kwargs or {})
+            output, self.is_counted = _batch_norm(self.group, *args, **kwargs or {})
+            return output
         return func(*args, **kwargs or {})
 
 
 def _redirected(
-    group: dist.ProcessGroup, forward: Function, args: tuple[object, ...], kwargs: dict[str, object]
+    layer: Any, group: dist.ProcessGroup, forward: Function, args: tuple[object, ...], kwargs: dict[str, object]
 ) -> Any:
+    tracked = layer.num_batches_tracked
+    before = None if tracked is None else tracked.clone()
     with _Redirect(group) as redirect:
         output = forward(*args, **kwargs)
+    if before is not None and redirect.is_counted is not None:
+        torch.where(redirect.is_counted, tracked, before, out=tracked)
     if not redirect.used:
         warn(
             f"{forward.__qualname__} calls neither super().forward nor F.batch_norm, so safeddp cannot "
@@ -210,12 +222,26 @@ class BatchNorm(_BatchNorm):
             raise ValueError(f"expected at least 2D input (got {input.dim()}D input)")
 
 
+@contextmanager
+def _overflow_undone(layer: Any) -> Iterator[None]:
+    """Running statistics that turn NaN or infinite would stay so for good."""
+    buffers = [
+        each.data for each in (layer.running_mean, layer.running_var, layer.num_batches_tracked) if each is not None
+    ]
+    before = [each.clone() for each in buffers]
+    yield
+    if len(buffers) > 1:
+        is_finite = buffers[1].abs().max() < torch.inf
+        for buffer, old in zip(buffers, before, strict=True):
+            torch.where(is_finite, buffer, old, out=buffer)
+
+
 class SyncedByTorch(Synced):
     """For a subclass of torch's SyncBatchNorm, which synchronizes by itself on a GPU."""
 
     def forward(self: Any, *args: object, **kwargs: object) -> Any:
         (args, kwargs), sources = strip((args, kwargs))
-        with overflow_skipped(self) if self.training and ranks.world()[1] > 1 else nullcontext():
+        with _overflow_undone(self) if self.training and ranks.world()[1] > 1 else nullcontext():
             output = super().forward(*args, **kwargs)  # type: ignore[misc]
         training = self.training and torch.is_grad_enabled()
         return with_metadata(output, sources) if sources and not training else output

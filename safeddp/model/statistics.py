@@ -1,15 +1,18 @@
 """Batch normalization with the statistics of all ranks' batches together."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+import math
+from functools import cache
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from safeddp.compat.torch_names import all_gather_single
 from safeddp.utils.derivatives import first_derivative_only
+
+# An empty rank's count. CUDA's kernel divides by the counts so far, and to drop a rank would make the host wait.
+_ALMOST_ZERO = 1e-20
 
 
 def synced_batch_norm(
@@ -21,78 +24,114 @@ def synced_batch_norm(
     momentum: float | Tensor,
     eps: float,
     group: dist.ProcessGroup,
-) -> Tensor:
+) -> tuple[Tensor, Tensor | None]:
     """Collective. `F.batch_norm` in training mode, as if on all ranks' batches together.
 
-    On a GPU the host never waits, where torch's layer does: https://github.com/pytorch/pytorch/issues/78656
+    Also return whether the running statistics were updated, if there are any. On a GPU the host never waits, where
+    torch's layer does: https://github.com/pytorch/pytorch/issues/78656
     """
-    accumulate = torch.promote_types(input.dtype, torch.float32)
-    on_cpu = input.device.type == "cpu"
-    with torch.autocast(input.device.type, enabled=False):
-        values = input.to(accumulate) if on_cpu else _dense(input)
-        with torch.no_grad():
-            counts, mean, var = _global_moments(values, group)
-            if on_cpu and counts.sum() == 1:
-                raise ValueError("Expected more than 1 value per channel when training, got 1 on all ranks together")
-            if running_mean is not None and running_var is not None:
-                _update(running_mean, running_var, counts.sum(), mean, var, momentum)
-        weight, bias = (None if each is None else each.to(accumulate).contiguous() for each in (weight, bias))
-        function = _OnCPU if on_cpu else _OnGPU
-        output: Tensor = function.apply(
-            values, weight, bias, counts, mean.to(accumulate), var.to(accumulate), eps, group
-        )
-    return output.to(input.dtype)
+    dtype = torch.float64 if input.dtype is torch.float64 else torch.float32
+    if weight is not None:
+        weight = weight.to(dtype).contiguous()
+    if bias is not None:
+        bias = bias.to(dtype).contiguous()
+    if input.is_cpu:
+        values = input.to(dtype)
+        total, mean, var, moments = _moments_on_cpu(values.detach(), group)
+        with torch.autocast("cpu", enabled=False):
+            output = _OnCPU.apply(values, weight, bias, total, mean.to(dtype), var.to(dtype), eps, group).to(
+                input.dtype
+            )
+    else:
+        values = _dense(input)
+        counts, mean, inverse_std, moments = _moments_on_gpu(values.detach(), dtype, eps, group)
+        output = _OnGPU.apply(values, weight, bias, counts, mean, inverse_std, eps, group)
+    if running_mean is None or running_var is None:
+        return output, None
+    # Through .data, as torch's kernel does: an earlier pass in eval mode may have saved these for backward.
+    return output, _update(running_mean.data, running_var.data, moments, momentum)
 
 
 def _dense(tensor: Tensor) -> Tensor:
     """CUDA's kernels take these layouts alone."""
-    layouts = (torch.channels_last, torch.channels_last_3d)
-    return tensor if any(tensor.is_contiguous(memory_format=each) for each in layouts) else tensor.contiguous()
+    if tensor.is_contiguous() or tensor.is_contiguous(memory_format=torch.channels_last):
+        return tensor
+    return tensor if tensor.is_contiguous(memory_format=torch.channels_last_3d) else tensor.contiguous()
 
 
-@contextmanager
-def overflow_skipped(layer: nn.Module) -> Iterator[None]:
-    """Undo an update that makes the running statistics NaN or infinite, which they would stay for good.
-
-    GradScaler skips such a step too. All ranks compute the same statistics, so they decide alike, and on the device.
-    """
-    names = ("running_mean", "running_var", "num_batches_tracked")
-    # Through .data, as torch's kernel does: an earlier pass in eval mode may have saved these for backward.
-    buffers = [each.data for name in names if (each := getattr(layer, name, None)) is not None]
-    before = [each.clone() for each in buffers]
-    yield
-    if len(buffers) > 1:
-        is_finite = torch.stack(buffers[:2]).isfinite().all()
-        for buffer, old in zip(buffers, before, strict=True):
-            torch.where(is_finite, buffer, old, out=buffer)
-
-
-def _global_moments(input: Tensor, group: dist.ProcessGroup) -> tuple[Tensor, Tensor, Tensor]:
-    """Return each rank's count, and the mean and biased variance per channel over all ranks, in float64."""
-    channels = input.shape[1]
-    local = input.new_zeros(1 + 2 * channels, dtype=torch.float64)
-    if input.numel():
-        local[:1].fill_(input.numel() // channels)
-        local[1:] = torch.cat(torch.batch_norm_update_stats(input, None, None, 0.0))
-    rows = local.new_empty(group.size(), len(local))
-    if input.is_cuda and dist.get_backend(group) != "gloo":  # which spares a copy for each rank
+def _all_gather(local: Tensor, group: dist.ProcessGroup) -> Tensor:
+    rows = local.new_empty(group.size(), local.shape[0])
+    if local.is_cuda and group._get_backend_name() != "gloo":  # which spares a copy for each rank
         all_gather_single(rows, local, group=group)
     else:
         dist.all_gather(list(rows), local, group=group)
-    counts, means, variances = rows.split([1, channels, channels], dim=1)
-    shares = counts / counts.sum().clamp(min=1)  # 0 for an empty rank; a mask would make the host wait
+    return rows
+
+
+def _moments_on_cpu(input: Tensor, group: dist.ProcessGroup) -> tuple[int, Tensor, Tensor, tuple[Tensor, Tensor]]:
+    """Return all ranks' count, mean and biased variance in float64, and the mean and the unbiased variance."""
+    channels = input.shape[1]
+    local = input.new_zeros(1 + 2 * channels, dtype=torch.float64)
+    if input.numel():
+        local[0] = input.numel() // channels
+        local[1:] = torch.cat(torch.batch_norm_update_stats(input, None, None, 0.0))
+    counts, means, variances = _all_gather(local, group).split([1, channels, channels], dim=1)
+    if (total := int(counts.sum())) == 1:
+        raise ValueError("Expected more than 1 value per channel when training, got 1 on all ranks together")
+    shares = counts / max(total, 1)
     mean = (shares * means).sum(0)
     # Combining variances, not sums of squares, keeps the precision when the mean is large.
-    return counts.flatten(), mean, (shares * (variances + (means - mean).square())).sum(0)
+    var = (shares * (variances + (means - mean).square())).sum(0)
+    return total, mean, var, (mean, var * (total / (total - 1) if total else math.nan))
 
 
-def _update(
-    running_mean: Tensor, running_var: Tensor, total: Tensor, mean: Tensor, var: Tensor, momentum: float | Tensor
-) -> None:
-    step = total.sign() * momentum  # none if all ranks are empty
-    for running, new in ((running_mean, mean), (running_var, var * (total / (total - 1)))):
-        # Through .data, as torch's kernel does: an earlier pass in eval mode may have saved these for backward.
-        running.data.copy_(torch.lerp(running.to(new.dtype), new, step))
+@cache
+def _huge(dtype: torch.dtype, device: torch.device) -> Tensor:
+    """CUDA's kernel takes only its dtype from its input, and counts in 64 bits only if that is this large."""
+    with torch.inference_mode(False):
+        return torch.empty(1, dtype=dtype, device=device).expand(2**31)
+
+
+def _moments_on_gpu(
+    input: Tensor, dtype: torch.dtype, eps: float, group: dist.ProcessGroup
+) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, Tensor]]:
+    """Return each rank's count, all ranks' mean and inverse deviation, and the mean and the unbiased variance."""
+    channels, size = input.shape[1], input.numel()
+    if size:
+        moments = torch.batch_norm_stats(input, eps)
+        local = torch.cat([*moments, moments[0].new_full((1,), size // channels)])
+    else:
+        local = input.new_ones(2 * channels + 1, dtype=dtype)
+        local[-1:].fill_(_ALMOST_ZERO)
+        moments = local[:channels], local[channels:-1]
+    means, inverse_stds, counts = _all_gather(local, group).split_with_sizes([channels, channels, 1], 1)
+    counts = counts.squeeze(1)
+    # With a momentum of 1, the kernel overwrites this rank's moments as if they were the running ones.
+    mean, inverse_std = torch.batch_norm_gather_stats_with_counts(
+        _huge(dtype, input.device), means, inverse_stds, *moments, 1.0, eps, counts
+    )
+    if not size:
+        moments[1].masked_fill_(counts.sum() < 1, math.nan)  # all ranks are empty
+    return counts.int(), mean, inverse_std, moments
+
+
+def _update(running_mean: Tensor, running_var: Tensor, new: tuple[Tensor, Tensor], momentum: float | Tensor) -> Tensor:
+    """Skip an update that would make them NaN or infinite for good, and return whether it was made.
+
+    GradScaler skips such a step too. All ranks compute the same statistics, so they decide alike, and on the device.
+    A mean that is not finite makes the variance so too.
+    """
+    is_finite = torch.linalg.vector_norm(new[1], math.inf) <= _largest(running_var.dtype, new[1].dtype)
+    weight: Any = momentum.to(new[1].dtype) if isinstance(momentum, Tensor) else momentum
+    for running, values in zip((running_mean, running_var), new, strict=True):
+        moved = torch.lerp(running.to(values.dtype), values, weight).to(running.dtype)
+        torch.where(is_finite, moved, running, out=running)
+    return is_finite
+
+
+@cache
+def _largest(*dtypes: torch.dtype) -> float:
+    return min(torch.finfo(each).max for each in dtypes)
 
 
 def _normalize(
@@ -118,7 +157,7 @@ class _OnCPU(torch.autograd.Function):
         input: Tensor,
         weight: Tensor | None,
         bias: Tensor | None,
-        counts: Tensor,
+        total: int,
         mean: Tensor,
         var: Tensor,
         eps: float,
@@ -126,7 +165,7 @@ class _OnCPU(torch.autograd.Function):
     ) -> Tensor:
         scale = torch.ones_like(mean) if weight is None else weight
         ctx.save_for_backward(input, scale, mean, var)
-        ctx.total, ctx.eps, ctx.group = int(counts.sum()), eps, group
+        ctx.total, ctx.eps, ctx.group = total, eps, group
         return _normalize(input, scale, bias, mean, var, eps)
 
     @staticmethod
@@ -164,12 +203,11 @@ class _OnGPU(torch.autograd.Function):
         bias: Tensor | None,
         counts: Tensor,
         mean: Tensor,
-        var: Tensor,
+        inverse_std: Tensor,
         eps: float,
         group: dist.ProcessGroup,
     ) -> Tensor:
-        inverse_std = (var + eps).rsqrt()
-        ctx.save_for_backward(input, weight, mean, inverse_std, counts.to(torch.int32))
+        ctx.save_for_backward(input, weight, mean, inverse_std, counts)
         ctx.group = group
         if not input.numel():
             return torch.empty_like(input)
@@ -190,7 +228,8 @@ class _OnGPU(torch.autograd.Function):
             sums = torch.stack(own_sums)
             dist.all_reduce(sums, group=ctx.group)
             if input.numel():
-                grad_input = torch.batch_norm_backward_elemt(*shared, sums[0], sums[1], counts)
+                sum_dy, sum_dy_xmu = sums.unbind()
+                grad_input = torch.batch_norm_backward_elemt(*shared, sum_dy, sum_dy_xmu, counts)
             else:
                 grad_input = torch.empty_like(input)
         return grad_input, grad_weight if needs_weight else None, grad_bias if needs_bias else None, *[None] * 5

@@ -16,13 +16,15 @@ UNCHECKED = (
     "A rehearsal cannot check GPU memory, mixed precision, NCCL itself, compiled kernels, speed, or a tensor that the "
     "script leaves on the CPU by mistake."
 )
-# How torch and MONAI say that they need a real GPU, and Python that a stand-in lacks something.
+# How libraries say that they need a real GPU.
 _NEEDS_A_GPU = re.compile(
     r"no NVIDIA driver|CUDA driver version is insufficient|No CUDA GPUs are available|no CUDA-capable device"
     r"|not compiled with CUDA|without ATen_cuda|dummy base class|nvidia-ml-py|pynvml|from the 'CPU' backend"
     r"|must be on supported devices|must be a CUDA tensor|not implemented for '(Half|BFloat16)'"
-    r"|'(Stream|Event|VirtualGPU)' object has no attribute"
+    r"|libcuda\.so|does not support backward on CPU|'cuda:None'|(?i:\b(needs|requires) (a )?(CUDA|GPU)\b)"
+    r"|(No module named '|import )(apex|cupy|cucim|flash_attn|triton|xformers|monai\._C)\b"
 )
+_LACKED = re.compile(r"'(Stream|Event|VirtualGPU)' (?:object )?has no attribute '(\w+)'")
 _ASSERTS_A_GPU = re.compile(r"assert .*\.device\b.*cuda")  # a tensor's device is the CPU
 _LIMIT = "This needs a real GPU, so it is a limit of the rehearsal. Skip it to rehearse what follows."
 _FRAME = re.compile(r'^  File "(.+)", line (\d+)(?:,? in (.+))?$', re.MULTILINE)
@@ -57,10 +59,24 @@ def record_error(folder: str, error: Exception) -> None:
         stack.reverse()
     cause = f"Root cause: {_message(root)}\nRaised from it: {_message(wrappers[-1])}" if wrappers else _message(root)
     place, text = describe_stack(stack), f"{heading} {cause}".strip()
-    if _NEEDS_A_GPU.search(_message(root)) or ("AssertionError" in cause and _ASSERTS_A_GPU.search(place)):
+    is_in_cuda = any(re.search(r"/(torch/cuda|triton)/(?!amp/)", each.filename) for each in stack[-1:])
+    if is_in_cuda or _is_limit(_message(root)) or ("AssertionError" in cause and _ASSERTS_A_GPU.search(place)):
         record(folder, "limit", place, f"{text}\n{_LIMIT}")
     else:
         record(folder, "fault", place, text)
+
+
+def _is_limit(message: str) -> bool:
+    if lacked := _LACKED.search(message):  # by a stand-in, or also by the real class
+        import torch
+
+        real = (
+            getattr(torch._C, "_CudaDeviceProperties", None)
+            if lacked[1] == "VirtualGPU"
+            else vars(torch.cuda)[lacked[1]]
+        )
+        return real is None or hasattr(real, lacked[2])
+    return bool(_NEEDS_A_GPU.search(message))
 
 
 def _message(text: str) -> str:

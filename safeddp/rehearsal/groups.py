@@ -29,11 +29,12 @@ _STAND_IN = (
     "torch's own layer, as with MetaTensors, does not show."
 )
 _asked = "nccl"
+_asked_for_groups: dict[str, str] = {}  # by the group's name
 
 
 def backend_asked_for(group: dist.ProcessGroup | None = None) -> str:
     running = dist.get_backend(group)  # which raises if there is no group
-    return _asked if group is None else running
+    return _asked if group in (None, dist.group.WORLD) else _asked_for_groups.get(group.group_name, running)
 
 
 def _name_backend(original: Function, /, backend: str | None = None, *args: object, **kwargs: object) -> None:
@@ -58,7 +59,9 @@ def on_loopback(init_method: str | None) -> str | None:
 def _new_group(platform: Platform, original: Function, /, *args: object, **kwargs: object) -> Any:
     call = inspect.signature(original).bind(*args, **kwargs).arguments
     require_present(platform, call.get("device_id"), "binds a process group to")
-    return original(**{**call, **_ON_GLOO})
+    if isinstance(group := original(**{**call, **_ON_GLOO}), dist.ProcessGroup):
+        _asked_for_groups[group.group_name] = str(call.get("backend") or _asked).lower()
+    return group
 
 
 def use_gloo(patch: Patcher, platform: Platform, plan: Plan) -> None:

@@ -16,6 +16,7 @@ from safeddp.utils import messages
 _ABOUT_MISSING_CUDA = r".*(CUDA is not available|no accelerator is found)"
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _FORK_SERVER = "ignore"  # the process name under which multiprocessing asks on its behalf
+_shown: set[object] = set()
 
 
 class _SetsUpWhenUnpickled:
@@ -32,6 +33,9 @@ def _format_warning(
     """torch puts a warning down to its caller, which is often one of the wrappers here."""
     if filename.startswith(_PACKAGE) and (users := messages.calling_line()):
         filename, lineno, line = users.filename, users.number, None
+        if (key := (str(message), filename, lineno)) in _shown:
+            return ""
+        _shown.add(key)
     return original(message, category, filename, lineno, line)
 
 
@@ -51,6 +55,7 @@ def set_up(platform: Platform, plan: Plan) -> None:
     atexit.register(patch.close)  # Python's own teardown would do it after the modules that it needs are gone
     os.environ.update(hidden_gpus(os.environ, plan.gpus))
     warnings.filterwarnings("ignore", _ABOUT_MISSING_CUDA)
+    warnings.filterwarnings("always", module=r"safeddp\.rehearsal\.", append=True)  # and then once for each user's line
     api.given_launcher = Launcher(platform)
     messages.warning_listeners.append(record_warning)
     patch.wrap(warnings, "formatwarning", _format_warning)

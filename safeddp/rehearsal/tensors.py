@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._device import DeviceContext
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from safeddp.distributed import ranks
 from safeddp.patching import protections
@@ -18,6 +18,8 @@ from safeddp.session.platform import Platform
 from safeddp.utils.messages import is_framework, warn
 
 CPU = torch.device("cpu")
+_NARROW = torch.float16, torch.bfloat16
+_WRITES = re.compile(r"[a-z].*_|__setitem__|__i(?!nvert|ndex|nt_|ter).*")
 _NO_KERNEL = re.compile(r"(?:not implemented for '|Unsupported dtype )(Half|BFloat16)")
 
 
@@ -27,16 +29,30 @@ def _is_gpu(device: object) -> bool:
     return type(device) is int or (isinstance(device, torch.device) and device.type == "cuda")
 
 
+def _is_in_autocast() -> bool:
+    return torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu") == torch.float32
+
+
+def _cast(values: Any, dtype: torch.dtype, only: tuple[torch.dtype, ...] = (*_NARROW, torch.float32)) -> Any:
+    return tree_map_only(torch.Tensor, lambda each: each.to(dtype) if each.dtype in only else each, values)
+
+
 def _call(func: Any, name: str, args: Any, kwargs: Any) -> Any:
-    """Where the CPU has no 16-bit kernel, compute in float32, unless that would write into a copy."""
+    """Where the CPU has no 16-bit kernel, or no autocast for an operator, compute in float32."""
+    if name == "binary_cross_entropy" and _is_in_autocast():
+        raise RuntimeError("binary_cross_entropy and BCELoss are unsafe to autocast on a GPU. Use BCEWithLogitsLoss.")
     try:
         return func(*args, **kwargs)
     except RuntimeError as error:
-        if not (found := _NO_KERNEL.search(str(error))) or name.endswith("_") or "out" in kwargs:
+        found, writes = _NO_KERNEL.search(str(error)), _WRITES.fullmatch(name) or "out" in kwargs
+        dtypes = {each.dtype for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)}
+        is_mixed = _is_in_autocast() and torch.float32 in dtypes and not dtypes.isdisjoint(_NARROW)
+        if not (is_mixed or (found and not writes)):
             raise
-    narrow = torch.float16 if found[1] == "Half" else torch.bfloat16
-    args, kwargs = tree_map_only(torch.Tensor, lambda x: x.float() if x.dtype == narrow else x, (args, kwargs))
-    return tree_map_only(torch.Tensor, lambda x: x.to(narrow) if x.is_floating_point() else x, func(*args, **kwargs))
+    if writes:  # on a GPU, what it writes might have been 16-bit too
+        return func(args[0], *_cast(args[1:], args[0].dtype), **kwargs)
+    result = func(*_cast(args, torch.float32), **_cast(kwargs, torch.float32))
+    return _cast(result, _NARROW[found[1] != "Half"]) if found else result
 
 
 class _OnCPU(TorchFunctionMode):
@@ -116,7 +132,7 @@ def keep_on_cpu(patch: Patcher, platform: Platform) -> None:
         original: Function, autocast: Any, /, device_type: str, dtype: object = None, *args: object, **kwargs: object
     ) -> None:
         # Casting to float32 accepts mixed inputs as a GPU's autocast does, and needs no slow or missing 16-bit kernel.
-        original(autocast, "cpu" if device_type == "cuda" else device_type, torch.bfloat16, *args, **kwargs)
+        original(autocast, "cpu" if _is_gpu(device_type) else device_type, torch.bfloat16, *args, **kwargs)
         autocast.fast_dtype = torch.float32  # which the constructor refuses
 
     def custom_autocast(original: Function, /, *args: object, **kwargs: object) -> object:

@@ -6,7 +6,8 @@ MONAI sees the same. torch keeps seeing the truth, since pinned memory and the o
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from types import CodeType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -22,6 +23,7 @@ NAME, MEMORY = "Virtual GPU", 80 * 2**30
 _DTYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 _NO_EFFECT = ["init", "synchronize", "empty_cache", "ipc_collect", "set_stream", "set_rng_state", "set_rng_state_all"]
 _NO_EFFECT += ["reset_peak_memory_stats", "reset_max_memory_allocated", "set_per_process_memory_fraction"]
+_MARKS = "range_push", "range_pop", "range_start", "range_end", "mark"
 _AMOUNTS = ("memory_allocated", "max_memory_allocated", "memory_reserved", "max_memory_reserved", "utilization")
 
 # Not on an object: torch.compile traces these functions, and can follow their globals but not a closure's objects.
@@ -31,6 +33,11 @@ _selected: int | None = None
 
 def _nothing(*args: object, **kwargs: object) -> None:
     pass
+
+
+@contextlib.contextmanager
+def _range(*args: object, **kwargs: object) -> Iterator[None]:
+    yield
 
 
 class Stream(contextlib.nullcontext[None]):
@@ -114,6 +121,7 @@ def _common() -> dict[str, object]:
         "is_available": lambda: True,
         "device_count": lambda: _platform.gpu_count(),
         "current_stream": Stream,
+        "memory_stats": _about_a_gpu(Counter()),
     }
 
 
@@ -123,7 +131,8 @@ def _cuda() -> dict[str, object]:
         **{f"{name}Tensor": getattr(torch, f"{name}Tensor") for name in _DTYPES},
         **dict.fromkeys(("Stream", "stream", "default_stream"), Stream),
         "Event": Event,
-        "nvtx": SimpleNamespace(range_push=_nothing, range_pop=_nothing, mark=_nothing, range=Stream),
+        "nvtx": SimpleNamespace(**dict.fromkeys(_MARKS, _nothing), range=_range),
+        "default_generators": tuple(torch.Generator() for _ in range(_platform.gpu_count())),
         "current_device": _current_device,
         "device": _select,
         "get_device_name": _about_a_gpu(NAME),

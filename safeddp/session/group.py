@@ -4,6 +4,7 @@ import dataclasses
 import os
 import sys
 from datetime import timedelta
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -79,9 +80,13 @@ class DefaultGroup:
         dist.barrier(group=collectives.control_group(self._torchs_timeout(), topology))
 
     def _compare_gpus(self) -> None:
+        device = ranks.context().device
+        found: Any = torch.cuda.get_device_properties(device)
+        bus = f"{found.pci_domain_id:04x}:{found.pci_bus_id:02x}:{found.pci_device_id:02x}"
         own = placement.Gpu(
             os.environ.get("NCCL_HOSTID", network.Host.here().name)[:200],  # NCCL's own idea of a host is what counts
-            "GPU-" + str(torch.cuda.get_device_properties(ranks.context().device).uuid).removeprefix("GPU-"),
+            f"GPU-{str(found.uuid).removeprefix('GPU-')} at {bus}",
+            device.index,
             os.environ.get("CUDA_VISIBLE_DEVICES", "(unset)")[:600],
             torch.cuda.device_count(),
         )

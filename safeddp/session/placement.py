@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -66,19 +66,26 @@ class Gpu(NamedTuple):
     """One NCCL rank's GPU."""
 
     host: str
-    uuid: str
+    identity: str  # its UUID and, since ROCm may give all the same one, its place on the bus
+    device: int  # its index among those that the rank sees
     visible: str | None  # CUDA_VISIBLE_DEVICES
     visible_count: int  # how many GPUs the rank sees
 
 
 def require_distinct_gpus(gpus: Sequence[Gpu]) -> None:
     """Refuse NCCL ranks that share a GPU."""
-    for (host, uuid), users in Counter(each[:2] for each in gpus).items():
-        if users > 1:
-            seen = {rank: each[2] for rank, each in enumerate(gpus) if each[:2] == (host, uuid)}
+    users, indices = defaultdict(list), defaultdict(set)
+    for gpu in gpus:
+        indices[gpu.host, gpu.identity, gpu.visible].add(gpu.device)
+    for rank, gpu in enumerate(gpus):
+        # Two indices into one list are two GPUs, whatever they call themselves.
+        is_vague = len(indices[gpu.host, gpu.identity, gpu.visible]) > 1
+        users[gpu.host, gpu.identity, (gpu.visible, gpu.device) if is_vague else None].append(rank)
+    for (host, identity, _), sharing in users.items():
+        if len(sharing) > 1:
             raise LaunchError(
-                f"NCCL needs one GPU per rank, but {name_ranks(seen)} all have {uuid} on {host}.\n"
-                f"{by_rank((rank, f'CUDA_VISIBLE_DEVICES={visible}') for rank, visible in seen.items())}\n"
+                f"NCCL needs one GPU per rank, but {name_ranks(sharing)} all have {identity} on {host}.\n"
+                f"{by_rank((rank, f'CUDA_VISIBLE_DEVICES={gpus[rank].visible}') for rank in sharing)}\n"
                 "Ask for as many GPUs as tasks on each node (--gpus-per-node), start fewer tasks, or pass "
                 "backend='gloo' to share."
             )

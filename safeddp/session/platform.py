@@ -35,3 +35,19 @@ class Platform:
 
     def note_wrong_gpu(self, line: str, text: str) -> None:
         """Hear of an error about another rank's GPU, which the script may catch."""
+
+
+class SharedGpu(Platform):
+    """For tests of NCCL on a machine that may have one GPU. NCCL lets ranks share it if their host ids differ."""
+
+    def backend(self, asked: str | None, local_size: int) -> str:
+        return choose_backend(asked or None, self.gpu_count(), local_size, has_host_id=True)
+
+    def set_up_rank(self) -> None:
+        if self.gpu_count() == 1:
+            own = {
+                "NCCL_HOSTID": f"host-of-rank-{os.environ['RANK']}",
+                "NCCL_SOCKET_IFNAME": "lo",
+                "NCCL_IB_DISABLE": "1",
+            }
+            os.environ.update(own)

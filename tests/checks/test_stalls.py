@@ -67,6 +67,22 @@ def at_different_lines(rank):
     until_told()
 
 
+def polls(rank):
+    while not os.path.exists("told"):
+        time.sleep(0.5)
+        time.sleep(0.5)
+
+
+def is_late_twice(rank):
+    for hangs in False, True:
+        if rank and not hangs:
+            until_told()
+            os.remove("told")
+        elif rank:
+            list(DataLoader(Dataset(NAMES[4:5], read_scan)))
+        dist.barrier()
+
+
 def one_rank_goes_on(rank):
     for _ in DataLoader(range(25)) if rank else [0]:
         time.sleep(0.1 if rank else LONG)
@@ -98,7 +114,7 @@ def outlives_rank_zero(rank):
         until_told()
 
 
-STALLS = [in_workers, in_the_rank, in_a_thread, in_one_ranks_workers, at_different_lines]
+STALLS = [in_workers, in_the_rank, in_a_thread, in_one_ranks_workers, at_different_lines, polls, is_late_twice]
 LONG_WORK = [one_rank_goes_on, validates, saves, fills_caches, computes]
 
 
@@ -153,6 +169,16 @@ def test_where_others_wait_in_a_collective_there_is_still_one_notice_with_the_sa
 def test_each_ranks_line_is_shown(notices):
     (text,) = notices["at_different_lines"]
     assert re.search(r"rank 0 .* in at_different_lines +time.sleep\(1\)\n +rank 1 .* in until_told", text), text
+
+
+def test_a_loop_that_polls_at_two_lines_is_a_stall(notices):
+    (text,) = notices["polls"]
+    assert re.match(r"ranks 0-1 made no progress.* in polls", text, re.S), text
+
+
+def test_a_rank_that_is_late_again_from_another_line_is_reported_again(notices):
+    first, second = notices["is_late_twice"]
+    assert ("case4.nii" in first, "case4.nii" in second) == (False, True)
 
 
 def test_a_rank_that_stalls_after_rank_zero_has_left_says_so_itself(notices):

@@ -29,6 +29,7 @@ def output(tmp_path_factory):
 def test_the_self_test_runs_alone_inside_a_step_and_no_protection_is_unavailable(output):
     report = json.loads(output)
     assert report["self_test"]["passed"]
+    assert [each[:3] for each in report["self_test"]["checks"].values()] == ["ok,"] * 8
     assert (report["unavailable"], report["settings"]["SAFEDDP_DISABLE"]) == ({}, "thread_gpu")
     assert report["cluster"]["task"] == "srun: task 6 of 7, one of 1 on this node"
     assert report["cluster"]["rendezvous"].startswith("gpu08:")

@@ -31,13 +31,15 @@ def machine(request, count, may_share=False, must_simulate=False):
     count = 1 if shares else count
     is_simulated = must_simulate or len(real) < count
     if is_simulated:
+        if request.config.getoption("no_simulator"):
+            pytest.skip("it needs the simulator" if must_simulate else f"it needs {count} GPUs")
         if reason := build.why_unavailable():
             (pytest.fail if os.environ.get("CI") else pytest.skip)(reason)
         (folder / "sim").mkdir()
         env = {**build.environment(4, folder / "sim"), "CUDA_VISIBLE_DEVICES": ",".join("0123"[:count])}
     else:
         env = {"CUDA_VISIBLE_DEVICES": ",".join(real[:count])}
-    request.node.user_properties.append(("gpus", "simulated" if is_simulated else "real"))
+    request.node.user_properties.append(("gpus", "simulated" if is_simulated or "SIM_GPUS" in os.environ else "real"))
     server = functools.partial(request.getfixturevalue("servers"), is_simulated)
     with contextlib.closing(Machine({**env, **(SHARED if shares else {})}, server, folder)) as found:
         yield found

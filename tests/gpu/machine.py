@@ -58,7 +58,7 @@ class Machine:
 
     def __init__(self, env, server, folder):
         self.env, self._server, self.folder, self._tasks = env, server, folder, []
-        self.is_simulated = "SIM_GPUS" in env
+        self.is_simulated = "SIM_GPUS" in {**os.environ, **env}
 
     def start(self, function, *args, env=None):
         folder = Path(tempfile.mkdtemp(prefix="task-", dir=self.folder))

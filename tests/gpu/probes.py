@@ -7,17 +7,10 @@ import warnings
 
 import torch
 
-from safeddp.session.platform import Platform
-
 
 def take_own_host_id():
     """NCCL lets ranks share a GPU if it takes them for ranks of different hosts."""
     os.environ["NCCL_HOSTID"] = f"host-of-rank-{os.environ.get('RANK')}"
-
-
-class SharedGpu(Platform):
-    def set_up_rank(self):
-        take_own_host_id()
 
 
 def contexts():

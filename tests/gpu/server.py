@@ -1,5 +1,6 @@
 """Forks a task for each folder that is named on its input. It has done the slow imports, and has not started CUDA."""
 
+import contextlib
 import gc
 import importlib
 import os
@@ -14,8 +15,9 @@ PRELOADED = ["safeddp.launcher.api", "torch._dynamo", "monai", "lightning", "ign
 def run_task(folder):
     from safeddp.launcher import api
     from safeddp.launcher.launcher import Launcher
+    from safeddp.session.platform import SharedGpu
     from safeddp.utils import pickling
-    from tests.gpu.probes import SharedGpu, take_own_host_id
+    from tests.gpu.probes import take_own_host_id
 
     for fd, path, flags in ((0, os.devnull, os.O_RDONLY), (1, folder / "log", os.O_WRONLY | os.O_APPEND)):
         os.dup2(os.open(path, flags), fd)
@@ -38,7 +40,8 @@ def write_at_once(path, text):
 def main():
     os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"] = "1"  # or an import's is_available() would start the driver
     for name in PRELOADED:
-        importlib.import_module(name)
+        with contextlib.suppress(ImportError):  # a GPU machine may lack an optional one
+            importlib.import_module(name)
     del os.environ["PYTORCH_NVML_BASED_CUDA_CHECK"]
     gc.freeze()
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)

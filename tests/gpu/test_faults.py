@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import os
+import pickle
 import re
 import signal
 import threading
@@ -20,7 +21,7 @@ from safeddp.diagnostics.desync.local import hooks
 from safeddp.session.crashes import abort_is_delayed
 from tests.events import until_ahead, until_frozen
 from tests.gpu.probes import keep_gpu_busy, ones
-from tests.helpers import failure, wait_until
+from tests.helpers import failure, run_python, wait_until, write_script
 from tests.monitor import test_desyncs as desyncs
 
 pytestmark = [pytest.mark.gpu, pytest.mark.internals]
@@ -300,3 +301,39 @@ def test_a_rank_zero_that_is_late_for_the_first_collective_is_named(gpus):
     report = report_of(gpus.start_ranks(lambda rank: connect() if rank else time.sleep(600), timeout=3))
     assert "DesyncError: rank 1 waited 3 s for rank 0 at collective 1" in report
     assert "ncclUniqueId" not in report
+
+
+def pauses(rank):
+    for _ in range(20):
+        dist.all_reduce(ones(1))
+    for _ in torch.utils.data.DataLoader(range(10)):  # a validation, in which the monitor looks for a stalled call
+        time.sleep(0.3)
+    dist.all_reduce(total := ones(1))
+    return total.item()
+
+
+def test_a_healthy_job_under_blocking_wait_survives_a_pause(gpus):
+    """MALLOC_PERTURB_ makes it certain that a read of the flight recorder's freed events crashes."""
+    env = {"TORCH_NCCL_BLOCKING_WAIT": "1", "TORCH_NCCL_CUDA_EVENT_CACHE": "0", "MALLOC_PERTURB_": "165"}
+    script = write_script(gpus.folder, BLOCKING)
+    status, output = run_python(script, env={**gpus.env, **env})
+    assert (status, output.splitlines()[-1]) == (0, "[2.0, 2.0]"), output
+
+
+BLOCKING = """
+from safeddp.launcher.launcher import Launcher
+from safeddp.session.platform import SharedGpu
+from tests.gpu.test_faults import pauses
+if __name__ == "__main__":
+    print(Launcher(SharedGpu()).launch(pauses, (), 2, {"warn_after": 1.5}))
+"""
+
+
+def recorded(rank):
+    for _ in range(300):
+        dist.all_reduce(ones(1))
+    return len(pickle.loads(torch._C._distributed_c10d._dump_nccl_trace())["entries"])
+
+
+def test_torchs_flight_recorder_is_not_shrunk(gpus):
+    assert gpus.on_ranks(recorded) == [300] * 2

@@ -84,11 +84,36 @@ print(torch.cuda.is_initialized(), safeddp.launch(worker))
         assert kernel.run(code) == "True [('cuda:0', [4.0, 4.0]), ('cuda:1', [4.0, 4.0])]\n"
 
 
-def test_doctor_runs_over_nccl(two_gpus):
-    status, output = command("doctor", "--json", env=two_gpus.env, limit=300)
-    report = json.loads(output)
-    assert (status, report["self_test"]["backend"], report["self_test"]["devices"]) == (0, "nccl", "cuda:0 cuda:1")
-    assert report["unavailable"] == {}
+def doctors_test(machine, **env):
+    status, output = command("doctor", "--json", env={**machine.env, **env}, limit=300)
+    return status, json.loads(output)["self_test"]
+
+
+@pytest.mark.internals
+def test_doctor_runs_two_nccl_ranks_on_one_gpu(one_gpu):
+    status, test = doctors_test(one_gpu)
+    assert (status, test["backend"], test["devices"]) == (0, "nccl", "cuda:0 cuda:0"), test
+    assert [each[:3] for each in test["checks"].values()] == ["ok,"] * 8
+
+
+BROKEN_KERNELS = """
+import runpy
+runpy.run_path({site!r})
+import torch
+real = torch.batch_norm_elemt
+torch.batch_norm_elemt = lambda *args: real(*args) * (1 + 0.01 * (args[0].dtype == torch.float32))
+torch.cuda._lazy_call(lambda: setattr(torch.cuda, "_sleep", None))
+"""
+
+
+def test_doctor_sees_a_wrong_kernel_and_goes_on_past_a_crash(simulated_gpus, tmp_path):
+    write_script(
+        tmp_path, BROKEN_KERNELS.format(site=str(ROOT / "tests/gpu_sim/site/sitecustomize.py")), "sitecustomize.py"
+    )
+    status, test = doctors_test(simulated_gpus, PYTHONPATH=f"{tmp_path}:{ROOT}")
+    failed = [name for name, outcome in test["checks"].items() if not outcome.startswith("ok")]
+    assert (status, test["devices"], len(test["checks"])) == (1, "cuda:0 cuda:1", 8)
+    assert failed == ["batch norm in float32", "inputs copied under load"], test
 
 
 def test_under_run_choosing_gpus_after_the_rank_has_one_is_an_error(one_gpu, tmp_path):

@@ -1,6 +1,8 @@
 """Several NCCL ranks give one process's results, and a step never makes the host wait."""
 
 import copy
+import re
+from collections import Counter
 
 import pytest
 import torch
@@ -12,6 +14,7 @@ from sklearn.metrics import f1_score
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import safeddp
 from tests.gpu.probes import host_waits, keep_gpu_busy
@@ -223,3 +226,54 @@ def test_a_resumed_run_ends_as_one_that_never_stopped(gpus):
     for (steps, *resumed), (all_steps, *expected) in zip(gpus.on_ranks(train, None, True), whole, strict=True):
         assert (steps, all_steps) == (4, 6)
         assert_close(resumed, expected, atol=1e-6, rtol=0)
+
+
+class Operators(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.launched = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if not (operator.is_view or re.match("(new_)?empty|detach|record_stream", operator.__name__)):
+            is_last = bool(args) and torch.is_tensor(args[0]) and args[0].dim() == 5 and args[0].stride(1) == 1
+            self.launched.append((operator.__name__.partition(".")[0], is_last))
+        return operator(*args, **kwargs or {})
+
+
+def operators_of(model):
+    batch = torch.randn(2, 4, 3, 3, 3, device="cuda").contiguous(memory_format=torch.channels_last_3d)
+    for _ in range(3):
+        model.zero_grad()
+        with Operators() as mode:
+            model(batch).backward(batch)
+    return Counter(mode.launched)
+
+
+def operators_of_a_layer(rank):
+    found = []
+    for wrap in safeddp.prepare, lambda network: DistributedDataParallel(TORCH_CONVERTER(network.cuda())):
+        one, two = (operators_of(wrap(nn.Sequential(*[nn.BatchNorm3d(4) for _ in range(n)]))) for n in (2, 3))
+        found.append(two - one)
+    return found
+
+
+def test_a_layer_launches_no_more_than_torchs_and_takes_its_channels_last_kernels(gpus):
+    for ours, theirs in gpus.on_ranks(operators_of_a_layer, disable=["sync_batchnorm", "finite_check"]):
+        assert ours.total() <= min(theirs.total(), 30), (ours, theirs)
+        on_images = [{name for name, is_last in each if is_last and "gather" not in name} for each in (ours, theirs)]
+        assert (
+            on_images
+            == [{f"batch_norm_{name}" for name in ("stats", "elemt", "backward_reduce", "backward_elemt")}] * 2
+        )
+
+
+def statistics_after(rank, sizes, overflows):
+    layer = safeddp.prepare(nn.BatchNorm1d(2))
+    layer(torch.full((sizes[rank], 2), torch.inf if overflows else 1.0))
+    return dict(layer.module.named_buffers())
+
+
+def test_a_step_that_is_empty_or_overflows_leaves_the_running_statistics(gpus):
+    cases = ([0, 0], False), ([0, 2], True), ([2, 2], True)
+    for found in gpus.on_ranks(lambda rank: [statistics_after(rank, *each) for each in cases]):
+        assert_close(found, [dict(nn.BatchNorm1d(2).named_buffers())] * 3, atol=0, rtol=0)

@@ -7,6 +7,7 @@ from safeddp.distributed.job_errors import Failure
 from safeddp.launcher.spawn.failures import Outcome, describe_death, verdict
 from safeddp.session import placement
 from safeddp.session.script_calls import Numbers, reconcile, requested
+from tests.helpers import failure
 
 LOST = "RuntimeError: [gloo/transport/tcp/pair.cc:547] Connection closed by peer [127.0.0.1]:1"
 
@@ -93,3 +94,17 @@ def test_deaths_are_described():
     assert "looks like the out-of-memory killer" in describe_death(-9, False)
     assert describe_death(-11, False) == "crashed with SIGSEGV"
     assert describe_death(-15, True) == "was killed by SIGTERM"
+
+
+@pytest.mark.parametrize(
+    ("gpus", "sharing"),
+    [
+        ([("GPU-XX", 0, "0,1"), ("GPU-XX", 1, "0,1")], None),
+        ([("GPU-XX at 1", 0, "0"), ("GPU-XX at 2", 0, "1")], None),
+        ([("GPU-XX", 0, "0,1"), ("GPU-XX", 1, "0,1"), ("GPU-XX", 0, "0,1")], "ranks 0, 2"),
+        ([("GPU-a", 0, "3"), ("GPU-a", 1, "2,3")], "ranks 0-1"),
+    ],
+)
+def test_gpus_that_report_one_uuid_are_told_apart(gpus, sharing):
+    found = failure(placement.require_distinct_gpus, [placement.Gpu("node", *each, 2) for each in gpus])
+    assert f"but {sharing} all have" in found if sharing else found == "no error"

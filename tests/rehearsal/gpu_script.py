@@ -23,6 +23,7 @@ def network():
     return nn.Sequential(nn.BatchNorm1d(4, momentum=None), nn.Linear(4, 1))
 
 
+@torch.cuda.nvtx.range("api")
 def touch_the_cuda_api(gpu):
     device = torch.device("cuda", gpu)
     assert (torch.cuda.current_device(), torch.device(gpu)) == (gpu, device)
@@ -45,7 +46,11 @@ def touch_the_cuda_api(gpu):
     end.record()
     torch.cuda.synchronize()
     assert total.item() == 6 * dist.get_world_size() and start.elapsed_time(end) > 0
-    print(torch.cuda.get_device_name(gpu), torch.cuda.max_memory_allocated())
+    print(
+        torch.cuda.get_device_name(gpu),
+        torch.cuda.max_memory_allocated(),
+        torch.cuda.memory_stats()["allocation.all.peak"],
+    )
 
 
 class Product(torch.autograd.Function):
@@ -64,12 +69,20 @@ class Product(torch.autograd.Function):
 
 def use_gpu_kernels():
     conv, image = nn.Conv3d(1, 1, 1).cuda(), torch.rand(1, 1, 2, 2, 2).cuda()
-    autocasts = torch.autocast("cuda"), torch.cuda.amp.autocast(), torch.autocast(image.device.type, torch.bfloat16)
+    autocasts = (
+        torch.autocast(f"cuda:{torch.cuda.current_device()}"),
+        torch.cuda.amp.autocast(),
+        torch.autocast(image.device.type, torch.bfloat16),
+    )
     for autocast, dtype in zip(autocasts, (torch.half, torch.half, torch.bfloat16), strict=True):
         half = image.to(dtype).requires_grad_()
         with autocast:
             results = [conv(half), *(checkpoint(conv, half, use_reentrant=each) for each in (False, True))]
             results.append(Product.apply(half, torch.eye(2).cuda()))
+            written = half.detach().clone()
+            written[image > 0] = conv(half).flatten()  # which is 16-bit on a GPU
+            assert torch.dot(written.flatten(), image.flatten()).isfinite()
+            assert "unsafe to autocast" in refusal(nn.BCELoss(), image, image)
             with torch.autocast("cuda", enabled=False):
                 assert "should be the same" in refusal(conv, half)
         torch.cat([*results, half]).sum().backward()
@@ -98,7 +111,7 @@ def main_worker(gpu, args):
     eval("torch.cuda.set_device(gpu)", {"__name__": "monai", "torch": torch, "gpu": gpu})  # as MONAI does for a script
     touch_the_cuda_api(gpu)
     use_gpu_kernels()
-    assert dist.get_backend() == "nccl"
+    assert {dist.get_backend(each) for each in (None, dist.group.WORLD, dist.new_group())} == {"nccl"}
     model = nn.SyncBatchNorm.convert_sync_batchnorm(network()).cuda(gpu)
     if args.weights:
         model.load_state_dict(torch.load(args.weights, map_location="cuda:0"), strict=False)

@@ -64,6 +64,10 @@ def deadlocked(waits: Mapping[int, Collection[int]]) -> set[int]:
     return stuck
 
 
+def _lines(stacks: Mapping[int, str]) -> str:
+    return repr(sorted(set(map(reports.line_in, stacks.values()))))
+
+
 class Detector:
     def __init__(
         self, warn_after: float, timeout: Callable[[], float], notify: Callable[[str], None], tick: float, lag: int = 0
@@ -169,12 +173,12 @@ class Detector:
         if wait.place[0] == NO_GROUP:
             text, topic = (
                 reports.standstill(stacks, wait.seconds),
-                repr(sorted(set(map(reports.line_in, stacks.values())))),
+                _lines(stacks),
             )
         elif wait.kind == "stall":
             text = topic = reports.stall(calls, stacks, *where)
         elif calls and (late := {rank: stack for rank, stack in stacks.items() if rank not in calls}):
-            text, topic = reports.lateness(calls, late, *where), f"{calls[min(calls)].line} {list(late)}"
+            text, topic = reports.lateness(calls, late, *where), f"{calls[min(calls)].line} {list(late)} {_lines(late)}"
         else:  # they have arrived meanwhile
             return None
         if is_over:

@@ -148,7 +148,8 @@ def stall(
 
 def standstill(stacks: Mapping[int, str], seconds: float) -> str:
     lines = by_rank((rank, line_in(stack)) for rank, stack in stacks.items())
-    return "\n".join([f"{name_ranks(stacks)} made no progress for {seconds:.0f} s.", lines, *stacks_by_rank(stacks)])
+    rest = stacks_by_rank({rank: stack.partition("\n")[2] for rank, stack in stacks.items()})
+    return "\n".join([f"{name_ranks(stacks)} made no progress for {seconds:.0f} s.", lines, *rest])
 
 
 def line_in(stack: str) -> str:

@@ -1,5 +1,6 @@
 """Timing each rank's steps. Rank 0 keeps all ranks' latest figures, for the profile and for the one notice."""
 
+import math
 import socket
 import sys
 import threading
@@ -78,6 +79,7 @@ class StepTiming(Listener):
     def profile_wanted(self) -> None:
         self._sampler = Sampler(self.observer)
         self._patch.callback(self._sampler.stop)
+        self._patch.replace(self.observer, "most_waits", math.inf)
 
     def pass_began(self, started: Pass, loader: DataLoader) -> None:
         if self._job.wants_profile:

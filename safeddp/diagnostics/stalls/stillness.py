@@ -64,7 +64,7 @@ class Stillness(Listener):
 
     def reset(self) -> None:
         self._mark: object = None  # which changes with any progress
-        self._lines: tuple[object, object] = None, None  # the user's: where it has stayed, and where it was last seen
+        self._lines: set[str] = set()  # the user's, seen since then; a loop that polls comes to no new one
         self._request: tuple[object, str] = None, ""
         self.restart()
 
@@ -86,7 +86,7 @@ class Stillness(Listener):
     def seconds(self, frame: FrameCopy | None, collectives_begun: int, warn_after: float) -> float:
         """Return for how long the rank has stood still, once that is too long, and else 0."""
         if (mark := (self.observer.events, collectives_begun)) != self._mark or not self.observer.is_on:
-            self._mark = mark
+            self._mark, self._lines = mark, set()
             self.restart()
         elif time.monotonic() - self._since > min(warn_after / 4, 1):
             self.observer.run_for(self, self._look_closer, frame, warn_after)
@@ -94,12 +94,14 @@ class Stillness(Listener):
 
     def _look_closer(self, frame: FrameCopy | None, warn_after: float) -> None:
         observer, line, now = self.observer, line_of(frame), time.monotonic()
-        (settled, last), modules = self._lines, [str(each.f_globals.get("__name__")) for each in outwards(frame)]
-        self._lines = line if line == last or settled is None else settled, line  # twice, since a loop may poll
-        is_loading, stats = observer.activity == "data", observer.iteration
+        modules, is_loading = (
+            [str(each.f_globals.get("__name__")) for each in outwards(frame)],
+            observer.activity == "data",
+        )
         is_attended = any(each.startswith(_DEBUGGERS) for each in modules) or (_is_interactive() and not is_loading)
-        if is_attended or frame is None or (not is_loading and settled not in (None, self._lines[0])):
+        if is_attended or frame is None or (self._lines and line not in self._lines and not is_loading):
             self.restart()
+        self._lines.add(line)
         may_be_long = observer.activity == "saving" or observer.validates or collectives.is_forbidden
         may_be_long = not is_loading and (may_be_long or any(each.startswith(_FILLS) for each in modules))
         waited, limit = now - self._since, warn_after * (timing.STALL_PATIENCE if may_be_long else 1)
@@ -108,6 +110,4 @@ class Stillness(Listener):
         if self._work is None:
             self._work = _Work.now()
         elif waited >= limit and now >= self._work.at + limit / 4:
-            is_in_step = not may_be_long and stats is not None and stats.trains and not stats.is_over
-            is_endless = is_in_step and waited >= warn_after * timing.STALL_PATIENCE
-            self._is_still, self._work = is_loading or is_endless or not self._work.has_gone_on(), _Work.now()
+            self._is_still, self._work = is_loading or not self._work.has_gone_on(), _Work.now()

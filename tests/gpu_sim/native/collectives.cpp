@@ -13,7 +13,10 @@ namespace {
 thread_local int group_depth = 0;
 thread_local std::vector<std::function<void()>> held_receives;
 
+bool is_skipping = false;
+
 ncclResult_t start(std::function<void()> call) {
+  if (is_skipping) return ncclSuccess;
   sim::enqueue([=] {
     try {
       call();
@@ -36,6 +39,8 @@ std::vector<string> everyones(ncclComm_t comm, const string& call, const void* b
 }  // namespace
 
 extern "C" {
+
+void sim_skip_collectives() { is_skipping = true; }
 
 ncclResult_t ncclAllReduce(const void* input, void* output, size_t count, ncclDataType_t type, ncclRedOp_t operation,
                            ncclComm_t comm, cudaStream_t) {

@@ -21,14 +21,16 @@ def batch_norm_stats(input, eps):
 
 
 def batch_norm_gather_stats_with_counts(input, means, invstds, running_mean, running_var, momentum, eps, counts):
-    counts = counts.to(means.dtype)[:, None]
-    total = counts.sum()
-    mean = (means * counts).sum(0) / total
-    var = ((invstds.pow(-2) - eps + (means - mean).square()) * counts).sum(0) / total
+    """As in the kernel, a first rank with a count of 0, or any with an invstd of 0, gives NaN."""
+    mean, squares, total = 0, 0, 0
+    for own_mean, invstd, count in zip(means, invstds, counts.to(means.dtype), strict=True):
+        share = count / (total + count)
+        squares = squares + (invstd.pow(-2) - eps) * count + (own_mean - mean).square() * total * share
+        mean, total = mean * (total / (total + count)) + own_mean * share, (total + count).floor()
     if running_mean is not None:
-        running_mean.lerp_(mean.to(running_mean.dtype), momentum)
-        running_var.lerp_((var * total / (total - 1)).to(running_var.dtype), momentum)
-    return mean, (var + eps).rsqrt()
+        running_mean.copy_((1 - momentum) * running_mean + momentum * mean)
+        running_var.copy_((1 - momentum) * running_var + momentum * squares / (total - 1))
+    return mean, (squares / total + eps).rsqrt()
 
 
 def batch_norm_elemt(input, weight, bias, mean, invstd, eps):

@@ -152,3 +152,37 @@ def register(formulas):
                 function = _summing_in_float32(operator) if full_name in _CHOOSE_A_KERNEL else operator
                 _library.m.impl(name, "CUDA", _kernel(operator, formulas.get(name, function), real_kernel), True)
         _library.m.impl("copy_", "CUDA", _copy, True)
+
+
+# Their host code needs cuBLAS, or reads what a kernel has written.
+_NEED_A_GPU = (*_CHOOSE_A_KERNEL, "aten::mm", "aten::bmm", "aten::addmm", "aten::baddbmm", "aten::nonzero")
+_stand_ins = torch.library.Library("aten", "IMPL")
+
+
+def _only_allocating(operator):
+    layouts = {}
+
+    def kernel(*args):
+        if operator is aten.nonzero.default:  # as if all were true, and the GPU had told so at once
+            return args[0].new_zeros(args[0].numel(), args[0].dim(), dtype=torch.int64)
+        key = tuple(each.shape if isinstance(each, torch.Tensor) else repr(each) for each in args)
+        if key not in layouts:
+            layouts[key] = operator(*(each.to("meta") if isinstance(each, torch.Tensor) else each for each in args))
+        if isinstance(found := layouts[key], torch.Tensor):
+            return args[0].new_empty(found.shape)
+        return tuple(each if each is None else args[0].new_empty(each.shape) for each in found)
+
+    return kernel
+
+
+def stop_computing():
+    """From now on, torch's own host code launches kernels and collectives that do nothing, so all values are wrong."""
+    torch.cuda.synchronize()
+    _simulator.sim_skip_collectives()
+    _library._destroy()
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # about overriding kernels
+        for name in _NEED_A_GPU:
+            operator = getattr(aten, name.partition("::")[2]).default
+            _stand_ins.impl(operator, _only_allocating(operator), "CUDA")
+        _stand_ins.impl("_index_put_impl_", lambda target, *_: target, "CUDA")  # whose sort asks about the GPU

@@ -1,6 +1,7 @@
 """Reading torch's own record of recent collectives. That takes milliseconds, so it is read only after a wait."""
 
 import itertools
+import os
 import pickle
 from typing import Any, NamedTuple
 
@@ -8,6 +9,20 @@ import torch
 import torch.distributed as dist
 
 from safeddp.compat.torch_names import nccl_backend
+
+SIZE = 2000  # torch's default, but for 2.8, which records nothing
+_BLOCKING_WAIT = "TORCH_NCCL_BLOCKING_WAIT", "NCCL_BLOCKING_WAIT"
+_has_blocked = False
+
+
+def is_safe_under_nccl() -> bool:
+    """A group with blocking wait has no watchdog to retire its entries, so they keep pointers to freed CUDA events.
+
+    Call it whenever a group is made, since torch reads the variable only then, and all groups share one recorder.
+    """
+    global _has_blocked
+    _has_blocked |= any(os.environ.get(name, "").lower() in ("1", "y", "yes", "t", "true") for name in _BLOCKING_WAIT)
+    return not _has_blocked
 
 
 class Entry(NamedTuple):
@@ -21,6 +36,8 @@ class Entry(NamedTuple):
 
 def _recorded(group: dist.ProcessGroup) -> list[dict[str, Any]]:
     """Return the latest calls of all groups that have this one's kind of backend."""
+    if nccl_backend(group) is not None and not is_safe_under_nccl():
+        return []
     dump = getattr(torch._C._distributed_c10d, "_dump_fr_trace" if nccl_backend(group) is None else "_dump_nccl_trace")
     return list(pickle.loads(dump(True, False, False)).get("entries", ()))
 

@@ -20,7 +20,6 @@ from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.tree import tensors_in
 
 _HOOK_ID = 0x5AFEDD9
-_FLIGHT_RECORDER_SIZE = 256
 
 # The tensors whose total size must be the same on every rank. Those of all_to_all, and the inputs of all_gather, may
 # legally differ. Send and recv are left out, since only two ranks take part.
@@ -86,7 +85,7 @@ class MethodHistory(History):
         self._seen = self._sequence_number()
         self._lock = threading.RLock()
         # The index and sequence number of each counted call. Kept after later calls, since NCCL runs past a mismatch.
-        self._unrecorded: deque[tuple[int, int]] = deque(maxlen=_FLIGHT_RECORDER_SIZE)
+        self._unrecorded: deque[tuple[int, int]] = deque(maxlen=256)
         self._passed = 0  # collectives that all of the node's ranks have begun, and that need no second look
         self._reading = threading.Lock()
         self.open[self.group] = self
@@ -187,9 +186,8 @@ def choose_hook(patch: Patcher) -> type[History]:
         history = MethodHistory.open.get(group)
         return method(group, *args, **kwargs) if history is None else history.call(operation, method, args, kwargs)
 
-    # torch 2.8 records nothing without a size.
     if not any(name in os.environ for name in ("TORCH_FR_BUFFER_SIZE", "TORCH_NCCL_TRACE_BUFFER_SIZE")):
-        patch.set_env({"TORCH_FR_BUFFER_SIZE": str(_FLIGHT_RECORDER_SIZE)})
+        patch.set_env({"TORCH_FR_BUFFER_SIZE": str(flight_recorder.SIZE)})
     for name in list(vars(dist.ProcessGroup)):
         operation = operation_of(name)
         if operation or name in ("send", "recv", "recv_anysource", "monitored_barrier"):

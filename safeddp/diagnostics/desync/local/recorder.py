@@ -14,10 +14,12 @@ from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 from safeddp.compat.torch_names import nccl_backend
 from safeddp.diagnostics.desync import reports
+from safeddp.diagnostics.desync.local import flight_recorder
 from safeddp.diagnostics.desync.local.journal import (
     DEPTH,
     FINISHED,
@@ -75,6 +77,7 @@ class Recorder:
         self.latest: History | None = None  # where the last collective began, if the main thread began it
         self.stopped_at: FrameType | None = None  # where the error that is ending this rank was raised
         self.stillness: Any = None  # a Stillness, unless that protection is off
+        self._backward: tuple[int, Frame | None] = -1, None
         self._sites: dict[tuple[str, ...], Site] = {}
         self._records: dict[object, bytes] = {}
         self._codes: list[object] = []
@@ -101,7 +104,9 @@ class Recorder:
                 return found or self._encode(key, frame, through.co_name if through else "", remark, handler)
             through, frame, has_handler = code, frame.f_back, has_handler or kind[1]
         if own_thread:  # one with no code of the user's, such as autograd's on a GPU
-            return self.describe(what, innermost_frame(self.main_thread), False, False)
+            if (backward := torch._C._current_graph_task_id()) < 0 or backward != self._backward[0]:
+                self._backward = backward, innermost_frame(self.main_thread)  # which stays there until it ends
+            return self.describe(what, self._backward[1], False, False)
         return self._records.get((what,)) or self._encode((what,), None, "")
 
     def describe_past(self, what: Collective) -> bytes:
@@ -136,6 +141,7 @@ class History:
         self.journals = {rank: recorder.journals[rank] for rank in self.members if rank in recorder.journals}
         self.count = self._last_begun = 0
         self._queues = nccl_backend(group) is not None  # its calls return before they have run
+        flight_recorder.is_safe_under_nccl()
         ring = recorder.journal.ring(key)
         assert ring is not None
         self._memory, self._ring = ring
