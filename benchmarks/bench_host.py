@@ -28,7 +28,7 @@ import safeddp
 from safeddp.launcher.launcher import Launcher
 from safeddp.session.platform import SharedGpu
 
-ROUNDS, STEPS = 24, 4
+ROUNDS, STEPS = 24, 5
 IS_SIMULATED = "SIM_GPUS" in os.environ
 # The network, its loss, and the shapes of a rank's images and labels.
 NETWORKS = {

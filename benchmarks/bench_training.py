@@ -1,7 +1,7 @@
 """A training step and a whole epoch on two ranks: safeddp against hand-tuned DDP, stock MONAI, Fabric and Accelerate.
 
 All take turns inside the same two processes, with the same threads, weights, files and transforms. Batch norm is not
-synchronized here, since the peers cannot do that on the CPU; bench_batchnorm.py measures it. All have the huge pages
+synchronized here, since the peers cannot do that on the CPU; bench_host.py measures it. All have the huge pages
 that `launch` gives CPU ranks, whose own effect is measured apart.
 """
 

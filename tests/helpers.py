@@ -14,6 +14,7 @@ import psutil
 import torch
 
 ROOT = Path(__file__).parent.parent
+PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # MONAI may be found there
 
 
 def failure(function, *args, **kwargs):
@@ -52,7 +53,7 @@ def python(*args, env=None, **options):
     """Start Python in a process group of its own, and end that group afterwards."""
     with subprocess.Popen(
         [sys.executable, *map(str, args)],
-        env={**os.environ, "PYTHONPATH": str(ROOT), **(env or {})},
+        env={**os.environ, "PYTHONPATH": PYTHONPATH, **(env or {})},
         stdout=subprocess.PIPE,
         stderr=subprocess.STDOUT,
         text=True,

@@ -17,7 +17,7 @@ from torch.utils.data import BatchSampler, Subset, WeightedRandomSampler
 import safeddp
 from safeddp.lightning import SafeDDPStrategy
 from tests.checks.timed import SlowToSave, pause, profiled
-from tests.evaluation.test_other_libraries import ListAUROC
+from tests.evaluation.metrics import ListAUROC
 from tests.helpers import caught_warnings, failure, run_python, write_script
 from tests.pool import forget_training
 

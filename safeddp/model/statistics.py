@@ -32,9 +32,9 @@ def synced_batch_norm(
     """
     dtype = torch.float64 if input.dtype is torch.float64 else torch.float32
     if weight is not None:
-        weight = weight.to(dtype).contiguous()
+        weight = _as(dtype, weight).contiguous()
     if bias is not None:
-        bias = bias.to(dtype).contiguous()
+        bias = _as(dtype, bias).contiguous()
     if input.is_cpu:
         values = input.to(dtype)
         total, mean, var, moments = _moments_on_cpu(values.detach(), group)
@@ -50,6 +50,11 @@ def synced_batch_norm(
         return output, None
     # Through .data, as torch's kernel does: an earlier pass in eval mode may have saved these for backward.
     return output, _update(running_mean.data, running_var.data, moments, momentum)
+
+
+def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
+    """Even a `to` that does nothing takes a microsecond, and a step has hundreds."""
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 def _dense(tensor: Tensor) -> Tensor:
@@ -124,7 +129,7 @@ def _update(running_mean: Tensor, running_var: Tensor, new: tuple[Tensor, Tensor
     is_finite = torch.linalg.vector_norm(new[1], math.inf) <= _largest(running_var.dtype, new[1].dtype)
     weight: Any = momentum.to(new[1].dtype) if isinstance(momentum, Tensor) else momentum
     for running, values in zip((running_mean, running_var), new, strict=True):
-        moved = torch.lerp(running.to(values.dtype), values, weight).to(running.dtype)
+        moved = _as(running.dtype, torch.lerp(_as(values.dtype, running), values, weight))
         torch.where(is_finite, moved, running, out=running)
     return is_finite
 

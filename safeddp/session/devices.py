@@ -127,9 +127,11 @@ def refuse_other_gpus(patch: Patcher, platform: Platform) -> None:
 
 
 def check_collectives(patch: Patcher, platform: Platform) -> None:
+    own = own_gpu(platform)
+
     def check(original: Function, /, param: torch.Tensor, param_name: str) -> None:
         original(param, param_name)
-        if param.is_cuda:
+        if param.is_cuda and param.get_device() != own:
             require_own(platform, param.device, "starts a collective on")
 
     patch.wrap(dist.distributed_c10d, "_check_single_tensor", check)

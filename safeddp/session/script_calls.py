@@ -13,6 +13,7 @@ from urllib.parse import parse_qsl, urlparse
 
 import torch.distributed as dist
 
+from safeddp.compat.torch_names import nccl_backend
 from safeddp.distributed import ranks
 from safeddp.distributed.job_errors import failure_of, is_clean
 from safeddp.errors import LaunchError
@@ -144,6 +145,14 @@ def _destroy(session: Session, original: Function, /, group: dist.ProcessGroup |
         session.stop_group()
 
 
+def _split(original: Function, /, *args: object, **kwargs: object) -> Any:
+    """torch 2.11 crashes unless the default group is the process's first, or lists its ranks."""
+    if dist.is_initialized() and (backend := nccl_backend(dist.group.WORLD)) is not None:  # type: ignore[arg-type]
+        backend.options.global_ranks_in_group = list(range(dist.get_world_size()))
+    return original(*args, **kwargs)
+
+
 def absorb_group_calls(patch: Patcher, session: Session) -> None:
     patch.wrap(dist, "init_process_group", partial(_init, session))
     patch.wrap(dist, "destroy_process_group", partial(_destroy, session))
+    patch.wrap(dist.distributed_c10d, "split_group", _split)

@@ -10,7 +10,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests.helpers import ROOT, wait_until
+from tests.helpers import PYTHONPATH, wait_until
 
 UNSHARE = ["unshare", "--net", "--uts", "--pid", "--fork", "--mount-proc", "--kill-child"]
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", "-x", "PYTHONPATH"]
@@ -49,7 +49,7 @@ class Node:
         inherited = {name: value for name, value in os.environ.items() if not name.startswith(("GLOO_", "SLURM_"))}
         process = subprocess.Popen(
             [*(enter or self.enter()), *map(str, command)],
-            env={**inherited, "PYTHONPATH": str(ROOT), **(env or {})},
+            env={**inherited, "PYTHONPATH": PYTHONPATH, **(env or {})},
             stdin=subprocess.DEVNULL,
             stdout=subprocess.PIPE,
             stderr=subprocess.STDOUT,

@@ -10,12 +10,13 @@ from ignite.engine import Events
 from monai import engines, handlers
 from monai import transforms as T
 from monai.data import DataLoader
-from sklearn.metrics import accuracy_score, f1_score, roc_auc_score
+from sklearn.metrics import accuracy_score, f1_score
 from torch import nn
 from torch.testing import assert_close
 
 import safeddp
 from safeddp.patching import protections
+from tests.evaluation.metrics import ListAUROC, auc
 from tests.helpers import failure
 
 pytestmark = pytest.mark.internals
@@ -24,26 +25,6 @@ pytestmark = pytest.mark.internals
 def cases(count):
     scores = torch.rand(count, 3, generator=torch.Generator().manual_seed(0)).softmax(1)
     return list(zip(scores, torch.arange(count) % 3, strict=True))
-
-
-def auc(scores, labels):
-    return roc_auc_score(labels, scores, multi_class="ovr")
-
-
-class ListAUROC(tm.Metric):
-    """Two list states that are appended per batch, with no reduction."""
-
-    def __init__(self, **options):
-        super().__init__(**options)
-        self.add_state("scores", [], dist_reduce_fx=None)
-        self.add_state("labels", [], dist_reduce_fx=None)
-
-    def update(self, scores, labels):
-        self.scores.append(scores)
-        self.labels.append(labels)
-
-    def compute(self):
-        return torch.tensor(auc(torch.cat(self.scores).cpu(), torch.cat(self.labels).cpu()))
 
 
 def classes(kind, **options):

@@ -8,8 +8,6 @@ import lightning
 import pytest
 import torch
 import torch.distributed as dist
-from ignite.engine import Engine
-from ignite.metrics import ROC_AUC
 from monai.data import DataLoader, MetaTensor
 from sklearn.metrics import roc_auc_score
 from torch import nn
@@ -77,6 +75,9 @@ SCORES, LABELS = torch.tensor([0.1, 0.7, 0.4, 0.3, 0.9, 0.6]), torch.tensor([0, 
 
 
 def ignite_auc_with_no_set_device(gpu):
+    from ignite.engine import Engine
+    from ignite.metrics import ROC_AUC
+
     dist.init_process_group("nccl")
     engine = Engine(lambda engine, batch: batch)
     ROC_AUC().attach(engine, "auc")
@@ -84,6 +85,7 @@ def ignite_auc_with_no_set_device(gpu):
 
 
 def test_an_ignite_metric_with_no_set_device_is_invalid_usage(two_gpus):
+    pytest.importorskip("ignite")
     assert "invalid usage" in stock_outcomes(two_gpus, ignite_auc_with_no_set_device)
     assert two_gpus.on_ranks(ignite_auc_with_no_set_device) == [pytest.approx(roc_auc_score(LABELS, SCORES))] * 2
 
