@@ -2,7 +2,8 @@
 
 Without a GPU, run it as `python -m tests.gpu_sim 2 python benchmarks/bench_host.py`. There torch's own host code runs,
 and kernels and collectives do nothing. The images are small, since the host's work does not depend on their size.
-Stock and safeddp each have two processes of their own, which take turns.
+Stock and safeddp each have two processes of their own, which take turns. On a real GPU the host spins while it
+waits, so there the wall time is the figure to read.
 """
 
 import collections
@@ -14,6 +15,7 @@ import tempfile
 import threading
 import time
 import warnings
+from functools import partial
 
 import torch
 import torch.distributed as dist
@@ -28,8 +30,8 @@ import safeddp
 from safeddp.launcher.launcher import Launcher
 from safeddp.session.platform import SharedGpu
 
-ROUNDS, STEPS = 24, 5
 IS_SIMULATED = "SIM_GPUS" in os.environ
+ROUNDS, STEPS = (24, 5) if IS_SIMULATED else (6, 3)  # ranks that share a real GPU take milliseconds for a collective
 # The network, its loss, and the shapes of a rank's images and labels.
 NETWORKS = {
     "UNet": lambda: (
@@ -143,21 +145,17 @@ def main(store):
         return request and [pipe.recv() for pipe in pipes][0]  # noqa: RUF015
 
     sides = {"stock": stock, "safeddp": ours}
-    times = {
-        name: interleave({side: lambda p=pipes, n=name: ask(p, (n, False)) for side, pipes in sides.items()}, ROUNDS, 3)
-        for name in NETWORKS
-    }
-    print(f"On {'simulated' if IS_SIMULATED else 'real'} GPUs. Each cell is stock's, and then safeddp's.")
-    print("| Step | Launches | Collectives | Events | Host CPU, ms | Its ratio | Ratio of wall times |")
-    for name, found in times.items():
-        theirs, own = (ask(pipes, (name, True)) for pipes in sides.values())
+    print(f"On {'simulated' if IS_SIMULATED else 'real'} GPUs. Each pair is stock's, and then safeddp's.")
+    print("| Step | Host CPU, ms | Its ratio | Ratio of wall times |")
+    for name in NETWORKS:
+        found = interleave({side: partial(ask, pipes, (name, False)) for side, pipes in sides.items()}, ROUNDS, 2)
         cpu, wall = ({side: [each[index] for each in found[side]] for side in sides} for index in range(2))
-        cells = [f"{theirs[kind]}, {own[kind]}" for kind in theirs]
-        cells.append(", ".join(f"{1000 * statistics.median(each):.1f}" for each in cpu.values()))
-        print(
-            f"| {name} |",
-            *(f"{each} |" for each in (*cells, *(ratio(of["safeddp"], of["stock"]) for of in (cpu, wall)))),
-        )
+        medians = ", ".join(f"{1000 * statistics.median(each):.1f}" for each in cpu.values())
+        print(f"| {name} | {medians} |", *(f"{ratio(each['safeddp'], each['stock'])} |" for each in (cpu, wall)))
+    print("| Step | Launches | Collectives | Events |")
+    for name in NETWORKS:
+        theirs, own = (ask(pipes, (name, True)) for pipes in sides.values())
+        print(f"| {name} |", *(f"{theirs[kind]}, {own[kind]} |" for kind in theirs))
     ask(stock + ours, None)
     job.join()
     peers.join()

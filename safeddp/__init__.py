@@ -26,6 +26,8 @@ if TYPE_CHECKING:
     from safeddp.distributed.metrics.aggregation import aggregate
     from safeddp.distributed.ranks import Context, context
     from safeddp.distributed.reduction import reduce
+    from safeddp.inference.cases import map_cases
+    from safeddp.inference.windows import sliding_window_inference
     from safeddp.launcher.api import init, launch
     from safeddp.model.batchnorm import convert_sync_batchnorm
     from safeddp.model.plain import with_plain_inputs
@@ -58,11 +60,13 @@ __all__ = [
     "load_checkpoint",
     "load_weights",
     "main_first",
+    "map_cases",
     "prepare",
     "reduce",
     "save_checkpoint",
     "setup_sharing",
     "should_stop",
+    "sliding_window_inference",
     "sync_loss",
     "to_tensor",
     "train_loader",
@@ -83,6 +87,8 @@ _HOMES = {
     "distributed.metrics.aggregation": ("aggregate",),
     "distributed.ranks": ("Context", "context"),
     "distributed.reduction": ("reduce",),
+    "inference.cases": ("map_cases",),
+    "inference.windows": ("sliding_window_inference",),
     "launcher.api": ("init", "launch"),
     "model.batchnorm": ("convert_sync_batchnorm",),
     "model.plain": ("with_plain_inputs",),

@@ -55,6 +55,7 @@ class SafeDDPStrategy(DDPStrategy):
         strict: End the job at the first finding of a check, such as weights that differ between ranks.
         profile: Print where each rank's time went when the job ends.
         label_output: Begin each printed line with its rank.
+        show_ranks: Only these ranks' prints, progress bars and log records are shown. Warnings and errors always are.
         kwargs: Those of `DDPStrategy`, and so of `DistributedDataParallel`.
 
     Example:
@@ -76,6 +77,7 @@ class SafeDDPStrategy(DDPStrategy):
         strict: bool = False,
         profile: bool = False,
         label_output: bool = False,
+        show_ranks: int | Iterable[int] | None = None,
         **kwargs: Any,
     ) -> None:
         self._options = Options.of(
@@ -83,6 +85,7 @@ class SafeDDPStrategy(DDPStrategy):
             strict=strict,
             profile=profile,
             label_output=label_output,
+            show_ranks=show_ranks,
             timeout=timeout,
             warn_after=warn_after,
             join_timeout=timeout if join_timeout is None else join_timeout,
@@ -177,7 +180,7 @@ class SafeDDPStrategy(DDPStrategy):
         module: Any = self.lightning_module
         share = getattr(dataloader, "sampler", None)
         if isinstance(share, RankSampler) and share.made_early:  # a Trainer starts its group only in fit()
-            share.follow_group()
+            getattr(dataloader, "follow_group", share.follow_group)()
         if isinstance(share, TrainSampler) and module.trainer.training:
             share.is_held = True  # Lightning sets each epoch, and may cycle a short loader within one
         if module.trainer.evaluating or module.trainer.sanity_checking:

@@ -19,10 +19,10 @@ PYTEST = ["-m", "pytest", "tests/gpu", "--no-simulator", "--continue-on-collecti
 PYTEST += ["-p", "no:cacheprovider", *["-n", "2"] * bool(importlib.util.find_spec("xdist"))]
 # Each stage may run until the seconds of the later ones are left.
 STAGES = {
-    "doctor": (60, ["-m", "safeddp", "doctor"]),
+    "doctor": (90, ["-m", "safeddp", "doctor"]),
     "batch norm and a step beside stock": (110, ["benchmarks/bench_host.py"]),
-    "tutorials": (120, [*PYTEST, "-k", "tutorial"]),
-    "tests": (230, [*PYTEST, "-k", "not tutorial and not doctor"]),
+    "tutorials": (110, [*PYTEST, "-k", "tutorial"]),
+    "tests": (210, [*PYTEST, "-k", "not tutorial and not doctor"]),
 }
 
 

@@ -14,7 +14,18 @@ from safeddp.patching import registry
 from tests.helpers import ROOT, run_python
 
 LAYERS = ["errors", "utils", "system", "compat", "patching", "distributed", "ranks", "model", "training", "checkpoint"]
-LAYERS += ["data", "diagnostics", "session", "launcher", "rehearsal", "lightning", "__init__", "cli", "__main__"]
+LAYERS += [
+    "data",
+    "inference",
+    "diagnostics",
+    "session",
+    "launcher",
+    "rehearsal",
+    "lightning",
+    "__init__",
+    "cli",
+    "__main__",
+]
 SOURCES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path.read_text()
     for path in (ROOT / "safeddp").rglob("*.py")

@@ -68,6 +68,7 @@ def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any], *, c
         safeddp.save_checkpoint("run/last.pt", state, collective=True)
     """
     file = as_path(path)
+    collectives.refuse_within_a_case("save_checkpoint()", "would write only rank 0's cases", "Use torch.save.")
     if not isinstance(state, Mapping) or OWN_ENTRY in state:
         raise CheckpointError(
             f"state must map names other than {OWN_ENTRY!r} to values, as in {{'model': model, 'epoch': 3}}."

@@ -32,6 +32,12 @@ def _count_or_auto(text: str) -> int | str:
     return text if text == "auto" else _count(text)
 
 
+def _ranks(text: str) -> list[int]:
+    if not all(each.strip().isdecimal() for each in text.split(",")):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a list of ranks, such as 0,4")
+    return [int(each) for each in text.split(",")]
+
+
 def _add_script_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--nprocs",
@@ -45,6 +51,7 @@ def _add_script_options(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", default=None, help="end the job at a check's first finding")
     parser.add_argument("--profile", action="store_true", default=None, help="print where each rank's time went")
     parser.add_argument("--label-output", action="store_true", default=None, help="begin each line with its rank")
+    parser.add_argument("--show-ranks", type=_ranks, metavar="RANKS", help="show only these ranks' prints, as in 0,4")
     for name, text in _SECONDS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=float, metavar="S", help=f"seconds {text}")
     parser.add_argument("-m", dest="is_module", action="store_true", help="the script is a module, as with python -m")
@@ -91,7 +98,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
     if not words:
         commands[args.command].error("no script is named")
     script = Script(words[0], args.is_module, words[1:])
-    names = ("backend", "log_dir", "strict", "profile", "label_output", *_SECONDS)
+    names = ("backend", "log_dir", "strict", "profile", "label_output", "show_ranks", *_SECONDS)
     options = {name: getattr(args, name) for name in names if getattr(args, name) is not None}
     try:
         script = script.resolved()

@@ -19,6 +19,7 @@ from safeddp.patching import protections
 from safeddp.session.platform import SharedGpu
 
 _DESYNC = "a desync"
+_PATIENCE = 45  # seconds, after which a job that has failed is not started again
 
 
 def _error(found: list[Any], expected: list[Any], limit: float) -> str:
@@ -38,6 +39,8 @@ def _batch_norm(dtype: torch.dtype, layout: torch.memory_format, limit: float, f
     from monai.data import MetaTensor
 
     alone, device = nn.Sequential(nn.BatchNorm3d(24), nn.ELU(inplace=True)), safeddp.context().device
+    for parameter in alone.parameters():
+        nn.init.uniform_(parameter, 0.5, 1.5)
     model, found, expected = safeddp.prepare(copy.deepcopy(alone)), list[Any](), list[Any]()
     for sizes in [1, 4], [0, 3], [3, 0]:
         batch, weights = (3 * torch.randn(2, sum(sizes), 24, 8, 9, 10) + 1).to(dtype)
@@ -45,7 +48,9 @@ def _batch_norm(dtype: torch.dtype, layout: torch.memory_format, limit: float, f
         own = _own(batch, sizes).to(device).contiguous(memory_format=layout).requires_grad_()
         with torch.autocast(device.type, torch.float16, enabled=dtype is torch.float16):
             output = model(MetaTensor(own))
-        (2 * output * _own(weights, sizes).to(device)).sum().backward()  # DDP averages over the two ranks
+        (
+            2 * output * _own(weights, sizes).to(device).contiguous(memory_format=layout)
+        ).sum().backward()  # DDP averages over the two ranks
         ((right := alone.double()(whole)) * weights).sum().backward()
         found += [output, own.grad / 2]  # type: ignore[operator]
         expected += [_own(right, sizes), _own(whole.grad, sizes)]
@@ -161,10 +166,13 @@ def main(answer: str) -> None:
     if backend == "nccl":
         found["nccl"] = ".".join(map(str, torch.cuda.nccl.version()))
     while names := [name for name in CHECKS if name not in checks]:
+        if time.monotonic() > began + _PATIENCE:
+            checks.update(dict.fromkeys(names, "not run, for lack of time"))
+            break
         with tempfile.TemporaryDirectory() as folder:
             failure, file = None, Path(folder, "facts")
             try:
-                Launcher(SharedGpu()).launch(_worker, (names, Path(folder)), 2, {"backend": backend, "timeout": 40})
+                Launcher(SharedGpu()).launch(_worker, (names, Path(folder)), 2, {"backend": backend, "timeout": 20})
             except safeddp.SafeDDPError as error:
                 if not file.exists():  # the ranks have not even started
                     raise

@@ -3,7 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -29,27 +29,35 @@ class _Control:
 
 
 _control: _Control | None = None  # not on the session, since a script that made its own group has none
+MAP_CASES = "map_cases()"
 IN_BATCH_NORM = "    in the synchronized batch norm"
 purpose = ""  # of the collectives that begin now, which a report shows behind their line
-is_forbidden = False  # inside the block of main_first
-is_after_main = False  # there, on a rank that runs it once rank 0 has
+forbidden_by = ""  # main_first, map_cases or sliding_window_inference, while the ranks each do work of their own
+is_after_main = False  # inside the block of main_first, on a rank that runs it once rank 0 has
 
 
 @contextmanager
-def forbidden(after_main: bool) -> Iterator[None]:
-    global is_forbidden, is_after_main
-    is_forbidden, is_after_main = True, after_main
+def forbidden(by: str, after_main: bool = False) -> Iterator[None]:
+    global forbidden_by, is_after_main
+    forbidden_by, is_after_main = by, after_main
     try:
         yield
     finally:
-        is_forbidden = is_after_main = False
+        forbidden_by, is_after_main = "", False
 
 
 def require_allowed(operation: str) -> None:
-    if is_forbidden:
+    if forbidden_by:
         raise SafeDDPError(
-            f"{operation} is collective, but inside main_first() the ranks take turns, so it would wait for ever.\n"
-            f"  {user_line()}\nMove it out of the block."
+            f"{operation} is collective, but inside {forbidden_by} each rank works alone, so it would wait for ever.\n"
+            f"  {user_line()}\nMove it out of there."
+        )
+
+
+def refuse_within_a_case(operation: str, loss: str, remedy: str) -> None:
+    if forbidden_by == MAP_CASES:
+        raise SafeDDPError(
+            f"Inside {MAP_CASES} one rank does each case, so {operation} {loss}.\n  {user_line()}\n{remedy}"
         )
 
 
@@ -98,10 +106,11 @@ def recorded_as(operation: str) -> dist.ProcessGroup:
 def untimed_barrier(store: dist.Store, key: str, meanwhile: Callable[[], object] = lambda: None) -> None:
     """Wait for all ranks at a counter in the store, where neither the monitor nor torch times the wait."""
     start, arrived = time.monotonic(), store.add(key, 1)
-    while arrived < ranks.world()[1]:
-        time.sleep(min((time.monotonic() - start) / 10, timing.TICK))
-        arrived = store.add(key, 0)
-        meanwhile()
+    with session.waiting() if (session := ranks.session()) else nullcontext():
+        while arrived < ranks.world()[1]:
+            time.sleep(min((time.monotonic() - start) / 10, timing.TICK))
+            arrived = store.add(key, 0)
+            meanwhile()
 
 
 @torch.inference_mode(False)

@@ -58,7 +58,7 @@ def main_first(*, per_node: bool = False) -> Iterator[None]:
     if not is_first:
         _await_all(f"{key}/first")
     try:
-        with collectives.forbidden(after_main=not is_first):
+        with collectives.forbidden(_OPERATION, after_main=not is_first):
             yield
     except BaseException as error:
         _await_all(f"{key}/first" if is_first else f"{key}/others", error)

@@ -60,7 +60,7 @@ def require_same_layout(layouts: Sequence[Layout], what: str) -> None:
         )
 
 
-def _group(tensor: Tensor, operation: str) -> dist.ProcessGroup | None:
+def group_for(tensor: Tensor, operation: str) -> dist.ProcessGroup | None:
     """Return None for the default group, where the monitor also compares sizes, if it can carry the tensor."""
     collectives.require_allowed(operation)
     return collectives.recorded_as(operation) if tensor.is_cpu and "gloo" not in dist.get_backend() else None
@@ -74,7 +74,7 @@ def all_gather(tensor: Tensor, lengths: Sequence[int], operation: str) -> Tensor
     rows = padded.new_empty(len(lengths), *padded.shape)
     if padded.numel():
         as_bytes = [each.view(-1).view(torch.uint8) for each in (padded, *rows)]  # the backends lack some dtypes
-        dist.all_gather(as_bytes[1:], as_bytes[0], group=_group(tensor, operation))
+        dist.all_gather(as_bytes[1:], as_bytes[0], group=group_for(tensor, operation))
     if len(set(lengths)) == 1:
         return rows.flatten(0, 1)
     return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
@@ -83,7 +83,7 @@ def all_gather(tensor: Tensor, lengths: Sequence[int], operation: str) -> Tensor
 def _all_reduce(tensor: Tensor, operation: str) -> Tensor:
     total = tensor.clone(memory_format=torch.contiguous_format)
     if total.numel():
-        dist.all_reduce(total, group=_group(total, operation))
+        dist.all_reduce(total, group=group_for(total, operation))
     return total
 
 
@@ -117,7 +117,7 @@ def _sum(tensor: Tensor, operation: str) -> Tensor:
         return _all_reduce(tensor, operation)
     # For a few numbers only the round trips count, and gloo's all_gather makes half as many as its all_reduce.
     rows = [torch.empty_like(tensor, memory_format=torch.contiguous_format) for _ in range(ranks.world()[1])]
-    dist.all_gather(rows, tensor.contiguous(), group=_group(tensor, operation))
+    dist.all_gather(rows, tensor.contiguous(), group=group_for(tensor, operation))
     return sum(rows[1:], rows[0])
 
 

@@ -36,6 +36,7 @@ def launch(
     strict: bool = False,
     profile: bool = False,
     label_output: bool = False,
+    show_ranks: int | Iterable[int] | None = None,
     **spawn_options: object,
 ) -> list[Any]:
     """Run `main_worker(local_rank, *args)` once per rank, with the device bound, the group up and every protection on.
@@ -57,6 +58,7 @@ def launch(
         strict: End the job at the first finding of a check, such as weights that differ between ranks.
         profile: Print where each rank's time went when the job ends. With `log_dir`, also write profile.json.
         label_output: Begin each printed line with its rank.
+        show_ranks: Only these ranks' prints, progress bars and log records are shown. Warnings and errors always are.
         spawn_options: `mp.spawn`'s `fn`, and its other keywords at their default values.
 
     Returns:
@@ -81,7 +83,7 @@ def launch(
             raise LaunchError(f"launch() supports only {name}={_SPAWN_DEFAULTS[name]!r}, not {value!r}. Leave it out.")
     payload.check_worker(worker, args)
     seconds = {"timeout": timeout, "warn_after": warn_after, "join_timeout": join_timeout, "lost_after": lost_after}
-    flags = {"strict": strict, "profile": profile, "label_output": label_output}
+    flags = {"strict": strict, "profile": profile, "label_output": label_output, "show_ranks": show_ranks}
     given = {"backend": backend, "disable": disable, "log_dir": log_dir, **flags, **seconds}
     return default_launcher().launch(worker, tuple(args), nprocs, given)
 
@@ -97,11 +99,12 @@ def init(
     strict: bool = False,
     profile: bool = False,
     label_output: bool = False,
+    show_ranks: int | Iterable[int] | None = None,
 ) -> Context:
     """Do `launch`'s set-up in this process, for a script with no worker function that torchrun, srun or mpirun starts.
 
-    It is safe to call twice: a later call returns the context, and can only switch `strict`, `profile` or
-    `label_output` on. As a context manager, the first call undoes the set-up on exit.
+    It is safe to call twice: a later call returns the context, and can only add `strict`, `profile`, `label_output` or
+    `show_ranks`. As a context manager, the first call undoes the set-up on exit.
 
     Args:
         backend: "nccl" or "gloo". By default NCCL with GPUs.
@@ -113,10 +116,13 @@ def init(
         strict: End the job at the first finding of a check, such as weights that differ between ranks.
         profile: Print where each rank's time went when the job ends.
         label_output: Begin each printed line with its rank.
+        show_ranks: Only these ranks' prints, progress bars and log records are shown. Warnings and errors always are.
 
     Example:
         with safeddp.init() as context:
             train(context.device)
     """
     seconds = {"timeout": timeout, "warn_after": warn_after, "join_timeout": join_timeout, "lost_after": lost_after}
-    return default_launcher().init(Options.of(backend, disable, None, strict, profile, label_output, **seconds))
+    return default_launcher().init(
+        Options.of(backend, disable, None, strict, profile, label_output, show_ranks, **seconds)
+    )

@@ -135,6 +135,8 @@ class Launcher:
     def completed(self, options: Options, backend: str) -> Options:
         flags = {name: self.flags.get(name) or getattr(options, name) for name in _FLAGS}
         flags["log_dir"] = flags["log_dir"] and Path(flags["log_dir"]).expanduser().absolute()
+        if "show_ranks" in self.flags:
+            flags["show_ranks"] = frozenset(self.flags["show_ranks"])
         return dataclasses.replace(options, backend=backend, platform=self.platform, **flags)
 
 

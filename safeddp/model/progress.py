@@ -36,6 +36,7 @@ class Listener(Protocol):
 
 total = Count()  # a checkpoint restores it
 is_stopping = False  # should_stop() has returned True
+stop_signals: set[int] = set()  # that this rank has received; not an Event, whose lock a signal handler must not take
 listeners: "weakref.WeakSet[Listener]" = weakref.WeakSet()
 _shared_models: "weakref.WeakSet[DistributedDataParallel]" = weakref.WeakSet()
 _open_forwards = 0  # of those models; Lightning's manual optimization calls backward inside one

@@ -24,32 +24,39 @@ def synced_batch_norm(
     momentum: float | Tensor,
     eps: float,
     group: dist.ProcessGroup,
+    tracked: Tensor | None,
 ) -> tuple[Tensor, Tensor | None]:
     """Collective. `F.batch_norm` in training mode, as if on all ranks' batches together.
 
-    Also return whether the running statistics were updated, if there are any. On a GPU the host never waits, where
-    torch's layer does: https://github.com/pytorch/pytorch/issues/78656
+    Also return whether the running statistics were updated, which `tracked` counts. On a GPU the host never waits,
+    where torch's layer does: https://github.com/pytorch/pytorch/issues/78656
     """
-    dtype = torch.float64 if input.dtype is torch.float64 else torch.float32
+    channels, dtype = input.shape[1], torch.float64 if input.dtype is torch.float64 else torch.float32
+    for each in weight, bias, running_mean, running_var:
+        if each is not None and each.numel() != channels:  # the kernels would read past its end
+            raise RuntimeError(f"This batch-norm layer has {each.numel()} features, but its input has {channels}.")
     if weight is not None:
         weight = _as(dtype, weight).contiguous()
     if bias is not None:
         bias = _as(dtype, bias).contiguous()
-    if input.is_cpu:
+    if is_cpu := input.is_cpu:
         values = input.to(dtype)
         total, mean, var, moments = _moments_on_cpu(values.detach(), group)
-        with torch.autocast("cpu", enabled=False):
-            output = _OnCPU.apply(values, weight, bias, total, mean.to(dtype), var.to(dtype), eps, group).to(
-                input.dtype
-            )
     else:
-        values = _dense(input)
+        values, eps = _dense(input), max(eps, _ALMOST_ZERO)  # with none, the kernels lose a rank of equal values
         counts, mean, inverse_std, moments = _moments_on_gpu(values.detach(), dtype, eps, group)
-        output = _OnGPU.apply(values, weight, bias, counts, mean, inverse_std, eps, group)
-    if running_mean is None or running_var is None:
-        return output, None
-    # Through .data, as torch's kernel does: an earlier pass in eval mode may have saved these for backward.
-    return output, _update(running_mean.data, running_var.data, moments, momentum)
+    # Before the output, at which activation checkpointing may end its second run. Through .data, as torch's kernel
+    # does: an earlier pass in eval mode may have saved these for backward.
+    is_finite = None
+    if running_mean is not None and running_var is not None:
+        is_finite = _update(running_mean.data, running_var.data, moments, momentum)
+    if tracked is not None:
+        tracked.add_(1 if is_finite is None else is_finite)
+    if not is_cpu:
+        return _OnGPU.apply(values, weight, bias, counts, mean, inverse_std, eps, group), is_finite
+    with torch.autocast("cpu", enabled=False):
+        output = _OnCPU.apply(values, weight, bias, total, mean.to(dtype), var.to(dtype), eps, group)
+    return output.to(input.dtype), is_finite
 
 
 def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:

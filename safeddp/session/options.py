@@ -27,6 +27,15 @@ def as_flag(name: str, value: object) -> bool:
     return bool(value)
 
 
+def _as_ranks(value: Any) -> frozenset[int] | None:
+    found = list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+    if value is not None and not all(
+        isinstance(each, numbers.Integral) and int(each) >= 0 and not isinstance(each, bool) for each in found
+    ):
+        raise LaunchError(f"show_ranks must be a rank or a list of ranks, such as [0], but it is {value!r}.")
+    return None if value is None else frozenset(map(int, found))
+
+
 @dataclass(frozen=True)
 class Timeouts:
     """How long a job waits for a collective, before a notice, for a node to arrive, and for a silent node."""
@@ -50,6 +59,7 @@ class Options:
     strict: bool
     profile: bool
     label_output: bool
+    show_ranks: frozenset[int] | None = None
     platform: Platform = Platform()  # noqa: RUF009
     cpu_sharers: int = 1
 
@@ -62,8 +72,11 @@ class Options:
         strict: object = False,
         profile: object = False,
         label_output: object = False,
+        show_ranks: Any = None,
         **seconds: object,
     ) -> "Options":
         flags = as_flag("strict", strict), as_flag("profile", profile), as_flag("label_output", label_output)
         folder = None if log_dir is None else Path(log_dir).expanduser().absolute()
-        return cls(str(backend or ""), Timeouts.of(**seconds), registry.checked(disable), folder, *flags)
+        return cls(
+            str(backend or ""), Timeouts.of(**seconds), registry.checked(disable), folder, *flags, _as_ranks(show_ranks)
+        )

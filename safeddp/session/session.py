@@ -24,7 +24,7 @@ from safeddp.distributed.job_errors import Failure, failure_of, is_clean
 from safeddp.errors import SafeDDPError
 from safeddp.patching import protections, registry
 from safeddp.patching.patcher import Patcher
-from safeddp.session import devices, lines, placement
+from safeddp.session import devices, hiding, lines, placement
 from safeddp.session.endpoints import Endpoint
 from safeddp.session.group import DefaultGroup
 from safeddp.session.options import Options
@@ -62,6 +62,9 @@ class Session:
         )
         self.checks = Checks(self._tell_finding, self.job)
         self._writers: list[lines.LineWriter] = []
+        self._shown_ranks: frozenset[int] | None = None
+        self._hiding = Patcher()
+        self.is_hidden = False
         self._pending_saves = contextlib.ExitStack()
         self.monitor.before_leaving = self._leave_group
         self._findings: list[findings.Finding] = []  # for the summary
@@ -96,6 +99,7 @@ class Session:
             undo.enter_context(protections.restoring())
             log.debug("protections that are switched off: %s", ", ".join(sorted(registry.disabled())) or "none")
             protect(self)
+            undo.callback(self._hiding.close)
             self.switch_on(self.options)
             setup_sharing()
             undo.callback(self.monitor.stop, finished=False)
@@ -117,6 +121,16 @@ class Session:
             self.checks.observer.emit("profile_wanted")
         for writer in self._writers:
             writer.has_labels |= options.label_output
+        if options.show_ranks is not None:
+            self._shown_ranks = options.show_ranks
+            self._hide_unless_shown()
+
+    def _hide_unless_shown(self) -> None:
+        self._hiding.close()
+        rank, folder = self.context.rank, self.options.log_dir if self.is_spawned else None
+        self.is_hidden = self._shown_ranks is not None and rank not in self._shown_ranks
+        if self.is_hidden:
+            hiding.hide(self._hiding, folder and folder / f"rank{rank}.log")
 
     def keep_lines_whole(self, patch: Patcher) -> None:
         if self.context.world_size > 1 or self.options.label_output:
@@ -235,6 +249,9 @@ class Session:
     def saving(self, file: Path, state: object, is_collective: bool) -> contextlib.AbstractContextManager[None]:
         return self.checks.observer.saving(Save(file, state, "collective" if is_collective else "rank 0"))
 
+    def waiting(self) -> contextlib.AbstractContextManager[None]:
+        return self.checks.observer.doing("ranks")
+
     def renumber(self, rank: int, world_size: int, rendezvous: dist.Store | Endpoint) -> None:
         """Take the place that the script's init_process_group names, for the next `open_group`."""
         log.debug("becoming rank %d of %d, as the script asks", rank, world_size)
@@ -243,6 +260,7 @@ class Session:
         os.environ.update(placement.rank_environment(self.group.place))
         self.tell_supervisor("renumbered", rank)
         self.job.expect_profile()
+        self._hide_unless_shown()
 
     @property
     def timeout(self) -> timedelta:

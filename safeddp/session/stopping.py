@@ -21,8 +21,6 @@ from safeddp.session.session import Session
 from safeddp.utils import timing
 from safeddp.utils.threads import start_thread
 
-_received: set[int] = set()  # not an Event, whose lock a signal handler must not take
-
 
 @contextlib.contextmanager
 def handling(action: Callable[[int, bool], object], will_stop: Callable[[], bool]) -> Iterator[None]:
@@ -71,9 +69,9 @@ def catch_stop_signals(patch: Patcher) -> None:
         if os.getpid() != pid:  # a forked helper, which its parent must still be able to terminate
             signal.signal(number, signal.SIG_DFL)
             signal.raise_signal(number)
-        _received.add(number)
+        progress.stop_signals.add(number)
 
-    patch.callback(_received.clear)
+    patch.callback(progress.stop_signals.clear)
     patch.callback(setattr, progress, "is_stopping", False)
     session = ranks.session()
     # Outside a block, submitit would take the script's early return for success.
@@ -82,11 +80,15 @@ def catch_stop_signals(patch: Patcher) -> None:
         session.tell_supervisor("calls_should_stop", None)
 
 
-def should_stop() -> bool:
+def should_stop(*, collective: bool = True) -> bool:
     """Collective. Turn true on every rank at the same call, once any rank or the launcher got a stop signal.
 
     Those are SIGTERM, SIGUSR1 and, unless the script uses it, SIGUSR2. The first call takes them over.
     Until then they end the job as usual.
+
+    Args:
+        collective: False only tells whether a signal has reached this rank, for loops of uneven length, such as a
+            validation's. After the loop, ask again collectively.
 
     Example:
         if safeddp.should_stop():
@@ -97,8 +99,10 @@ def should_stop() -> bool:
             raise SafeDDPError("Python handles signals in the main thread alone. Call should_stop() there first.")
         protections.apply("stop_signals", catch_stop_signals)
         protections.apply("worker_signals", ignore_job_signals)
+    if not collective:
+        return bool(progress.stop_signals)
     collectives.require_allowed("should_stop()")
-    flag = bytearray([bool(_received)])
+    flag = bytearray([bool(progress.stop_signals)])
     if ranks.world()[1] > 1:
         with torch.inference_mode(False):
             group = collectives.recorded_as("should_stop()")

@@ -14,7 +14,7 @@ from safeddp.utils import timing
 _SUFFIX = ".safeddp-tmp"
 
 
-def _pid_namespace() -> str:
+def pid_namespace() -> str:
     """Return a name that processes share only if they can see each other's ids."""
     try:
         identity = Path("/proc/sys/kernel/random/boot_id").read_text() + os.readlink("/proc/self/ns/pid")
@@ -24,12 +24,12 @@ def _pid_namespace() -> str:
 
 
 def beside(path: Path) -> Path:
-    return path.with_name(f".{_pid_namespace()}-{os.getpid()}-{secrets.token_hex(4)}{_SUFFIX}")
+    return path.with_name(f".{pid_namespace()}-{os.getpid()}-{secrets.token_hex(4)}{_SUFFIX}")
 
 
 def remove_leftovers(folder: Path, now: float) -> None:
     """Locks cannot tell which those are: on Lustre and GPFS they may end at the node."""
-    namespace = _pid_namespace()
+    namespace = pid_namespace()
     for leftover in folder.glob(f".*{_SUFFIX}"):
         pid = leftover.name.removeprefix(f".{namespace}-").partition("-")[0]
         with contextlib.suppress(OSError, OverflowError):

@@ -12,6 +12,7 @@ from monai.data import MetaTensor
 from torch import nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import safeddp
 from tests.helpers import caught_warnings, failure
@@ -303,3 +304,23 @@ def second_derivatives():
 def test_a_second_derivative_is_an_error_and_never_a_wrong_number(two_ranks):
     for messages in two_ranks(second_derivatives):
         assert ["no second derivative" in each for each in messages] == [True] * 3
+
+
+def other_channels():
+    layers = [nn.BatchNorm1d(4), nn.BatchNorm1d(4, track_running_stats=False), nn.BatchNorm1d(4, affine=False)]
+    return [failure(safeddp.convert_sync_batchnorm(each), torch.rand(3, size)) for each in layers for size in (1, 8)]
+
+
+def test_an_input_with_other_channels_is_refused(two_ranks):
+    assert ["has 4 features, but its input has" in each for each in two_ranks(other_channels)[0]] == [True] * 6
+
+
+def checkpointed():
+    layer, context = safeddp.convert_sync_batchnorm(nn.BatchNorm1d(3).double()), safeddp.context()
+    batch = batches("1d", 4)[0][0].chunk(context.world_size)[context.rank].requires_grad_()
+    checkpoint(layer, batch, use_reentrant=False).sum().backward()
+    return dict(layer.named_buffers())
+
+
+def test_activation_checkpointing_updates_the_statistics_as_in_one_process(two_ranks):
+    assert_close(two_ranks(checkpointed), [checkpointed()] * 2)

@@ -1,1 +1,3 @@
 """`SharedCacheDataset`: one cache for all of a node's ranks, or for all runs on disk."""
+
+NAME = "SharedCacheDataset()"

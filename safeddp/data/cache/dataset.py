@@ -9,13 +9,12 @@ from typing import Any
 from monai.data import CacheDataset
 from monai.data.utils import pickle_hashing
 
-from safeddp.data.cache import memory
+from safeddp.data.cache import NAME, memory
 from safeddp.data.cache.crops import pipeline
 from safeddp.data.cache.disk import filling
 from safeddp.data.cache.disk.folder import Folder
 from safeddp.data.cache.source import Source
 from safeddp.data.cache.storage import Items
-from safeddp.data.cache.teamwork import NAME
 from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.system import limits, memfd

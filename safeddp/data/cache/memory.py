@@ -8,15 +8,16 @@ from typing import Any
 import numpy as np
 from monai.data import CacheDataset
 
+from safeddp.data.cache import NAME
 from safeddp.data.cache.crops import voxels
 from safeddp.data.cache.crops.voxels import Kinds
 from safeddp.data.cache.digests import digest
 from safeddp.data.cache.recipe import differences, recipe_of
 from safeddp.data.cache.source import Source, cases_of, transforms_in
 from safeddp.data.cache.storage import FillProgress, Items, Segment
-from safeddp.data.cache.teamwork import NAME, Team
 from safeddp.data.loaders.case_lists import CaseList
 from safeddp.distributed import collectives, ranks
+from safeddp.distributed.teamwork import Team
 from safeddp.errors import SafeDDPError
 from safeddp.system import limits
 from safeddp.system.descriptors import share_on_node
@@ -124,7 +125,7 @@ def fill(source: Source, kinds: Kinds | None) -> Items:
     # Shuffled, so that the first few tell the size of all, and no rank gets just the large ones.
     order = np.random.default_rng(0).permutation(len(source))
     shares = {each: order[turn :: len(segments)] for turn, each in enumerate(segments)}
-    team = Team(len(shares[rank]), dataset.progress)
+    team = Team(NAME, len(shares[rank]), "Loading dataset" if dataset.progress else None)
     filled = team.run(lambda: _fill_share(source, shares[rank].tolist(), segments, kinds, team))
     places = np.empty((len(source), 3), np.int64)
     for turn, each in enumerate(segments):

@@ -20,10 +20,9 @@ import numpy as np
 import torch
 from monai.data import CacheDataset, ImageReader
 
-from safeddp.data.cache import project
+from safeddp.data.cache import NAME, project
 from safeddp.data.cache.crops.pipeline import first_random
 from safeddp.data.cache.digests import ATOMS, IGNORED, NAMESPACES, content_of, digest, options_of, state_of
-from safeddp.data.cache.teamwork import NAME
 from safeddp.distributed import collectives, ranks
 
 # Left out also where no other rank shows that they differ, so that one cache serves any number of ranks.

@@ -10,9 +10,10 @@ from monai.utils import get_seed
 from torch.utils.data import IterableDataset
 
 from safeddp.data.loaders.case_lists import CaseList, difference
+from safeddp.data.loaders.costs import Cost, Steps, agreed_costs
 from safeddp.data.loaders.draws import Draws
 from safeddp.data.loaders.samplers import DrawnSampler, EvalSampler, TrainSampler, WholeBatches
-from safeddp.data.loaders.train_loader import TrainLoader
+from safeddp.data.loaders.train_loader import TrainLoader, batch_of_a_rank
 from safeddp.data.seeding.paired import ambiguous_pair
 from safeddp.data.seeding.transforms import randomizables
 from safeddp.distributed import collectives, findings, ranks
@@ -22,7 +23,7 @@ from safeddp.patching import protections
 from safeddp.utils.messages import by_rank, warn
 
 
-def _length(dataset: object, caller: str) -> int:
+def length_of(dataset: object, caller: str) -> int:
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized) or not hasattr(dataset, "__getitem__"):
         raise SafeDDPError(
             f"{caller}() divides the cases by index, so it needs a dataset with __len__ and __getitem__, but got a "
@@ -69,6 +70,8 @@ def train_loader(
     seed: int | None = None,
     sampler: Iterable[int] | None = None,
     batch_sampler: Iterable[Sequence[int]] | None = None,
+    total_batch_size: int | None = None,
+    cost: Cost = None,
     **loader_kwargs: object,
 ) -> TrainLoader:
     """Collective. Return a MONAI DataLoader over this rank's share of `dataset`.
@@ -84,6 +87,10 @@ def train_loader(
         sampler: An ordinary sampler over the whole dataset, the same on every rank. Its draws depend only on the seed
             and the epoch, and are divided among the ranks.
         batch_sampler: Likewise, but each rank gets whole batches.
+        total_batch_size: In place of `batch_size`, the cases in all ranks' batches together, so that a run means the
+            same on any number of ranks. The last step is padded to it too, unless `drop_last`.
+        cost: One number for each case, such as a bag's tiles, or "files" for the sizes of the files that it names.
+            Cases of like cost then come in one step, so that no rank waits, and the last step is whole as above.
         loader_kwargs: Other options of `DataLoader`, such as `num_workers`.
 
     Example:
@@ -95,10 +102,15 @@ def train_loader(
     draws: list[Draws] = []
 
     def describe() -> tuple[tuple[int, progress.Count], str, CaseList | None]:
-        length = _length(dataset, "train_loader")
+        length = length_of(dataset, "train_loader")
         if length == 0:
             raise SafeDDPError("train_loader() got an empty dataset. Check the data list and its paths.")
         layout = f"{length} cases, batch_size={batch_size}, drop_last={bool(loader_kwargs.get('drop_last'))}"
+        if total_batch_size is not None:
+            if batch_size != 1 or batch_sampler is not None:
+                raise SafeDDPError("train_loader() takes total_batch_size, batch_size or batch_sampler, but only one.")
+            layout += f", total_batch_size={batch_of_a_rank(total_batch_size, world_size) * world_size}"
+        layout += ", a cost" * (cost is not None)
         for name, given in (("sampler", sampler), ("batch_sampler", batch_sampler)):
             if given is not None and given is not False:
                 _refuse_beside(name, {**loader_kwargs, "sampler": draws, "batch_size": batch_size not in (1, None)})
@@ -125,6 +137,11 @@ def train_loader(
         share: TrainSampler = DrawnSampler(dataset, rank, world_size, base_seed, draws[0])
     else:
         share = TrainSampler(dataset, rank, world_size, shuffle, base_seed)
+    if total_batch_size is not None:
+        batch_size = batch_of_a_rank(total_batch_size, world_size)
+    if total_batch_size is not None or cost is not None:
+        costs = None if cost is None else agreed_costs(cost, dataset, "train_loader()")
+        share.steps = Steps((batch_size or 1) * world_size, bool(loader_kwargs.get("drop_last")), costs)
     if seed is None:
         share.mix_in(trained)
     if isinstance(share, DrawnSampler):
@@ -138,16 +155,16 @@ def train_loader(
         vars(loader).update(batch_sampler=WholeBatches(share), batch_size=None)
     else:
         loader = TrainLoader(dataset, batch_size=batch_size, **options)
-    loader.may_pair_by_chance = seed is None and share.shuffle
+    loader.may_pair_by_chance, loader.total_batch_size = seed is None and share.shuffle, total_batch_size
     if len(loader) == 0:
         raise SafeDDPError(
-            f"train_loader() has no batch: each rank gets {len(share)} cases, and drop_last drops a batch smaller "
-            f"than {batch_size}. Lower batch_size, or leave drop_last out."
+            f"train_loader() has no batch: each rank gets under {batch_size} cases, and drop_last drops so small a "
+            "batch. Lower batch_size, or leave drop_last out."
         )
     return loader
 
 
-def eval_loader(dataset: Any, batch_size: int | None = 1, **loader_kwargs: Any) -> DataLoader:
+def eval_loader(dataset: Any, batch_size: int | None = 1, *, cost: Cost = None, **loader_kwargs: Any) -> DataLoader:
     """Return a MONAI DataLoader over this rank's contiguous share, with no padding: each case is on one rank, once.
 
     Ranks may get different numbers of batches, or none, so keep collectives out of the loop.
@@ -155,6 +172,8 @@ def eval_loader(dataset: Any, batch_size: int | None = 1, **loader_kwargs: Any) 
     Args:
         dataset: The whole map-style dataset, the same on every rank.
         batch_size: Cases in one rank's batch.
+        cost: One number for each case, or "files" for the sizes of the files that it names. The shares are then cut
+            so that the largest cost is least, and this call is collective.
         loader_kwargs: Options of `DataLoader`, but no sampler, `shuffle` or `drop_last`.
 
     Example:
@@ -163,7 +182,10 @@ def eval_loader(dataset: Any, batch_size: int | None = 1, **loader_kwargs: Any) 
     """
     _refuse(loader_kwargs, ("sampler", "batch_sampler", "shuffle", "drop_last"), "eval_loader")
     rank, world_size = ranks.world()
-    _length(dataset, "eval_loader")
-    share = EvalSampler(dataset, rank, world_size)
+    length_of(dataset, "eval_loader")
+    collectives.refuse_within_a_case("eval_loader()", "would give only that rank's share", "Use a plain DataLoader.")
+    share = EvalSampler(
+        dataset, rank, world_size, None if cost is None else agreed_costs(cost, dataset, "eval_loader()")
+    )
     options = {"generator": _generator(torch.initial_seed(), rank), **loader_kwargs, "sampler": share}
     return DataLoader(dataset, batch_size=batch_size, **options)

@@ -113,9 +113,9 @@ class CaseList(NamedTuple):
     places: dict[str, int]  # of the cases with the lowest hashes, which another rank that has them picks too
 
     @classmethod
-    def of(cls, dataset: Any) -> "CaseList":
+    def of(cls, dataset: Any, most: int = COMPARED) -> "CaseList":
         length = len(dataset)
-        count = min(length, COMPARED)
+        count = min(length, most)
         cases = [case_at(dataset, position * length // count) for position in range(count)]
         names = [names_in(each) for each in cases]
         fields: list[Any] = [cases] if cases and all(isinstance(each, Index) for each in cases) else []

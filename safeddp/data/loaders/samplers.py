@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch.utils.data import DistributedSampler
 
+from safeddp.data.loaders.costs import Steps, cuts_by_cost
 from safeddp.data.loaders.draws import Draws, with_repeats_marked
 from safeddp.data.loaders.position import Plan, Position
+from safeddp.data.seeding.transforms import mix
 from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.utils.messages import by_rank
@@ -54,12 +56,23 @@ class EvalSampler(RankSampler):
     pads = False
     made = 0  # in this process
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, dataset: Any, rank: int, world_size: int, costs: list[float] | None = None) -> None:
+        super().__init__(dataset, rank, world_size)
         self.number = EvalSampler.made = EvalSampler.made + 1
+        self._costs, self._cuts = costs, costs and cuts_by_cost(costs, world_size)
+
+    def follow_group(self) -> None:
+        self._costs = collectives.exchange(lambda: self._costs, "the loader's set-up")[0]
+        self._cuts = self._costs and cuts_by_cost(self._costs, ranks.world()[1])
+        super().follow_group()
 
     def _share(self) -> range:
-        return eval_share(len(self.dataset), self.rank, self.num_replicas)  # type: ignore[arg-type]
+        length = len(self.dataset)  # type: ignore[arg-type]
+        if not self._cuts:
+            return eval_share(length, self.rank, self.num_replicas)
+        if length != self._cuts[-1]:
+            raise SafeDDPError(f"eval_loader() has {self._cuts[-1]} costs, but its dataset now has {length} cases.")
+        return range(*self._cuts[self.rank : self.rank + 2])
 
     def __iter__(self) -> Iterator[int]:
         self._require_current()
@@ -75,20 +88,25 @@ class TrainSampler(Position, RankSampler):
     def __init__(self, dataset: Any, rank: int, world_size: int, shuffle: bool, seed: int) -> None:
         RankSampler.__init__(self, dataset, rank, world_size, shuffle, seed)
         Position.__init__(self)
+        self.steps: Steps | None = None  # with `cost` or `total_batch_size`
 
     def refresh(self) -> None:
         """Called as a pass begins."""
 
     def size(self, plan: Plan | None = None) -> int:
         """Return how many cases a pass has on all ranks together, without padding. By default, the epoch's first."""
-        return len(self.dataset)  # type: ignore[arg-type]
+        length = len(self.dataset)  # type: ignore[arg-type]
+        return self.steps.rounded(length) if self.steps else length
 
     def order(self, plan: Plan) -> Sequence[int]:
         """Return a pass's order of all cases, which is the same for any number of ranks."""
-        if not self.shuffle:
-            return range(self.size())
-        generator = torch.Generator().manual_seed((plan.seed + plan.epoch) % 2**64)
-        return torch.randperm(self.size(), generator=generator, device="cpu").tolist()
+        order: Sequence[int] = range(len(self.dataset))  # type: ignore[arg-type]
+        if self.shuffle:
+            generator = torch.Generator().manual_seed((plan.seed + plan.epoch) % 2**64)
+            order = torch.randperm(len(order), generator=generator, device="cpu").tolist()
+        if self.steps is None:
+            return order
+        return self.steps.arrange(order, lambda index: [index], mix("steps", *plan[:2]) if self.shuffle else None)
 
     def __iter__(self) -> Iterator[int]:
         self._require_current()
@@ -127,7 +145,9 @@ class DrawnSampler(TrainSampler):
 
     def _drawn(self, plan: Plan | None) -> list[list[int]]:
         if (key := (plan.seed, plan.epoch) if plan else (self.seed, self.epoch)) not in self._known:
-            self._known = {**dict(list(self._known.items())[-1:]), key: self._draws.of_epoch(*key)}
+            drawn = self._draws.of_epoch(*key)
+            drawn = self.steps.arrange(drawn, list, mix("steps", *key)) if self.steps else drawn
+            self._known = {**dict(list(self._known.items())[-1:]), key: drawn}
         return self._known[key]
 
     def order(self, plan: Plan) -> Sequence[int]:

@@ -16,6 +16,7 @@ from safeddp.data.loaders.position import Cursor, Plan, plan_in
 from safeddp.data.loaders.samplers import TrainSampler
 from safeddp.data.seeding.per_sample import SeededDataset, SeededIndices, show_real_dataset
 from safeddp.data.workers.hooks import LoaderView, WorkerInit
+from safeddp.distributed import collectives, ranks
 from safeddp.errors import CheckpointError, SafeDDPError
 from safeddp.model import progress
 from safeddp.patching import protections
@@ -25,6 +26,17 @@ from safeddp.utils.messages import warn
 _Prefetcher = Callable[[Iterator[Any]], Iterator[Any]]
 
 _passes: "weakref.WeakSet[_Pass]" = weakref.WeakSet()
+
+
+def batch_of_a_rank(total: object, world_size: int) -> int:
+    if isinstance(total, bool) or not isinstance(total, Integral) or total < 1:
+        raise SafeDDPError(f"total_batch_size must be a whole number from 1 up, but it is {total!r}.")
+    if odd := int(total) % world_size:
+        raise SafeDDPError(
+            f"{world_size} ranks cannot divide total_batch_size={total}. Choose a multiple of {world_size}, such as "
+            f"{int(total) - odd + world_size}, or another number of ranks."
+        )
+    return int(total) // world_size
 
 
 class TrainLoader(DataLoader):
@@ -40,12 +52,24 @@ class TrainLoader(DataLoader):
     _saved_after_leaving: int | None = None  # the epoch whose pass had been left early when its state was taken
     _is_numbered = False  # the loop over the next pass starts its count from `batches_done`
     may_pair_by_chance = False  # it shuffles by the default seed, as another loader may
+    total_batch_size: int | None = None
     seeds_samples = True  # so the protection loader_seeds leaves its workers' seeds alone
 
     def __init__(self, dataset: Any, **options: Any) -> None:
         # Not MONAI's, which would reseed the dataset's transforms: here each sample has a seed of its own.
         torch.utils.data.DataLoader.__init__(self, dataset, **{"collate_fn": list_data_collate, **options})
         self._loop_thread = threading.get_ident()
+
+    def follow_group(self) -> None:
+        """Collective. Take this rank's share of a group that came up after the loader was made."""
+        if self.total_batch_size is not None:
+            size = batch_of_a_rank(self.total_batch_size, ranks.world()[1])
+            vars(self)["batch_size"] = self.batch_sampler.batch_size = size  # type: ignore[union-attr]
+        if (steps := self.sampler.steps) is not None:
+            steps.size = (self.batch_size or 1) * ranks.world()[1]
+            steps.costs = collectives.exchange(lambda: steps.costs, "the loader's set-up")[0]
+            self.sampler.refresh()
+        self.sampler.follow_group()
 
     def _in_background(self) -> bool:
         return threading.get_ident() not in (self._loop_thread, threading.main_thread().ident)
@@ -171,7 +195,8 @@ class TrainLoader(DataLoader):
             )
         is_left = sampler.cursor is not None and not sampler.cursor.is_open
         self._saved_after_leaving = sampler.epoch if is_left else None
-        return {**sampler.state(plan), "length": size, **({"peeks": peeks} if (peeks := self.peeks_by_rank()) else {})}
+        optional = {"peeks": self.peeks_by_rank(), "steps": sampler.steps and sampler.steps.state()}
+        return {**sampler.state(plan), "length": size, **{key: each for key, each in optional.items() if each}}
 
     def peeks_by_rank(self) -> dict[int, int]:
         """The only part of the state that differs between ranks. It matters at a pass's last step."""
@@ -182,11 +207,18 @@ class TrainLoader(DataLoader):
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Make the next pass go on from `state`, without loading what was done."""
-        if (plan := plan_in(state)) and state["length"] != (length := self.sampler.size(plan)):
+        plan, steps = plan_in(state), self.sampler.steps and self.sampler.steps.state()
+        if plan and tuple(state.get("steps", ())) != (steps or ()):
+            raise CheckpointError(
+                "The loader was saved in the middle of an epoch with other costs, or with costs and another total "
+                "batch size, so cases would be missed or repeated. Use the same cost= and total_batch_size=, or leave "
+                "the loader out of into= and call its sampler's set_epoch."
+            )
+        if plan and state["length"] != (length := self.sampler.size(plan)):
             raise CheckpointError(
                 f"The loader was saved in the middle of an epoch over {state['length']} cases, but this dataset has "
-                f"{length}. Use the same data and sampler, or leave the loader out of into= and call its sampler's "
-                "set_epoch."
+                f"{length}. Use the same data, sampler and total_batch_size, or leave the loader out of into= and call "
+                "its sampler's set_epoch."
             )
         self.sampler.restore(state)
         self._restores += 1

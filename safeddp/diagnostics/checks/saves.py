@@ -90,7 +90,7 @@ class Saves(Check):
         if save.kind == "torch.save" or ranks.context().is_main:
             self._check_gradients(save)
         is_alone = ranks.world()[1] == 1 and (save.kind != "torch.save" or ranks.context().world_size == 1)
-        if is_alone or collectives.is_forbidden:  # in main_first, the ranks take turns
+        if is_alone or collectives.forbidden_by:  # as in main_first, where the ranks take turns
             return
         site = call_site()
         if save.kind != "torch.save":

@@ -9,10 +9,8 @@ from safeddp.diagnostics.profiler.figures import Figures
 from safeddp.utils.messages import name_ranks, some
 
 _EVEN_OUT = (  # in inference, and in training
-    "If its cases are larger, order the list so that each rank gets as many large ones. Else look for work that only "
-    "it does, such as writing a report.",
-    "The ranks' inputs differ in size, and each step waits for the largest. Put cases of like size in one step, as "
-    "by a batch_sampler, or take a fixed number of tiles from each bag.",
+    "If its cases are larger, use safeddp.map_cases, or give eval_loader a cost=. Else look for its extra work.",
+    "The ranks' inputs differ in size, and each step waits for the largest. Give train_loader a cost= for each case.",
 )
 
 
@@ -114,7 +112,7 @@ def _uneven(ranks: Mapping[int, Figures], column: str) -> Verdict | None:
     if column == "compute" and (not worst.steps or smaller < larger * (1 - share / 2)):
         return Verdict("uneven cases", share, f"Uneven cases: {waits}.\n{_EVEN_OUT[bool(worst.steps)]}")
     if column == "validation":
-        advice = "Divide the cases with safeddp.eval_loader. If they are, deal the large ones out evenly."
+        advice = 'Divide the cases with safeddp.eval_loader. If they are, give it a cost=, such as "files".'
         return Verdict("uneven validation", share, f"Uneven validation: {waits}.\n{advice}")
     own, others = (fmean(ranks[i].seconds[column] / max(ranks[i].steps, 1) for i in part) for part in (slow, rest))
     text = (

@@ -102,7 +102,7 @@ class Stillness(Listener):
         if is_attended or frame is None or (self._lines and line not in self._lines and not is_loading):
             self.restart()
         self._lines.add(line)
-        may_be_long = observer.activity == "saving" or observer.validates or collectives.is_forbidden
+        may_be_long = observer.activity == "saving" or observer.validates or bool(collectives.forbidden_by)
         may_be_long = not is_loading and (may_be_long or any(each.startswith(_FILLS) for each in modules))
         waited, limit = now - self._since, warn_after * (timing.STALL_PATIENCE if may_be_long else 1)
         if self._is_still or waited < limit / 2:

@@ -16,6 +16,7 @@ import traceback
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from safeddp.distributed import ranks
 from safeddp.patching import patcher
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils.logging import log, tag
@@ -188,7 +189,9 @@ def carry_over(patch: Patcher, setup: Setup) -> None:
         ours = [each for link in chain for each in carried.get(link, ())]
         own = {_place(each) for link in chain for each in link.handlers} if ours else set()
         for destination, handler in ours:
-            if record.levelno >= handler.level and destination not in own:
+            is_hidden = getattr(ranks.session(), "is_hidden", False) and record.levelno < logging.WARNING
+            is_hidden = is_hidden and destination == _CONSOLE and isinstance(handler, _Forward)
+            if record.levelno >= handler.level and destination not in own and not is_hidden:
                 handler.handle(record)
         if own or not ours:  # with no handler, logging would print the record itself
             original(logger, record)

@@ -11,6 +11,7 @@ from typing import TypeVar
 
 from monai.transforms import Lambdad, LoadImaged, MapTransform
 
+from safeddp.data.cache import NAME
 from safeddp.data.cache.crops.voxels import Kinds
 from safeddp.data.cache.digests import digest
 from safeddp.data.cache.disk import keys
@@ -20,8 +21,8 @@ from safeddp.data.cache.disk.trial import Trial, generators_restored, subfolders
 from safeddp.data.cache.project import is_own
 from safeddp.data.cache.recipe import Recipe, forget_calls, recipe_of
 from safeddp.data.cache.source import Source
-from safeddp.data.cache.teamwork import NAME, Team
 from safeddp.distributed import collectives, ranks
+from safeddp.distributed.teamwork import Team
 from safeddp.errors import SafeDDPError
 from safeddp.system import limits, temporary
 from safeddp.utils.messages import warn
@@ -32,7 +33,7 @@ T = TypeVar("T")
 
 def _together(work: Callable[[], T]) -> list[T]:
     """Collective. Unlike `exchange`, it does not count towards the job's timeout."""
-    return Team(0, shows_bar=False).run(work)
+    return Team(NAME, 0).run(work)
 
 
 def _is_writable(path: Path, problem: str | None) -> bool:
@@ -103,7 +104,7 @@ def _fill_round(folder: Folder, helpers: list[int], done: int) -> bool:
     turn = helpers.index(ranks.world()[0])
     # By position in the whole list, since another job may make the ranks' listings differ.
     share = [each for each in lacking if each % len(helpers) == turn]
-    team = Team(done + len(share), folder.source.dataset.progress)
+    team = Team(NAME, done + len(share), "Loading dataset" if folder.source.dataset.progress else None)
     team.advance(done)
     team.run(lambda: _fill_share(folder, share, len(cases), team))
     return True

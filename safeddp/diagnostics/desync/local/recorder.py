@@ -176,7 +176,7 @@ class History:
 
     def begin(self, what: Collective, frame: FrameType | None) -> None:
         """Record this rank's next collective. This runs at each one, with cold caches, so it makes few calls."""
-        if collectives.is_forbidden and len(self.members) > 1:
+        if collectives.forbidden_by and len(self.members) > 1:
             collectives.require_allowed(what[0])
         recorder, index = self.recorder, next(self.indices)
         self._record(index, recorder.describe(what, frame))
