@@ -17,7 +17,7 @@ from torch.utils.data import BatchSampler, DistributedSampler
 
 import safeddp
 
-RANKS, CASES, LISTS, SECONDS = 8, 40, 8, 0.3
+RANKS, CASES, LISTS, SECONDS = 8, 40, 8, 1  # the last is the median case's
 
 
 def busy(costs, own):

@@ -60,7 +60,7 @@ def in_a_process(*args):
 def two_ranks(local_rank):
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    model, image = UNet(3, 1, 3, (16, 32, 64, 128), (2, 2, 2), num_res_units=2).eval(), torch.randn(1, 1, 352, 160, 160)
+    model, image = UNet(3, 1, 3, (16, 32, 64), (2, 2), num_res_units=1).eval(), torch.randn(1, 1, 256, 160, 160)
 
     def seconds(call):
         dist.barrier()
@@ -74,7 +74,10 @@ def two_ranks(local_rank):
         "two": partial(CONTENDERS["safeddp"], across_ranks=True),
     }
     times = interleave({name: partial(seconds, call) for name, call in calls.items()}, 5)
-    return f"One volume on 2 ranks: {statistics.median(times['two']):.1f} s, and one process takes {ratio(times['one'], times['two'])} of that"
+    speed = ratio(times["one"], times["two"])
+    return (
+        f"One volume on 2 ranks takes {statistics.median(times['two']):.1f} s, and is {speed} times as fast as on one."
+    )
 
 
 if __name__ == "__main__":
@@ -90,7 +93,5 @@ if __name__ == "__main__":
         ]
         print(f"| {name} | {' | '.join(cells)} | {own[2][0]} |")
     added = in_a_process("safeddp", 6400)[0] - statistics.median(each[0] for each in found["safeddp"])
-    print(
-        f"Ten times as long adds {added:.0f} MiB, and its input and labels are {5760 * 160 * 160 * 5 / 2**20:.0f} MiB of that."
-    )
+    print(f"Ten times as long adds {added:.0f} MiB. Its input and labels add {5760 * 160 * 160 * 5 / 2**20:.0f}.")
     print(safeddp.launch(two_ranks, nprocs=2, backend="gloo")[0])

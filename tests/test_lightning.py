@@ -171,6 +171,24 @@ def test_a_sampler_and_a_synced_loss_equal_one_process(two_ranks, kind):
     assert_close(weights, model.state_dict(), atol=1e-9, rtol=0)
 
 
+def fit_on(loader, val_loader):
+    model = Validated(lambda loss: loss)
+    trainer = lightning.Trainer(strategy=SafeDDPStrategy(), accelerator="cpu", devices=2, max_epochs=1, **QUIET)
+    trainer.fit(model, loader, val_loader)
+    return model.batches, list(val_loader.sampler)
+
+
+def test_loaders_that_were_made_before_the_group_keep_their_total_and_their_costs(two_ranks):
+    def make():
+        loader = safeddp.train_loader(cases(10), total_batch_size=4, cost=range(10), seed=3, generator=None)
+        return loader, safeddp.eval_loader(cases(4), cost=[9, 1, 1, 1], generator=None)
+
+    (first, first_share), (second, second_share) = two_ranks(fit_on, *make())
+    steps = [sorted(own + other) for own, other in zip(first, second, strict=True)]
+    assert steps == [sorted(batch["image"].meta["n"].tolist()) for batch in make()[0]]
+    assert (first_share, second_share) == ([0], [1, 2, 3])
+
+
 class Finetuned(Classifier):
     def __init__(self, is_manual):
         super().__init__()

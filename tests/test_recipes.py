@@ -36,6 +36,10 @@ PLATEAU = "Plateau schedules and early stopping"
 NAN = "Skipping a NaN step"
 NOISE = "Different noise on each rank"
 CSV = "A per-case CSV"
+FOLDS = "Cross-validation"
+FOLD_PER_GPU = "One fold per GPU"
+TENSORBOARD = "TensorBoard"
+BAGS = "Bags of unequal size"
 ITERABLE = "Iterable data"
 BUNDLE = "A MONAI bundle"
 NNUNET = "nnU-Net"
@@ -309,6 +313,70 @@ def test_a_per_case_csv(three_ranks, tmp_path, count):
     assert [(name, [float(each) for each in scores]) for name, *scores in rows] == [
         (scan["name"], pytest.approx(dice_of(segmenter(), scan), abs=1e-6)) for scan in scans(count)
     ]
+
+
+def cross_validation(folder, epochs=2):
+    def validate(model, loader):
+        with torch.no_grad():
+            return [loss_of(model.eval(), batch).item() for batch in loader]
+
+    def make_network():
+        return nn.Sequential(nn.Linear(3, 4), nn.Tanh(), nn.Linear(4, 3)).double()
+
+    data = [{"image": each["image"], "label": each["label"]} for each in cases(15)]
+    steps = {"train_one_epoch": train, "validate": validate, "make_network": make_network}
+    return {"cases": data, "folds": 3, "epochs": epochs, "folder": folder, **steps}
+
+
+def folds_together(folder, epochs=2):
+    return list(map(safeddp.gather, follow(FOLDS, **cross_validation(folder, epochs)).scores))
+
+
+def test_cross_validation_equals_one_process_also_when_resumed(two_ranks, tmp_path):
+    two_ranks(folds_together, tmp_path / "two", 1)
+    assert_equal(two_ranks(folds_together, tmp_path / "two"), [folds_together(tmp_path / "one")] * 2)
+
+
+def folds_apart(folder):
+    return follow(FOLD_PER_GPU, **cross_validation(folder)).scores
+
+
+def test_one_fold_per_gpu(two_ranks, tmp_path):
+    given = cross_validation(tmp_path)
+    torch.manual_seed(2)
+    optimizer = torch.optim.AdamW((model := given["make_network"]()).parameters())
+    for _ in range(2):
+        training = [each for index, each in enumerate(given["cases"]) if index % 3 != 2]
+        train(model, optimizer, torch.utils.data.DataLoader(training, 4, shuffle=True))
+    first, second = two_ranks(folds_apart, tmp_path)
+    assert (first, len(first), two_ranks.findings) == (second, 3, [])
+    assert_equal(torch.load(tmp_path / "fold2.pt"), model.state_dict())
+
+
+def logging_losses(folder):
+    loader = in_order([{"loss": float(index)} for index in range(8)])
+    follow(TENSORBOARD, loader=loader, epochs=2, folder=folder, train_step=lambda batch: batch["loss"].mean())
+
+
+def test_tensorboard(two_ranks, tmp_path):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    two_ranks(logging_losses, tmp_path)
+    (file,) = tmp_path.iterdir()
+    found = [(each.step, each.value) for each in EventAccumulator(str(file)).Reload().Scalars("loss")]
+    assert found == [(1, 1.5), (2, 5.5), (3, 1.5), (4, 5.5)]
+
+
+def sizes_of_bags():
+    bags, val_bags = ([{"tiles": torch.zeros(each)} for each in sizes] for sizes in ([1, 50] * 40, [9, 3, 3, 3]))
+    found = follow(BAGS, bags=bags, val_bags=val_bags)
+    return [[batch["tiles"].numel() for batch in each] for each in (found.loader, found.val_loader)]
+
+
+def test_bags_of_unequal_size(two_ranks):
+    (first, first_share), (second, second_share) = two_ranks(sizes_of_bags)
+    assert sum(ours != theirs for ours, theirs in zip(first, second, strict=True)) <= 2  # one in each sorted window
+    assert (sorted(first + second), first_share, second_share) == ([1] * 40 + [50] * 40, [9], [3, 3, 3])
 
 
 SHARDS = [range(0, 4), range(4, 6), range(6, 16), range(16, 22), range(22, 30)]

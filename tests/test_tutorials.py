@@ -1,5 +1,6 @@
 """The tutorials, run as a user runs them, on the package as a wheel installs it."""
 
+import csv
 import json
 import re
 import shutil
@@ -10,10 +11,15 @@ import nibabel as nib
 import numpy as np
 import pytest
 import torch
+from monai import transforms as T
+from monai.inferers import sliding_window_inference
 from monai.networks.nets import SwinUNETR
+from scipy.ndimage import binary_erosion
+from scipy.spatial.distance import directed_hausdorff
 from sklearn.metrics import f1_score
 
-from tests.helpers import ROOT, run_python
+import safeddp
+from tests.helpers import ROOT, run_python, write_script
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -27,10 +33,10 @@ def tutorial(tmp_path_factory):
     assert (folder / "site/safeddp/py.typed").exists()
     shutil.copytree(ROOT / "tutorials", folder / "tutorials")
 
-    def run(name, *args):
-        env = {"PYTHONPATH": str(folder / "site")}
+    def run(name, *args, expected=0):
+        env = {"PYTHONPATH": f"{folder / 'site'}:{folder / 'tutorials'}"}
         status, output = run_python(folder / "tutorials" / name, *args, env=env, cwd=folder, limit=350)
-        assert status == 0, output
+        assert status == expected, output
         return output
 
     return run
@@ -117,3 +123,70 @@ def test_lightning_segmentation_learns(tutorial, tmp_path):
     (dice,) = re.findall(r"Validation Dice (\d\.\d+)", output)
     assert float(dice) > 0.6
     assert torch.load(tmp_path / "last.ckpt")["epoch"] == 3
+
+
+SIGNALLED = """
+import os, signal, sys, safeddp, {name}
+def is_signalled(*args, real=safeddp.eval_loader, **options):
+    if safeddp.context().rank == 0:
+        os.kill(os.getpid(), signal.SIGTERM)
+    return real(*args, **options)
+safeddp.eval_loader = is_signalled
+if __name__ == "__main__":
+    {name}.main()
+"""
+
+
+@pytest.mark.preloaded("monai")
+@pytest.mark.parametrize(("name", "score"), [("swinunetr", "dice"), ("mil", "auc")])
+def test_a_signal_during_validation_costs_no_training_and_gives_no_score(tutorial, tmp_path, name, score):
+    (tmp_path / "dataset.json").write_text(json.dumps({"training": write_cases(tmp_path, 3)}))
+    options = ["--epochs", 1, "--out", tmp_path / "out", *["--data", tmp_path / "dataset.json"] * (name != "mil")]
+    output = tutorial(write_script(tmp_path, SIGNALLED.format(name=name)), *options)
+    stopped = torch.load(tmp_path / "out/last.pt")
+    assert ("Stopped by a signal" in output, "alidation" in output, stopped[score]) == (True, False, None)
+    output, resumed = tutorial(f"{name}.py", *options), torch.load(tmp_path / "out/last.pt")
+    assert (f"{resumed[score]:.3f}" in output, "epoch 1" in output) == (True, False)
+    torch.testing.assert_close(resumed["model"], stopped["model"], atol=0, rtol=0)
+
+
+@pytest.mark.preloaded("monai")
+def test_an_ensemble_predicts_a_datalist_and_then_only_what_is_left(tutorial, tmp_path):
+    cases, folds, out = write_cases(tmp_path, 3), [tmp_path / f"fold{each}.pt" for each in range(2)], tmp_path / "out"
+    (tmp_path / "image2.nii.gz").rename(tmp_path / "=007.nii.gz")
+    (tmp_path / "dataset.json").write_text(json.dumps({"test": [*cases[:2], "=007.nii.gz"]}), encoding="utf-16")
+    torch.manual_seed(0)
+    models = [SwinUNETR(2, 2, feature_size=12).eval() for _ in folds]
+    for model, path in zip(models, folds, strict=True):
+        safeddp.save_checkpoint(path, {"model": model})
+    options = ["--data", tmp_path / "dataset.json", "--out", out]
+    tutorial("predict.py", *folds, *options)
+
+    with open(out / "cases.csv", encoding="utf-8-sig", newline="") as file:
+        rows = list(csv.DictReader(file, quoting=csv.QUOTE_NONNUMERIC))
+    assert [row["case"] for row in rows] == ["./image0.nii.gz", "./image1.nii.gz", "./=007.nii.gz"]
+    prediction, label = nib.load(out / "image1.nii.gz"), nib.load(tmp_path / "label1.nii.gz")
+    np.testing.assert_allclose(prediction.affine, label.affine, atol=1e-6)
+    assert (prediction.get_fdata() == by_monai_alone(tmp_path / "image1.nii.gz", models)).mean() > 0.999
+    masks = [each.get_fdata() > 0 for each in (label, prediction)]
+    edges = [np.argwhere(each & ~binary_erosion(each)) * label.header.get_zooms() for each in masks]
+    distance = max(directed_hausdorff(*edges)[0], directed_hausdorff(*edges[::-1])[0])
+    assert (rows[1]["dice_1"], rows[1]["hausdorff_1"]) == pytest.approx((mean_dice([masks], 2), distance), abs=1e-5)
+    assert (rows[2]["dice_1"], (out / "prediction.png").read_bytes()[:4]) == ("", b"\x89PNG")
+
+    table, written = (out / "cases.csv").read_bytes(), (out / "image0.nii.gz").stat().st_mtime_ns
+    (out / "image1.nii.gz").unlink()
+    tutorial("predict.py", *folds, *options, "--nprocs", 1)
+    assert ((out / "cases.csv").read_bytes(), (out / "image0.nii.gz").stat().st_mtime_ns) == (table, written)
+    assert (out / "image1.nii.gz").exists()
+    assert "cannot be resumed" in tutorial("predict.py", folds[0], *options, "--nprocs", 1, expected=1)
+
+
+@torch.no_grad()
+def by_monai_alone(file, models):
+    orient = T.Orientation("RAS", labels=(("L", "R"), ("P", "A"), ("I", "S")))
+    image = orient(T.LoadImage(ensure_channel_first=True)(file))
+    scaled = T.ScaleIntensityRangePercentiles(0.5, 99.5, -1, 1, clip=True)(image)[None]
+    found = sliding_window_inference(scaled, (64, 32, 32), 4, lambda x: sum(each(x).softmax(1) for each in models))
+    image.array = found[0].argmax(0, keepdim=True).expand_as(image)
+    return orient.inverse(image)[0].numpy()

@@ -34,11 +34,14 @@ def fill(bag):
 
 @torch.no_grad()
 def validate(model, dataset):
+    """Return the AUC over all ranks' bags, or None after a stop signal."""
     model.eval()
     auc = ROCAUCMetric()
     for batch in safeddp.eval_loader(dataset):  # the ranks' shares are uneven, and no bag counts twice
+        if safeddp.should_stop(collective=False):
+            break
         auc(model(batch["image"]).cpu(), batch["label"])
-    return float(safeddp.aggregate(auc))
+    return None if safeddp.should_stop() else float(safeddp.aggregate(auc))
 
 
 def main_worker(local_rank, args, train_bags, val_bags):
@@ -69,6 +72,11 @@ def main_worker(local_rank, args, train_bags, val_bags):
         saved = {name for name, entry in safeddp.load_checkpoint(last).items() if entry}
         auc = safeddp.load_checkpoint(last, into={name: state[name] for name in state if name in saved})["auc"]
 
+    def validate_and_save():
+        if (auc := validate(model, Dataset(val_bags, scale))) is not None:
+            safeddp.save_checkpoint(last, {**state, "auc": auc}, collective=True)
+        return auc
+
     for epoch in loader.epochs(args.epochs):
         model.train()
         title = f"epoch {epoch + 1}/{args.epochs}"
@@ -85,15 +93,16 @@ def main_worker(local_rank, args, train_bags, val_bags):
             scaler.update()
             losses.append(loss, count=len(logits))
             if safeddp.should_stop():  # the scheduler's signal: the same command goes on from here
-                safeddp.save_checkpoint(last, {**state, "auc": auc}, collective=True)
+                safeddp.save_checkpoint(last, {**state, "auc": None}, collective=True)
                 return None
         mean_loss = safeddp.reduce(losses.sum, "sum") / safeddp.reduce(losses.count, "sum")
         losses.reset()
-        auc = validate(model, Dataset(val_bags, scale))
-        safeddp.save_checkpoint(last, {**state, "auc": auc}, collective=True)
+        safeddp.save_checkpoint(last, {**state, "auc": None}, collective=True)  # first, since validation may be long
+        if (auc := validate_and_save()) is None:
+            return None
         if context.is_main:
             print(f"epoch {epoch + 1}: validation AUC {auc:.3f}, mean training loss {mean_loss:.4f}")
-    return auc
+    return validate_and_save() if auc is None else auc  # the last run was stopped in its last validation
 
 
 def main():

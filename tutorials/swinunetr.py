@@ -13,7 +13,6 @@ from pathlib import Path
 import torch
 from monai import transforms as T
 from monai.data import Dataset, decollate_batch
-from monai.inferers import sliding_window_inference
 from monai.losses import DiceCELoss
 from monai.metrics import CumulativeAverage, DiceMetric
 from monai.networks import one_hot
@@ -28,10 +27,10 @@ KEYS = ["image", "label"]
 PATCH = (64, 32, 32)
 
 
-def preprocessing():
+def preprocessing(keys=KEYS):
     return [
-        T.LoadImaged(KEYS, ensure_channel_first=True),
-        T.Orientationd(KEYS, axcodes="RAS", labels=(("L", "R"), ("P", "A"), ("I", "S"))),
+        T.LoadImaged(keys, ensure_channel_first=True),
+        T.Orientationd(keys, axcodes="RAS", labels=(("L", "R"), ("P", "A"), ("I", "S"))),
         T.ScaleIntensityRangePercentilesd("image", 0.5, 99.5, b_min=-1, b_max=1, clip=True),
     ]
 
@@ -44,21 +43,23 @@ def augmentation():
 
 @torch.no_grad()
 def validate(model, cases, classes, out):
-    """Return the mean Dice over all ranks' cases, and save each prediction on its input's own grid."""
+    """Return the mean Dice over all ranks' cases, or None after a stop signal. Save each prediction on its own grid."""
     model.eval()
     transform = T.Compose(preprocessing())
     invert = T.Invertd("pred", transform, orig_keys="image")
     dice = DiceMetric(include_background=False)
-    for batch in safeddp.eval_loader(Dataset(cases, transform)):
-        logits = sliding_window_inference(batch["image"].to(safeddp.context().device), PATCH, 4, model, overlap=0.125)
-        batch["pred"] = logits.argmax(dim=1, keepdim=True).cpu()
+    for batch in safeddp.eval_loader(Dataset(cases, transform), cost="files"):
+        if safeddp.should_stop(collective=False):  # the ranks have different numbers of cases
+            break
+        image, finish = batch["image"].to(safeddp.context().device), lambda logits: logits.argmax(dim=1, keepdim=True)
+        batch["pred"] = safeddp.sliding_window_inference(image, PATCH, 4, model, overlap=0.125, finish=finish).cpu()
         dice(one_hot(batch["pred"], classes), one_hot(batch["label"], classes))
         for case in decollate_batch(batch):
             if case["name"] == cases[0]["name"]:
                 save_picture(case["image"], case["label"], case["pred"], classes, out / "prediction.png")
             save = T.SaveImage(output_dtype="uint8", resample=False, print_log=False)
             save(invert(case)["pred"], filename=out / "predictions" / case["name"])
-    return safeddp.aggregate(dice).item()
+    return None if safeddp.should_stop() else safeddp.aggregate(dice).item()
 
 
 def main_worker(local_rank, args, data):
@@ -84,6 +85,11 @@ def main_worker(local_rank, args, data):
     elif args.pretrained:
         safeddp.load_weights(model, args.pretrained, allow_missing=["out.*"], legacy_patch_merging=args.legacy)
 
+    def validate_and_save():
+        if (dice := validate(model, data.validation, data.classes, args.out)) is not None:
+            safeddp.save_checkpoint(last, {**state, "dice": dice}, collective=True)
+        return dice
+
     for epoch in loader.epochs(args.epochs):
         model.train()
         title = f"epoch {epoch + 1}/{args.epochs}"
@@ -100,15 +106,16 @@ def main_worker(local_rank, args, data):
                 scaler.update()
                 optimizer.zero_grad()
                 if safeddp.should_stop():  # the scheduler's signal: the same command goes on from here
-                    safeddp.save_checkpoint(last, {**state, "dice": dice}, collective=True)
+                    safeddp.save_checkpoint(last, {**state, "dice": None}, collective=True)
                     return None
         mean_loss = safeddp.reduce(losses.sum, "sum") / safeddp.reduce(losses.count, "sum")
         losses.reset()
-        dice = validate(model, data.validation, data.classes, args.out)
-        safeddp.save_checkpoint(last, {**state, "dice": dice}, collective=True)
+        safeddp.save_checkpoint(last, {**state, "dice": None}, collective=True)  # first, since validation may be long
+        if (dice := validate_and_save()) is None:
+            return None
         if context.is_main:
             print(f"epoch {epoch + 1}: validation Dice {dice:.3f}, mean training loss {mean_loss:.4f}")
-    return dice
+    return validate_and_save() if dice is None else dice  # the last run was stopped in its last validation
 
 
 def main():

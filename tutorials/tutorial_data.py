@@ -7,6 +7,7 @@ scikit-image's `immunohistochemistry`, colonic glands imaged at the Center for M
 
 import json
 import sys
+import uuid
 from pathlib import Path
 from typing import NamedTuple
 
@@ -38,34 +39,52 @@ def brain_slabs(folder):
         case = {"name": f"slab_{start:03}"}
         for key, volume in volumes.items():
             case[key] = str(folder / f"{key}_{case['name']}.nii.gz")
-            nib.save(volume.slicer[38:158, start : start + 32, 54:118], case[key])
+            if not Path(case[key]).exists():  # a file that is written again counts as a changed input
+                unfinished = folder / f"unfinished-{uuid.uuid4()}.nii.gz"
+                nib.save(volume.slicer[38:158, start : start + 32, 54:118], unfinished)
+                unfinished.replace(case[key])
         cases.append(case)
     return Data(training=cases[::2] * 6, validation=cases[1::2], channels=1, classes=3)
 
 
-def read_datalist(path):
-    """Read a Decathlon-style datalist. Without a "validation" list, every fifth training case is held out."""
+def _read_json(path):
     try:
         content = json.loads(path.read_bytes())
     except (OSError, ValueError) as error:
         sys.exit(f"{path} cannot be read as JSON: {error}")
-    if not isinstance(content, dict) or not content.get("training"):
-        sys.exit(f'{path} needs a "training" list of {{"image": ..., "label": ...}} entries.')
+    return content if isinstance(content, dict) else {}
 
+
+def _read_case(path, entry, needs_label=True):
     def locate(name):
-        file = path.parent / Path(name.replace("\\", "/")).expanduser()
+        file = path.parent / Path(str(name).replace("\\", "/")).expanduser()
         if not file.is_file():
             sys.exit(f"{path} lists {name!r}, but {file} does not exist. Paths count from the datalist's folder.")
-        return str(file)
+        return str(file.absolute())
 
-    def read_case(entry):
-        if not isinstance(entry, dict) or not entry.get("image") or not isinstance(entry.get("label"), str):
-            sys.exit(f'{path}: the entry {entry!r} needs an "image" (one file or a list) and a "label".')
-        images = [locate(name) for name in np.atleast_1d(entry["image"]).tolist()]
-        return {"image": images if len(images) > 1 else images[0], "label": locate(entry["label"])}
+    if not isinstance(entry, dict) or not entry.get("image") or (needs_label and not entry.get("label")):
+        sys.exit(f'{path}: the entry {entry!r} needs an "image" (one file or a list){" and a label" * needs_label}.')
+    images = [locate(name) for name in np.atleast_1d(entry["image"]).tolist()]
+    label = {"label": locate(entry["label"])} if entry.get("label") else {}
+    return {"image": images if len(images) > 1 else images[0], **label}
 
-    training = [read_case(entry) for entry in content["training"]]
-    validation = [read_case(entry) for entry in content.get("validation") or []]
+
+def read_cases(path, section):
+    """Read one list of a Decathlon-style datalist. Its cases need no label."""
+    content = _read_json(path)
+    if not (isinstance(entries := content.get(section), list) and entries):
+        lists = [name for name, each in content.items() if isinstance(each, list) and each]
+        sys.exit(f"{path} has no list {section!r}. Choose one with --section: {', '.join(lists) or 'it has none'}.")
+    return [_read_case(path, {"image": each} if isinstance(each, str) else each, needs_label=False) for each in entries]
+
+
+def read_datalist(path):
+    """Read a Decathlon-style datalist. Without a "validation" list, every fifth training case is held out."""
+    content = _read_json(path)
+    if not content.get("training"):
+        sys.exit(f'{path} needs a "training" list of {{"image": ..., "label": ...}} entries.')
+    training = [_read_case(path, entry) for entry in content["training"]]
+    validation = [_read_case(path, entry) for entry in content.get("validation") or []]
     if not validation:
         training, validation = [case for index, case in enumerate(training) if index % 5], training[::5]
     if not training:
@@ -83,11 +102,12 @@ def save_picture(image, truth, prediction, classes, path):
     """Draw the slice with the most foreground, across the volume's thinnest axis."""
     from matplotlib.figure import Figure
 
-    volumes = [np.asarray(volume[0]) for volume in (image, truth, prediction)]
-    axis = int(np.argmin(volumes[0].shape))
-    index = int(np.moveaxis(volumes[1] > 0, axis, 0).sum(axis=(1, 2)).argmax())
-    figure = Figure(figsize=(12, 3.5), layout="constrained")
-    for axes, title, volume in zip(figure.subplots(1, 3), ("image", "truth", "prediction"), volumes, strict=True):
+    given = {"image": image, "truth": truth, "prediction": prediction}
+    volumes = {title: np.asarray(volume[0]) for title, volume in given.items() if volume is not None}
+    axis = int(np.argmin(volumes["image"].shape))
+    index = int(np.moveaxis(volumes.get("truth", volumes["prediction"]) > 0, axis, 0).sum(axis=(1, 2)).argmax())
+    figure = Figure(figsize=(4 * len(volumes), 3.5), layout="constrained")
+    for axes, (title, volume) in zip(figure.subplots(1, len(volumes)), volumes.items(), strict=True):
         colours = {"cmap": "gray"} if title == "image" else {"cmap": "viridis", "vmin": 0, "vmax": classes - 1}
         axes.imshow(volume.take(index, axis).T, origin="lower", interpolation="nearest", **colours)
         axes.set_title(title)

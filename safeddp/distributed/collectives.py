@@ -106,9 +106,10 @@ def recorded_as(operation: str) -> dist.ProcessGroup:
 def untimed_barrier(store: dist.Store, key: str, meanwhile: Callable[[], object] = lambda: None) -> None:
     """Wait for all ranks at a counter in the store, where neither the monitor nor torch times the wait."""
     start, arrived = time.monotonic(), store.add(key, 1)
+    longest = max(timing.POLL / 2, ranks.world()[1] / timing.POSTS_PER_SECOND)
     with session.waiting() if (session := ranks.session()) else nullcontext():
         while arrived < ranks.world()[1]:
-            time.sleep(min((time.monotonic() - start) / 10, timing.TICK))
+            time.sleep(min((time.monotonic() - start) / 10, longest))
             arrived = store.add(key, 0)
             meanwhile()
 

@@ -50,10 +50,15 @@ class Grid:
         self._boxes = sorted(found, key=lambda box: box[axis].start)
         self.shares = [eval_share(images * len(self._boxes), rank, world_size) for rank in range(world_size)]
         starts, stops = [box[axis].start for box in self._boxes], [box[axis].stop for box in self._boxes]
+        ends, thickest = (
+            sorted({*starts, *stops}),
+            max(roi[axis] // 4, 8),
+        )  # which bounds the copies that `finish` makes
+        cuts = [*(cut for low, high in itertools.pairwise(ends) for cut in range(low, high, thickest)), ends[-1]]
         self.bands = []
-        for image, (start, stop) in itertools.product(range(images), itertools.pairwise(sorted({*starts, *stops}))):
+        for image, (start, stop) in itertools.product(range(images), itertools.pairwise(cuts)):
             box = tuple(slice(start, stop) if each == axis else slice(0, size[each]) for each in range(len(size)))
-            windows = range(*(image * len(starts) + bisect.bisect_right(ends, start) for ends in (stops, starts)))
+            windows = range(*(image * len(starts) + bisect.bisect_right(each, start) for each in (stops, starts)))
             shares = (range(max(windows.start, own.start), min(windows.stop, own.stop)) for own in self.shares)
             runs = {rank: run for rank, run in enumerate(shares) if run}
             parts = {rank: overlap(self._bounds(run), box) for rank, run in runs.items()}

@@ -57,6 +57,7 @@ class Blend:
                 self._add_to(number, band.parts[self._rank], box, outputs)
                 if window == band.windows[-1] and len(band.parts) == 1:
                     self._complete(number)
+            del outputs  # before the predictor makes the next
 
     def _add_to(self, number: int, part: Box, box: Box, outputs: list[Tensor]) -> None:
         if number not in self._sums:

@@ -98,6 +98,7 @@ def _predictions(call: dict[str, Any], grid: Grid, share: range, pad: list[int],
         keys, outputs = flatten(output, roi, len(numbers), "the predictor")
         for row, number in enumerate(numbers):
             yield number, keys, [each[row : row + 1] for each in outputs]
+        del output, outputs  # before the predictor makes the next
 
 
 def sliding_window_inference(

@@ -42,6 +42,19 @@ def healthy(rank):
     return {**found, "backend": dist.get_backend(), "device": str(total.device)}
 
 
+def infers(rank):
+    from tests.inference.test_windows import compare, labels
+
+    def write(case, folder):
+        (folder / f"{case}.txt").write_text(str(rank))
+        return case, rank
+
+    rows = safeddp.map_cases(write, list(range(9)), out="predictions", resume=True, depends_on=1, progress=False)
+    assert [case for case, _ in rows] == list(range(9)) and [by for _, by in rows[:2]] == [0, 1]
+    assert [int(Path(f"predictions/{case}.txt").read_text()) for case in range(9)] == [by for _, by in rows]
+    compare(((1, 1, 13, 9), [4, 4], 2, "dict", {}), across_ranks=True, finish=labels)
+
+
 def outlives_rank_zero(rank):
     time.sleep(4 if rank else 0)
 

@@ -29,7 +29,16 @@ def one_task_each(nodes, *args):
 def under_torchrun(tmp_path_factory):
     machines.require()
     folder = tmp_path_factory.mktemp("torchrun")
-    scenarios = ["healthy", "goes_first_on_each_node", "drifts", "straggles", "stands_still", *HARMLESS, *FAULTS]
+    scenarios = [
+        "healthy",
+        "goes_first_on_each_node",
+        "infers",
+        "drifts",
+        "straggles",
+        "stands_still",
+        *HARMLESS,
+        *FAULTS,
+    ]
     with machines.two_nodes(folder) as nodes:
         for process in [torchrun(node, index, *scenarios) for index, node in enumerate(nodes)]:
             finish(process, limit=280)
@@ -50,6 +59,11 @@ def test_a_rank_that_ends_early_with_nothing_owed_raises_no_alarm(under_torchrun
 @pytest.mark.internals
 def test_main_first_lets_rank_zero_or_each_nodes_first_rank_go_first(under_torchrun):
     check_success(under_torchrun, "goes_first_on_each_node", 2)
+
+
+@pytest.mark.internals
+def test_cases_and_windows_are_divided_across_nodes(under_torchrun):
+    check_success(under_torchrun, "infers", 2)
 
 
 @pytest.mark.internals

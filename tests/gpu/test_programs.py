@@ -37,6 +37,9 @@ def test_the_swinunetr_tutorial(gpus, tmp_path):
     output_of_tutorial(gpus, "swinunetr", "--data", "dataset.json")
     pair = [nib.load(tmp_path / name).get_fdata() for name in ("label0.nii.gz", "out/predictions/000_image0.nii.gz")]
     assert torch.load(tmp_path / "out/last.pt", "cpu")["dice"] == pytest.approx(mean_dice([pair], 2), abs=1e-5)
+    tasks = gpus.start_tasks(tutorial, "predict", "out/last.pt", "--data", "dataset.json", "--section", "training")
+    assert [task.status(450) for task in tasks] == [0, 0], [task.log for task in tasks]
+    assert len((tmp_path / "runs/predictions/cases.csv").read_text().splitlines()) == 4
 
 
 def test_the_mil_tutorial(gpus, tmp_path):

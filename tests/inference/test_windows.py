@@ -209,3 +209,8 @@ def test_ranks_that_disagree_or_fail_all_get_one_error(two_ranks):
         "a NoneType",
     ]
     assert [words in text for words, text in zip(expected, first, strict=True)] == [True] * 7, first
+
+
+def test_windows_that_are_cut_into_several_bands(three_ranks):
+    call = (2, 1, 90, 11), [40, 8], 3, "dict", {"mode": "gaussian"}
+    three_ranks(lambda: [compare(call, finish=labels, across_ranks=each) for each in (False, True)])
