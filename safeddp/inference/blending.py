@@ -14,9 +14,11 @@ from safeddp.distributed.on_device import group_for
 from safeddp.inference import finishing
 from safeddp.inference.bands import Band, Box, Grid, overlap, shape_of, within
 from safeddp.inference.finishing import Keys
+from safeddp.utils.meta_tensors import as_bytes
 
 NAME = "sliding_window_inference()"
 Predictions = Iterator[tuple[int, Keys, list[Tensor]]]  # a window's number, and its outputs
+_TRIALS = 2  # of `finish`, on bands that hold more than background
 
 
 class _Layout(NamedTuple):
@@ -35,8 +37,7 @@ class Blend:
         self._predicted: _Layout | None = None
         self._result: _Layout | None = None
         self._outputs: list[Tensor] = []
-        own = [number for number, band in enumerate(grid.bands) if band.owner == rank and self._is_kept(band)]
-        self._trials = {*own[:1], *own[len(own) // 2 :][:1]}  # the middle too, since the first may be all background
+        self._trials = _TRIALS
 
     def _is_kept(self, band: Band) -> bool:
         return min(shape_of(overlap(band.box, self._kept))) > 0
@@ -78,10 +79,12 @@ class Blend:
         assert self._predicted is not None
         keys, kept = self._predicted.keys, overlap(band.box, self._kept)
         values = [each.div_(weight)[within(kept, band.box)] for each in sums]
-        if self._finish is not None and number in self._trials:
-            keys, values = finishing.tried(self._finish, keys, values, axes, self._grid.axis - axes)
-        elif self._finish is not None:
-            keys, values = finishing.finished(self._finish, keys, values, axes)
+        if self._finish is not None:
+            call, axis = (self._finish, keys, values, axes), self._grid.axis - axes
+            is_telling = self._trials > 0 and finishing.is_telling(*call, axis)
+            is_tried = is_telling or self._result is None
+            keys, values = finishing.tried(*call, axis) if is_tried else finishing.finished(*call)
+            self._trials -= is_telling
         if self._result is None:
             self._allocate(self._layout(keys, values), [each.device for each in values])
         for target, each in zip(self._places(band), values, strict=True):
@@ -122,7 +125,7 @@ class Blend:
         for band in filter(self._is_kept, self._grid.bands):
             for place in self._places(band):
                 sent = place.contiguous()
-                dist.broadcast(_as_bytes(sent), band.owner, group=group_for(sent, NAME))
+                dist.broadcast(as_bytes(sent), band.owner, group=group_for(sent, NAME))
                 if band.owner != self._rank:
                     place.copy_(sent)
 
@@ -137,15 +140,10 @@ class Blend:
             sizes = [math.prod([*channels, *shape_of(parts[rank])]) if rank in parts else 0 for rank in range(size)]
             received, width = sent.new_empty(sum(sizes)), sent.element_size()
             splits = [each * width for each in sizes], [sent.nbytes * (rank == band.owner) for rank in range(size)]
-            dist.all_to_all_single(_as_bytes(received), _as_bytes(sent), *splits, group=group_for(sent, NAME))
+            dist.all_to_all_single(as_bytes(received), as_bytes(sent), *splits, group=group_for(sent, NAME))
             for rank, part in parts.items():
                 totals[index][within(part, band.box)] += received.split(sizes)[rank].view(*channels, *shape_of(part))
 
     def result(self) -> Any:
         assert self._result is not None
         return _pack_struct(self._outputs, self._result.keys)
-
-
-def _as_bytes(tensor: Tensor) -> Tensor:
-    """The backends lack some dtypes."""
-    return tensor.view(-1).view(torch.uint8)

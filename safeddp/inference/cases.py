@@ -51,15 +51,19 @@ class _Folder:
 
 
 def _identify(dataset: Any, out: Path, resume: bool) -> _Folder:
-    folder, names, seen = _Folder(Records(out), [], []), CaseNames((), with_order=False), Counter[str]()
+    folder, names, seen = _Folder(Records(out), [], []), CaseNames((), False, out), Counter[str]()
     for index in range(len(dataset)):
-        case = case_at(dataset, index)
+        case = case_at(dataset, index, may_guess=False)
         key, _, inputs = (f"index{index}-" if isinstance(case, Index) else names.name_of(case)).partition("-")
         if resume and (seen[key] or isinstance(case, Index)):
-            problem = f"is listed just as case {folder.keys.index(key)} is" if seen[key] else "has no entry in a list"
+            problem = (
+                f"case {_name(dataset, index)} is listed just as case {folder.keys.index(key)} is"
+                if seen[key]
+                else f"only its code knows what this {type(dataset).__name__} loads"
+            )
             raise SafeDDPError(
-                f"Cases that cannot be told apart cannot resume, and case {_name(dataset, index)} {problem}. Use a "
-                "list, or a monai.data.Dataset, with a name or a path of its own in each entry."
+                f"Cases that cannot be told apart cannot resume, and {problem}. Give a list with each case's own name "
+                "or paths, and load in the function, or use monai.data.Dataset(cases, transform=load)."
             )
         folder.keys.append(f"{key}-{seen[key]}" if seen[key] else key)
         folder.inputs.append(inputs)
@@ -189,8 +193,9 @@ def map_cases(
         out: A folder that all ranks see. The call is then `function(case, folder)`. What it writes under `folder`
             appears under `out` once it has returned, and its result is recorded there, with paths that lead to `out`.
         resume: Skip the cases that an earlier run has finished in `out`, and return their results. A case whose input
-            files have changed, or whose outputs are gone, is done again.
-        depends_on: The models, files and plain values that decide the results. A run resumes only with the same.
+            files have changed, or whose outputs are gone, is done again. A skipped case adds nothing to a metric
+            that the function updates, so return the scores. It needs a list, or a MONAI dataset made from one.
+        depends_on: The models, transforms, files and plain values that decide the results. A resume needs the same.
         cost: One number for each case, or "files" for the sizes of the files that it names, or None for their order.
         num_workers: With 1, a process loads the rank's next case meanwhile. With more, two take turns.
         progress: Show one progress bar.

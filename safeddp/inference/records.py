@@ -168,12 +168,16 @@ class Records:
     def commit(self, key: str, inputs: str, result: object, claim: Callable[[str], str | None]) -> bytes:
         """Put a case's outputs in place, and record it. `claim` returns any other case of this job that has a path."""
         folder = self.work / key
-        encoded, files = results.encode(result, folder), [str(each.relative_to(folder)) for each in _files_in(folder)]
+        encoded = results.encode(result, folder, self.out)
+        files = [str(each.relative_to(folder)) for each in _files_in(folder)]
         for file in files:
             self._require_free(key, file, claim)
             if not (folder / file).is_symlink():
                 with open(folder / file, "rb") as opened:
                     os.fsync(opened.fileno())  # where a full disk on NFS shows
+            elif (target := (folder / file).readlink()).is_relative_to(folder):
+                (folder / file).unlink()
+                (folder / file).symlink_to(os.path.relpath(target, (folder / file).parent))
         older = sorted(set(self.files.get(key, ())).difference(files))
         head = {"inputs": inputs, "files": files, "older": older, "bytes": len(encoded)}
         self._write(self._record("begun", key), f"{json.dumps(head)}\n".encode() + encoded)

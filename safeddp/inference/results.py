@@ -10,6 +10,7 @@ import torch
 
 from safeddp.data.cache.disk import codec
 from safeddp.errors import SafeDDPError
+from safeddp.utils.meta_tensors import as_bytes
 
 _OUT = "\\u0000out\\u0000"  # stands for the folder, which may be moved
 
@@ -19,10 +20,10 @@ def _quoted(folder: Path) -> str:
 
 
 def _bytes_of(part: Any) -> bytes:
-    return (part.contiguous().view(-1).view(torch.uint8).numpy() if isinstance(part, torch.Tensor) else part).tobytes()
+    return (as_bytes(part).numpy() if isinstance(part, torch.Tensor) else part).tobytes()
 
 
-def encode(result: object, folder: Path) -> bytes:
+def encode(result: object, folder: Path, out: Path) -> bytes:
     encoder = codec.Encoder({})
     try:
         encoder.add(result)
@@ -33,6 +34,7 @@ def encode(result: object, folder: Path) -> bytes:
         ) from None
     layouts = [(codec.name_of_dtype(each.dtype), each.shape) for each in encoder.parts]
     head = json.dumps([encoder.nodes, layouts]).replace(_quoted(folder), _OUT)
+    head = head.replace(f"{_quoted(folder.relative_to(out))}/", "")  # of a relative path
     return b"".join([head.encode(), b"\n", *map(_bytes_of, encoder.parts)])
 
 

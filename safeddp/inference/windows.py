@@ -20,7 +20,7 @@ from safeddp.inference.bands import Grid
 from safeddp.inference.blending import NAME, Blend, Predictions
 from safeddp.inference.finishing import flatten
 from safeddp.utils.messages import by_rank
-from safeddp.utils.meta_tensors import as_plain
+from safeddp.utils.meta_tensors import as_bytes, as_plain
 from safeddp.utils.tree import map_tensors
 
 _CHUNK = 1 << 24  # values, for the checksum
@@ -31,7 +31,7 @@ def _checksum(tensor: Tensor) -> str:
     value, plain = 0, torch.atleast_1d(as_plain(tensor).detach())
     axis = max(range(plain.dim()), key=plain.size)
     for chunk in plain.chunk(plain.numel() // _CHUNK + 1, axis):
-        value = zlib.crc32(chunk.cpu().contiguous().view(-1).view(torch.uint8).numpy(), value)
+        value = zlib.crc32(as_bytes(chunk.cpu()).numpy().data, value)
     return f"{plain.dtype}{list(plain.shape)} with the checksum {value:08x}".removeprefix("torch.")
 
 

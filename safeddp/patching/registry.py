@@ -15,7 +15,7 @@ NAMES = """
     padding_warning epoch_check case_list_check same_batch_check replica_check finite_check mode_check save_check
     batch_loss_check marked_twice_advice error_advice step_timing stall_notice metric_states ignite_rank
     descriptor_limit batch_transport array_collation worker_deaths thread_loader_errors thread_buffer_position
-    inverse_by_name training_count stop_signals caller_logging mp_spawn
+    inverse_by_name region_resampling training_count stop_signals caller_logging mp_spawn
 """.split()  # noqa: SIM905
 
 

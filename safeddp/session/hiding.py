@@ -14,6 +14,11 @@ def _is_console(stream: object) -> bool:
     return any(stream is each for each in (sys.stdout, sys.stderr, sys.__stdout__, sys.__stderr__))
 
 
+def _point_output_at(descriptor: int) -> None:
+    sys.stdout.flush()
+    os.dup2(descriptor, 1)
+
+
 def hide(patch: Patcher, log: Path | None) -> None:
     """Send standard output to the rank's `log`, or nowhere, and with it all else that is hidden."""
 
@@ -24,15 +29,24 @@ def hide(patch: Patcher, log: Path | None) -> None:
         elsewhere.format, elsewhere.terminator = handler.format, handler.terminator  # type: ignore[method-assign]
         return original(elsewhere, record)
 
+    def handle(original: Function, handler: logging.Handler, /, record: logging.LogRecord) -> object:
+        """For handlers that print in their own way, as tqdm's and rich's do."""
+        if record.levelno < logging.WARNING:
+            return original(handler, record)
+        _point_output_at(2)
+        try:
+            return original(handler, record)
+        finally:
+            _point_output_at(sink.fileno())
+
     def start_bar(original: Function, bar: object, /, *args: object, **kwargs: object) -> None:
         is_shown = len(args) < 5 and (kwargs.get("file") is None or _is_console(kwargs["file"]))
         original(bar, *args, **{**kwargs, "file": sys.stdout} if is_shown else kwargs)
 
-    sys.stdout.flush()
     patch.callback(os.close, shown := os.dup(1))
-    patch.callback(os.dup2, shown, 1)
-    patch.callback(sys.stdout.flush)
-    with open(log or os.devnull, "ab") as sink:
-        os.dup2(sink.fileno(), 1)
+    sink = patch.enter_context(open(log or os.devnull, "ab"))  # noqa: SIM115
+    patch.callback(_point_output_at, shown)
+    _point_output_at(sink.fileno())
+    patch.wrap(logging.Handler, "handle", handle)
     patch.wrap(logging.StreamHandler, "emit", emit)
     patch.enter_context(after_import("tqdm.std", lambda module: patch.wrap(module.tqdm, "__init__", start_bar)))

@@ -30,6 +30,7 @@ from safeddp.session.group import DefaultGroup
 from safeddp.session.options import Options
 from safeddp.system import limits
 from safeddp.utils.logging import configure_log, log, tag
+from safeddp.utils.messages import warn
 
 
 class SupervisorLink(Protocol):
@@ -129,6 +130,10 @@ class Session:
         self._hiding.close()
         rank, folder = self.context.rank, self.options.log_dir if self.is_spawned else None
         self.is_hidden = self._shown_ranks is not None and rank not in self._shown_ranks
+        if rank == 0 and self._shown_ranks and min(self._shown_ranks) >= self.context.world_size:
+            warn(
+                f"show_ranks={sorted(self._shown_ranks)} hides all {self.context.world_size} ranks. They count from 0."
+            )
         if self.is_hidden:
             hiding.hide(self._hiding, folder and folder / f"rank{rank}.log")
 

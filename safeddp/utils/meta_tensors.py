@@ -29,3 +29,8 @@ def to_tensor(data: object) -> Any:
         loss = my_loss(logits, batch["label"])
     """
     return map_tensors(as_plain, data)
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """Return a view, if it is contiguous. A single value counts as that with any stride, which `view` refuses."""
+    return tensor.contiguous().as_strided([tensor.numel()], [1]).view(torch.uint8)

@@ -76,16 +76,14 @@ def outcome(dataset, seed, index=0):
     return found, [str(each.message) for each in caught]
 
 
-def without_own_ids(value):
+def without_own_ids(value, is_inner=False):
     """MONAI makes some transforms for one call, and records their ids too."""
     if isinstance(value, MetaTensor):
         value.applied_operations = without_own_ids(value.applied_operations)
     if isinstance(value, dict):
-        inner = value.get("extra_info")
-        for each in filter(lambda each: isinstance(each, dict), [inner, (inner or {}).get("extra_info")]):
-            each.pop("id", None)
-        return {key: without_own_ids(each) for key, each in value.items()}
-    return [without_own_ids(each) for each in value] if isinstance(value, (list, tuple)) else value
+        kept = {key: each for key, each in value.items() if not (is_inner and key == "id")}
+        return {key: without_own_ids(each, is_inner or key == "extra_info") for key, each in kept.items()}
+    return [without_own_ids(each, is_inner) for each in value] if isinstance(value, (list, tuple)) else value
 
 
 def assert_as_stock(cases, transform, seeds=(0, 1), cache_dir=None, **options):
@@ -220,9 +218,10 @@ def test_ranks_with_different_crops_each_get_stocks_items(two_ranks):
     assert two_ranks(compare) == [2, 2]
 
 
-def told_of(first, shape=(1, 128, 128, 128)):
+def told_of(first, shape=(1, 128, 128, 128), crop=None, lazy=False):
+    transform = T.Compose([*first, crop or BY_LABEL["classes"]()], lazy=lazy)
     with caught_warnings() as caught:
-        dataset = safeddp.SharedCacheDataset([large_case(shape)], [*first, BY_LABEL["classes"]()], progress=False)
+        dataset = safeddp.SharedCacheDataset([large_case(shape)], transform, progress=False)
         dataset[0]
     return caught
 

@@ -18,7 +18,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from monai.data import MetaTensor
+from monai.data import Dataset, ImageDataset, MetaTensor
+from monai.transforms import Compose, ScaleIntensity
 from torch import nn
 from torch.testing import assert_close
 
@@ -140,7 +141,50 @@ def test_other_weights_files_or_options_are_refused(cases, tmp_path):
     assert outputs(out) == whole(cases)
 
 
+class Ensemble(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.scale, self.members = nn.Parameter(torch.ones(1)), {"folds": [nn.Linear(1, 1)]}
+
+
+def test_so_are_other_members_of_an_ensemble_and_other_transforms(cases, tmp_path):
+    out, ensemble = tmp_path / "out", Ensemble()
+    given = lambda model, most: [model, Compose([ScaleIntensity(0, most)]), torch.device("cpu")]  # noqa: E731
+    assert [redone(cases, out, depends_on=given(ensemble, 1)) for _ in range(2)] == ["abc", ""]
+    assert "depends_on[0] differs" in failure(run, cases, out, depends_on=given(Ensemble(), 1))
+    assert "depends_on[1] differs" in failure(run, cases, out, depends_on=given(ensemble, 2))
+
+
+def test_a_changed_file_is_seen_in_a_subfolder_and_in_an_image_dataset(tmp_path):
+    (file := tmp_path / "patient/anat/t1.npy").parent.mkdir(parents=True)
+    np.save(tmp_path / "image.npy", np.zeros((2, 2)))
+    for value in 1, 2:
+        np.save(file, np.full((2, value), value))
+        folders, images = [tmp_path / "patient"], ImageDataset([tmp_path / "image.npy"], [file])
+        assert run(folders, tmp_path / "a", lambda case, _: np.load(case / "anat/t1.npy").max()) == [value]
+        assert run(images, tmp_path / "b", lambda case, _: case[1].max().item()) == [value]
+
+
+def test_a_column_of_one_row_a_relative_path_and_a_link_are_kept(tmp_path):
+    def function(case, folder):
+        (folder / "mask").write_text(case)
+        (folder / "link").symlink_to(folder / "mask")
+        return column, os.path.relpath(folder / "link")
+
+    column = torch.arange(3.0)[None][:, 1]
+    [(value, link)] = run(["text"], tmp_path, function, depends_on=column)
+    assert (value.tolist(), Path(link).read_text()) == ([1], "text")
+
+
+class Reordered(Dataset):
+    def __getitem__(self, index):
+        return self.data[-1 - index]
+
+
 class Anonymous:
+    def __init__(self):
+        self.names = ["a", "b"]
+
     def __len__(self):
         return 2
 
@@ -148,7 +192,7 @@ class Anonymous:
         return index
 
 
-@pytest.mark.parametrize("dataset", [["a", "b", "a"], Anonymous()])
+@pytest.mark.parametrize("dataset", [["a", "b", "a"], Anonymous(), Reordered(["a", "b"])])
 def test_cases_that_cannot_be_told_apart_run_but_cannot_resume(tmp_path, dataset):
     assert "cannot be told apart" in failure(run, dataset, tmp_path, lambda case, _: case)
     assert run(dataset, tmp_path, lambda case, _: case, resume=False) == [dataset[each] for each in range(len(dataset))]

@@ -143,11 +143,11 @@ def test_with_finish_a_longer_volume_adds_only_its_labels():
         image = torch.rand(1, 1, 12, length)
         with Peak() as mode:
             safeddp.sliding_window_inference(
-                image, 8, 1, lambda x: x.repeat(1, 32, 1, 1), finish=lambda x: x.argmax(1).byte()
+                image, 8, 1, lambda x: torch.cat([x, 1 - x], 1).repeat(1, 16, 1, 1), finish=lambda x: x.argmax(1).byte()
             )
         return mode.peak
 
-    assert peak(320) - peak(32) == 12 * (320 - 32)
+    assert peak(2000) - peak(1208) == 12 * (2000 - 1208)
 
 
 @pytest.mark.parametrize(
@@ -160,6 +160,8 @@ def test_with_finish_a_longer_volume_adds_only_its_labels():
             {"finish": T.AsDiscrete(argmax=True), "inputs": volume(1, 1, 24, 8), "predictor": lambda x: x[:1]},
             "predictor must",
         ),
+        ({"finish": T.AsDiscrete(argmax=True)}, "use x.argmax(1)"),
+        ({"finish": T.Activations(softmax=True)}, "use x.argmax(1)"),
         ({"finish": lambda x: x[0]}, "finish must return tensors of shape [1, channels"),
         ({"finish": lambda x: x.numpy()}, "but it gave a ndarray"),
         ({"predictor": nn.AvgPool2d(2)}, "For outputs of another scale"),
@@ -177,6 +179,17 @@ def test_what_cannot_be_done_by_bands_is_refused(options, message):
 def test_a_finish_that_is_right_only_on_background_is_refused():
     image = torch.cat([torch.zeros(1, 1, 160, 80), volume(1, 1, 320, 80)], 2)
     found = failure(safeddp.sliding_window_inference, image, 80, 1, same, finish=lambda x: x > x.mean())
+    assert "does not work voxel by voxel" in found
+
+
+@pytest.mark.parametrize("transform", [T.KeepLargestConnectedComponent(), lambda x: x > 0.7 * x.max()])
+def test_so_is_one_on_two_small_lesions(transform):
+    image = torch.zeros(1, 1, 320, 80)
+    image[..., 41:47, 9:15], image[..., 250:254, 9:13] = 1, 1
+    image[..., 41:44, 9:15] *= 1 if isinstance(transform, T.Transform) else 2
+    found = failure(
+        safeddp.sliding_window_inference, image, 32, 1, same, finish=lambda x: torch.stack([*map(transform, x)])
+    )
     assert "does not work voxel by voxel" in found
 
 

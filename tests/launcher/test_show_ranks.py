@@ -12,6 +12,7 @@ import safeddp
 from tests.helpers import command, failure, write_script
 
 KINDS = {"print": False, "native": False, "info": False, "bar": False, "warning": True, "error": True, "stderr": True}
+KINDS["handled"] = True
 
 
 def talk(rank):
@@ -22,6 +23,10 @@ def talk(rank):
     list(tqdm(range(1), desc=f"bar of {rank}"))
     warnings.warn(f"warning of {rank}", stacklevel=1)
     logging.error("error of %d", rank)
+    own, printing = logging.Logger("own"), logging.Handler()
+    printing.emit = lambda record: tqdm.write(record.getMessage())
+    own.addHandler(printing)
+    own.error("handled of %d", rank)
     print(f"stderr of {rank}", file=sys.stderr)
 
 
@@ -45,7 +50,7 @@ def test_the_flag(tmp_path):
 
 
 def test_init_gives_the_output_back(capfd):
-    with safeddp.init(show_ranks=1):
+    with pytest.warns(UserWarning, match="hides all 1 ranks"), safeddp.init(show_ranks=1):
         os.write(1, b"inside")
     os.write(1, b"outside")
     assert capfd.readouterr().out == "outside"

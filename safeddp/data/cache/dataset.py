@@ -10,7 +10,7 @@ from monai.data import CacheDataset
 from monai.data.utils import pickle_hashing
 
 from safeddp.data.cache import NAME, memory
-from safeddp.data.cache.crops import pipeline
+from safeddp.data.cache.crops import advice, pipeline
 from safeddp.data.cache.disk import filling
 from safeddp.data.cache.disk.folder import Folder
 from safeddp.data.cache.source import Source
@@ -24,7 +24,7 @@ from safeddp.utils.messages import by_rank, warn
 class SharedCacheDataset(CacheDataset):
     """Collective. MONAI's `CacheDataset`, with its arguments and its items, but one copy for each node, or one on disk.
 
-    If the first random transform is one of MONAI's random crops, a sample reads only its patches. Each item that is
+    If the first random transform crops, or resamples to a patch, a sample reads only its patches. Each item that is
     read is the reader's own, whatever `copy_cache` says. With `CacheDataset`, each rank keeps a whole copy:
     https://github.com/Project-MONAI/MONAI/issues/913
 
@@ -103,7 +103,7 @@ class SharedCacheDataset(CacheDataset):
             else memory.fill(source, kinds)
         )
         limits.return_freed_memory()  # that of the transforms, on every rank
-        if ranks.world()[0] == 0 and len(cache) and (text := pipeline.obstacle(self.transform, lambda: cache[0])):
+        if ranks.world()[0] == 0 and len(cache) and (text := advice.obstacle(self.transform, lambda: cache[0])):
             warn(text)
         return cache
 
@@ -115,9 +115,8 @@ class SharedCacheDataset(CacheDataset):
 
     def _transform(self, index: int) -> Any:
         cache = self._cache
-        crop = pipeline.leading_crop(self.transform)
-        if crop is None or not isinstance(cache, (Items, Folder)) or (position := self._position_of(index)) is None:
+        if not isinstance(cache, (Items, Folder)) or (position := self._position_of(index)) is None:
             return super()._transform(index)
         sample = cache.sample(position, lambda: pipeline.cut_keys(self.transform))
-        is_current = cache.kinds == pipeline.kinds_of(crop)  # the script may have changed the crop since
+        is_current = cache.kinds == pipeline.kinds_of(pipeline.leading_crop(self.transform))  # it may have changed
         return pipeline.run(self.transform, sample if is_current else sample._replace(counts=None))

@@ -19,6 +19,8 @@ import numpy as np
 import torch
 from monai.data import ImageReader
 
+from safeddp.utils.meta_tensors import as_bytes
+
 ATOMS = (type(None), bool, int, float, complex, str, bytes, range, os.PathLike, np.generic, enum.Enum, torch.dtype)
 # These differ between ranks by design, and do not decide what a deterministic transform returns.
 IGNORED = (np.random.RandomState, np.random.Generator, random.Random, torch.Generator, torch.device, logging.Logger)
@@ -51,8 +53,8 @@ class _Walk:
             return [self.digest(item, depth) for item in items]
 
         if isinstance(value, torch.Tensor) and value.layout is torch.strided and not value.is_meta:
-            plain = value.detach().as_subclass(torch.Tensor).cpu().reshape(-1).contiguous().resolve_conj()
-            return each_of(value.dtype, value.shape, plain.view(torch.uint8).numpy(), getattr(value, "meta", None))
+            plain = value.detach().as_subclass(torch.Tensor).cpu().resolve_conj()
+            return each_of(value.dtype, value.shape, as_bytes(plain).numpy(), getattr(value, "meta", None))
         if isinstance(value, np.ndarray):
             if value.dtype.hasobject:
                 return each_of(value.tolist())

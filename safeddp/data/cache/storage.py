@@ -126,4 +126,4 @@ class Items:
     def sample(self, index: int, cut_keys: object = None) -> Sample:
         segment, start, length = self._places[index].tolist()
         item, counts = self._segments[segment].get(start, length, self._aliases)
-        return Sample(with_own_pixdim(item), counts, lambda array: None)
+        return Sample(with_own_pixdim(item), counts, lambda array: None, again=lambda: self[index])

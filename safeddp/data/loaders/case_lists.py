@@ -20,27 +20,43 @@ COMPARED = 2000  # evenly spaced cases of a longer list
 _MARKS = 64  # cases whose places are compared
 _VALUES = 8  # of an array
 _LISTS = (list, tuple, range, np.ndarray, torch.Tensor)
+_FROM_LISTS = "Dataset", "CacheDataset", "PersistentDataset", "SharedCacheDataset"
 
 
 class Index(int):
     """A place in a dataset whose cases only loading would tell."""
 
 
-def case_at(data: Any, index: int) -> object:
+def _follows_its_list(data: Any) -> bool:
+    """Return whether an item of one of MONAI's datasets is made from its entry in `data` alone."""
+    methods = type(data).__getitem__, type(data)._transform
+    return all(
+        each.__module__.startswith(("monai.", "safeddp.")) and each.__qualname__.partition(".")[0] in _FROM_LISTS
+        for each in methods
+    )
+
+
+def case_at(data: Any, index: int, may_guess: bool = True) -> object:
+    """Return a case's entry. A guess is good enough to show, or to compare the ranks, but not to stand for the case."""
     if isinstance(data, Subset):
-        return case_at(data.dataset, int(data.indices[index]))
+        return case_at(data.dataset, int(data.indices[index]), may_guess)
     if isinstance(data, ConcatDataset):
         part = bisect.bisect_right(data.cumulative_sizes, index)
-        return case_at(data.datasets[part], index - (data.cumulative_sizes[part - 1] if part else 0))
+        return case_at(data.datasets[part], index - (data.cumulative_sizes[part - 1] if part else 0), may_guess)
     if isinstance(data, TensorDataset):
         return [each[index] for each in data.tensors]
     if isinstance(data, _LISTS):
         return data[index]
-    length = len(data)
-    if isinstance(data, getattr(sys.modules.get("monai.data"), "Dataset", ())) and hasattr(data, "data"):
+    length, monai_data = len(data), sys.modules.get("monai.data")
+    if type(data) is getattr(monai_data, "ImageDataset", None) and not may_guess:
+        return [each[index] for each in (data.image_files, data.seg_files, data.labels) if each is not None]
+    if isinstance(data, getattr(monai_data, "Dataset", ())) and hasattr(data, "data"):
         # A SmartCacheDataset, for one, is shorter than its list.
         is_whole = isinstance(data.data, Sized) and len(data.data) == length
-        return case_at(data.data, index) if is_whole else Index(index)
+        is_known = is_whole and (may_guess or _follows_its_list(data))
+        return case_at(data.data, index, may_guess) if is_known else Index(index)
+    if not may_guess:
+        return Index(index)
     # A script's own dataset usually keeps a list of its files. Its other lists may hold anything, such as a cache.
     lists = [each for each in getattr(data, "__dict__", {}).values() if isinstance(each, (list, tuple, np.ndarray))]
     entries = [each[index] for each in lists if getattr(each, "ndim", 1) and len(each) == length]

@@ -1,23 +1,30 @@
 """Recognising the crop that a pipeline's random part begins with, and running it with no scan of the volume."""
 
-import math
 import numbers
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 from monai import transforms as T
 from monai.transforms import Compose, LazyTrait, RandomizableTrait, Transform
+from monai.utils import fall_back_tuple
 
+from safeddp.data.cache.crops import regions
 from safeddp.data.cache.crops.patches import cutter_for
 from safeddp.data.cache.crops.voxels import Kinds, voxels_of
 from safeddp.errors import SafeDDPError
 from safeddp.utils.meta_tensors import to_tensor
 
 _BY_LABEL = (T.RandCropByPosNegLabeld, T.RandCropByLabelClassesd)
-_CROPS = (*_BY_LABEL, T.RandSpatialCropd, T.RandSpatialCropSamplesd)
-_WORTH_TELLING = 8 * 2**20  # bytes of a case's volumes
+CROPS = (*_BY_LABEL, T.RandSpatialCropd, T.RandSpatialCropSamplesd)
+WARPS: dict[type, str] = {
+    T.RandAffined: "rand_affine",
+    T.Rand2DElasticd: "rand_2d_elastic",
+    T.Rand3DElasticd: "rand_3d_elastic",
+}
+_WORTH_MAPPING = 2**20  # bytes of a volume
 _FOREGROUND, _BACKGROUND, _CLASSES = "safeddp foreground", "safeddp background", "safeddp classes"
 Copied = TypeVar("Copied")
 
@@ -29,6 +36,7 @@ class Sample(NamedTuple):
     counts: np.ndarray | None
     fetch: Callable[[Any], None]
     unread: tuple[Any, ...] = ()  # the keys of the volumes that have only what was fetched
+    again: Callable[[], Any] | None = None  # another copy of the item, if its volumes are mapped and so cost nothing
 
 
 def first_random(compose: Compose) -> int | None:
@@ -38,26 +46,21 @@ def first_random(compose: Compose) -> int | None:
     )
 
 
-def _flat(transform: object) -> Iterator[Any]:
-    if type(transform) is not Compose:
-        yield transform
-        return
-    for each in transform.transforms:
-        yield from _flat(each)
+def _leading_steps(compose: Compose) -> list[Any]:
+    """Return the first random transform, after each `Compose` around it.
 
-
-def _random_part(compose: Compose) -> list[Any]:
+    A subclass, of a transform or of `Compose`, may do anything, so it takes the ordinary way.
+    """
     start = first_random(compose)
-    return [] if start is None else [inner for each in compose.transforms[start:] for inner in _flat(each)]
+    steps = [compose, compose.transforms[start] if start is not None and type(compose) is Compose else None]
+    while type(steps[-1]) is Compose and steps[-1].transforms:
+        steps.append(steps[-1].transforms[0])
+    return steps
 
 
 def leading_crop(compose: Compose) -> Any:
-    """A subclass, of the crop or of `Compose`, may do anything, so it takes the ordinary way."""
-    start = first_random(compose)
-    first: Any = compose.transforms[start] if start is not None and type(compose) is Compose else None
-    while type(first) is Compose and first.transforms:
-        first = first.transforms[0]
-    return first if type(first) in _CROPS else None
+    first: Any = _leading_steps(compose)[-1]
+    return first if type(first) in CROPS else None
 
 
 def kinds_of(crop: Any) -> Kinds | None:
@@ -74,14 +77,14 @@ def kinds_of(crop: Any) -> Kinds | None:
 
 
 def cut_keys(compose: Compose) -> tuple[Any, ...]:
-    """Return the keys of the volumes from which the leading crop only cuts views."""
-    steps: list[Any] = [compose, compose.transforms[first_random(compose) or 0]]
-    while type(steps[-1]) is Compose:
-        steps.append(steps[-1].transforms[0])
-    cropper = steps[-1].cropper
-    cropper = cropper.cropper if type(cropper) is T.RandSpatialCropSamples else cropper
-    is_known = cutter_for(cropper) is not cropper and not any(each.lazy for each in steps)
-    return tuple(steps[-1].keys) if is_known else ()
+    """Return the keys of the volumes from which the first random transform only cuts views, or resamples regions."""
+    *_, first = steps = _leading_steps(compose)
+    if type(first) in CROPS:
+        cropper = first.cropper.cropper if type(first.cropper) is T.RandSpatialCropSamples else first.cropper
+        is_known = cutter_for(cropper) is not cropper
+    else:
+        is_known = type(first) in WARPS and regions.is_on()
+    return tuple(first.keys) if is_known and not any(getattr(each, "lazy", False) for each in steps) else ()
 
 
 def _copy_with(original: Copied, **changes: object) -> Copied:
@@ -96,6 +99,7 @@ class _Crop(LazyTrait):
 
     def __init__(self, crop: Any, sample: Sample) -> None:
         self._crop, self._counts, self._fetch, self._unread = crop, sample.counts, sample.fetch, sample.unread
+        self._again = sample.again
 
     def __repr__(self) -> str:
         return repr(self._crop)
@@ -130,13 +134,20 @@ class _Crop(LazyTrait):
 
     def __call__(self, item: dict[Any, Any], lazy: bool | None = None) -> Any:
         crop, given = self._with_voxels(item)
+        for key, value in item.items() if self._again else ():  # MONAI copies these for each patch
+            if isinstance(value, torch.Tensor) and value.nbytes >= _WORTH_MAPPING and key not in crop.keys:
+                vars(value)["__deepcopy__"] = partial(_read_again, self._again, key)
         scanned = (crop.label_key, crop.image_key) if type(crop) in _BY_LABEL and crop is self._crop else ()
         unread = [key for key in self._unread if key not in scanned and _gives_views(item[key])]
         for key in set(self._unread) - set(unread):
             self._fetch(item[key])
         if (cutter := cutter_for(crop.cropper)) is not crop.cropper:
             crop = _copy_with(crop, cropper=cutter)
-        result = crop(given, lazy=lazy)
+        try:
+            result = crop(given, lazy=lazy)
+        finally:
+            for value in filter(torch.is_tensor, item.values()):
+                vars(value).pop("__deepcopy__", None)
         if not (self.lazy if lazy is None else lazy):  # or else each patch is still the whole volume
             for patch in result if isinstance(result, list) else [result]:
                 for key in crop.keys:
@@ -144,6 +155,10 @@ class _Crop(LazyTrait):
                 if any(_memory_of(patch[key]) != _memory_of(item[key]) for key in unread):
                     raise SafeDDPError("This MONAI copies its patches, so cache_dir must be on a local disk.")
         return result
+
+
+def _read_again(again: Any, key: object, memo: object) -> Any:
+    return again()[key]
 
 
 def _memory_of(volume: torch.Tensor) -> int:
@@ -162,39 +177,28 @@ def _replacing(compose: Compose, position: int, crop: _Crop) -> Compose:
     return _copy_with(compose, transforms=tuple(steps))
 
 
+def _read_unless_resampled(warp: Any, sample: Sample) -> None:
+    """With a size of its own, which is not the volume's, a warp always calls its resampler."""
+    inner, shapes = getattr(warp, WARPS[type(warp)]), {sample.item[key].shape[1:] for key in sample.unread}
+    is_resampled = (
+        len(shapes) == 1
+        and set(warp.keys) == set(sample.unread)
+        and type(inner.resampler) is T.Resample
+        and fall_back_tuple(inner.spatial_size, shape := shapes.pop()) != tuple(shape)
+    )
+    for key in sample.unread:
+        if not (is_resampled and _gives_views(sample.item[key])):
+            sample.fetch(sample.item[key])
+
+
 def run(compose: Compose, sample: Sample) -> Any:
-    """Apply the random part of a pipeline that has a `leading_crop`. The counts are those of its `kinds_of`."""
-    start = first_random(compose)
-    if start is not None and isinstance(sample.item, dict):
-        compose = _replacing(compose, start, _Crop(leading_crop(compose), sample))
-    return compose(sample.item, start=start)
-
-
-def obstacle(compose: Compose, first_item: Callable[[], object]) -> str | None:
-    """Describe a transform that stands between the cache and a crop of large volumes, and what it costs."""
-    steps = _random_part(compose)
-    crop = next((each for each in steps if type(each) in _CROPS), None)
-    if crop is None or crop is steps[0] or not isinstance(item := first_item(), dict):
-        return None
-    volumes = [each for each in map(item.get, crop.keys) if isinstance(each, (torch.Tensor, np.ndarray))]
-    if (size := sum(each.nbytes for each in volumes)) < _WORTH_TELLING:
-        return None
-    sampler = getattr(crop.cropper, "cropper", crop.cropper)
-    shape, wanted = volumes[0].shape[1:], getattr(sampler, "spatial_size", None) or sampler.roi_size
-    sides = list(wanted) if np.ndim(wanted) else [wanted] * len(shape)
-    patch = math.prod(
-        min(side, whole) if side and side > 0 else whole for side, whole in zip(sides, shape, strict=False)
-    )
-    ratio = math.prod(shape) / patch / getattr(crop.cropper, "num_samples", 1)
-    if ratio < 2:
-        return None
-    name = getattr(steps[0], "__name__", type(steps[0]).__name__)
-    remedy = (
-        "move it behind the crop"
-        if isinstance(steps[0], RandomizableTrait)
-        else ("make it a MONAI transform of the outer Compose, as with Lambdad, so that it is cached")
-    )
-    return (
-        f"{name} comes before {type(crop).__name__} and is not cached, so a sample may read all of a case: "
-        f"{size / 2**20:.0f} MiB, or {ratio:.0f} times its patches. If its meaning allows, {remedy}."
-    )
+    """Apply the random part of a pipeline. The counts are those of the `kinds_of` its `leading_crop`."""
+    start, first = first_random(compose), _leading_steps(compose)[-1]
+    if start is None:
+        return sample.item
+    if type(first) in CROPS and isinstance(sample.item, dict):
+        compose = _replacing(compose, start, _Crop(first, sample))
+    elif sample.unread:
+        _read_unless_resampled(first, sample)
+    with regions.resampling(sample.fetch):
+        return compose(sample.item, start=start)

@@ -4,12 +4,14 @@ import os
 import stat
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from pathlib import Path
 
 import numpy as np
 
 from safeddp.data.cache.digests import digest
 
 LENGTH = 20
+_SUBFOLDERS = 3  # levels, as in a patient's session, its modality and a series
 # Formats that keep the voxels in a second file beside the one that a case names.
 _COMPANIONS = {".hdr": [".img"], ".img": [".hdr"], ".mhd": [".raw", ".zraw"], ".nhdr": [".raw", ".raw.gz"]}
 
@@ -41,12 +43,18 @@ def _stat(path: str) -> tuple[int, int] | str | None:
     return "folder" if stat.S_ISDIR(found.st_mode) else (found.st_size, found.st_mtime_ns)
 
 
-def _listing(folder: str) -> list[tuple[str, object]]:
+def _listing(folder: str, depth: int = 0, out: Path | None = None) -> list[tuple[str, object]]:
     try:
         names = sorted(os.listdir(folder))
     except OSError:
         return []
-    return [(name, state) for name in names if isinstance(state := _stat(os.path.join(folder, name)), tuple)]
+    found: list[tuple[str, object]] = []
+    for name in names:
+        if isinstance(state := _stat(path := os.path.join(folder, name)), tuple):
+            found.append((name, state))
+        elif state and depth and not name.startswith(".") and Path(path).resolve() != out:
+            found += [(f"{name}/{inner}", each) for inner, each in _listing(path, depth - 1, out)]
+    return found
 
 
 def _described(path: str, state: object) -> object:
@@ -60,9 +68,12 @@ def _digest_of(described: Iterable[object], more: str = "") -> str:
 
 
 class CaseNames:
-    def __init__(self, loaded_keys: Collection[object], with_order: bool) -> None:
-        """A folder under one of the `loaded_keys` is read as a series. The project's code may use a case's order."""
-        self._loaded_keys, self._with_order = loaded_keys, with_order
+    def __init__(self, loaded_keys: Collection[object], with_order: bool, out: Path | None = None) -> None:
+        """A folder under one of the `loaded_keys` is read as a series. The project's code may use a case's order.
+
+        With `out`, where the results go, a folder's other subfolders count too, since the project's code may read them.
+        """
+        self._loaded_keys, self._with_order, self._out = loaded_keys, with_order, out
         self._listings: dict[str, object] = {}
         self._uses: Counter[str] = Counter()
         self._misses: Counter[tuple[str, ...]] = Counter()
@@ -78,7 +89,7 @@ class CaseNames:
         """One that many cases name is listed once, or the fill would be quadratic."""
         self._uses[path] += not is_again
         if path not in self._listings or (is_again and self._uses[path] == 1):
-            listing = _listing(path)
+            listing = _listing(path, _SUBFOLDERS if self._out else 0, self._out)
             self._listings[path] = _described(path, listing and digest(repr(listing)))
         return self._listings[path]
 

@@ -185,7 +185,8 @@ def fill(source: Source, root: Path, version: object, kinds: Kinds | None) -> Fo
     made = []
 
     def describe() -> Path:
-        made.append(Folder(root, source, CaseNames(loaded, recipe.has_own_code), list(transforms), kinds))
+        names = CaseNames(loaded, recipe.has_own_code, root.resolve() if recipe.has_own_code else None)
+        made.append(Folder(root, source, names, list(transforms), kinds))
         return _base_of(source, root, version, recipe)
 
     base = _together(describe)[ranks.world()[0]]

@@ -166,7 +166,8 @@ class Folder:
         item, is_stored = self._read(position, pieces)
         counts = self._counts(position, lambda: self[position]) if is_stored else None
         if not (is_stored and pieces.blocks):
-            return Sample(item, counts, self._prefetch)
+            is_mapped = is_stored and self.file_system in entries.LOCAL
+            return Sample(item, counts, self._prefetch, again=(lambda: self[position]) if is_mapped else None)
         volumes = {key: item[key] for key in pieces.keys if isinstance(item.get(key), torch.Tensor)}
 
         def fetch(array: object) -> None:

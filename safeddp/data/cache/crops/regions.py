@@ -1,0 +1,143 @@
+"""Resampling a patch from its region. MONAI first turns the whole volume into float64, or flips or pads all of it.
+
+MONAI resamples a stand-in of the volume's shape, whose pages cost nothing until they are written. When it calls
+`grid_sample`, the grid tells which region to copy there. So the result is MONAI's own, bit for bit.
+"""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from monai import transforms as T
+from monai.data import MetaTensor, get_track_meta, to_affine_nd
+from monai.transforms.lazy import functional as lazy_functional
+from monai.transforms.lazy.utils import requires_interp
+from monai.utils import LazyAttr, convert_to_numpy, convert_to_tensor, get_equivalent_dtype
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from safeddp.patching import protections
+from safeddp.patching.patcher import Function, Patcher
+from safeddp.utils.meta_tensors import as_plain
+
+NAME = "region_resampling"
+_MARGIN = 3  # voxels: bicubic interpolation reaches two, and `align_corners` moves a point by half of one
+_fetch: ContextVar[Callable[[Any], None] | None] = ContextVar(NAME, default=None)
+
+
+def _span(points: Tensor, side: int) -> slice:
+    """Return the voxels of one axis that a grid's points may read, with their mirror images at a border."""
+    low, high = map(float, points.aminmax())
+    if not (low > -3 and high < 3):  # more than one reflection, or NaN
+        return slice(0, side)
+    first, last = (min(low, 2 - high) + 1) * side / 2, (max(high, -2 - low) + 1) * side / 2
+    return slice(max(math.floor(first) - _MARGIN, 0), math.ceil(last) + _MARGIN)
+
+
+class _Filling(TorchFunctionMode):
+    def __init__(self, volume: Tensor, stand_in: Tensor, fetch: Callable[[Any], None]) -> None:
+        super().__init__()
+        self._volume, self._stand_in, self._fetch = volume, stand_in, fetch
+        self.is_done = False
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if function is F.grid_sample:
+            source, grid = map(as_plain, args[:2])
+            if (source.data_ptr(), source.shape[1:]) == (self._stand_in.data_ptr(), self._stand_in.shape):
+                axes = zip(grid.unbind(-1)[::-1], source.shape[2:], strict=True)
+                region = slice(None), *(_span(each, side) for each, side in axes)
+                self._fetch(part := self._volume[region])
+                self._stand_in[region], self.is_done = part, True
+        return function(*args, **kwargs or {})
+
+
+def _is_worth(volume: Any, size: Any) -> bool:
+    if not (isinstance(volume, Tensor) and size is not None):
+        return False
+    plain = as_plain(volume)
+    is_usual = plain.is_cpu and not plain.requires_grad and plain.ndim - 1 == len(size) in (2, 3)
+    return is_usual and math.prod(plain.shape[1:]) > 2 * math.prod(map(int, size))
+
+
+def _from_region(resample: Callable[[Any], Any], volume: Any, size: Any, mode: object, dtype: Any, fetch: Any) -> Any:
+    """A spline, which is what a number as `mode` means, is fitted to the whole volume."""
+    if _is_worth(volume, size) and not isinstance(mode, int):
+        dtype = get_equivalent_dtype(dtype or volume.dtype, Tensor)
+        if dtype in (torch.float32, torch.float64):
+            stand_in = torch.from_numpy(np.zeros(volume.shape, get_equivalent_dtype(dtype, np.ndarray)))
+            given = MetaTensor(stand_in).copy_meta_from(volume) if isinstance(volume, MetaTensor) else stand_in
+            with _Filling(as_plain(volume), stand_in, fetch) as filling:
+                result = resample(given)
+            if filling.is_done:
+                return result
+    fetch(volume)
+    return resample(volume)
+
+
+def _eager(
+    original: Function, resampler: Any, /, img: Any, grid: Any = None, mode: Any = None, *args: Any, **kwargs: Any
+) -> Any:
+    def resample(volume: Any) -> Any:
+        return original(resampler, volume, grid, mode, *args, **kwargs)
+
+    if (fetch := _fetch.get()) is None or grid is None:
+        return resample(img)
+    volume = convert_to_tensor(img, track_meta=get_track_meta()) if isinstance(img, np.ndarray) else img
+    mode_used, dtype = resampler.mode if mode is None else mode, kwargs.get("dtype") or resampler.dtype
+    return _from_region(resample, volume, grid.shape[1:], mode_used, dtype, fetch)
+
+
+def _cut_first(resample: Callable[..., Any], volume: MetaTensor, matrix: Any, size: Any) -> Any:
+    """For flips and turns by 90 degrees. An axis that needs padding stays whole, since that may wrap around."""
+    exact, shift = convert_to_numpy(matrix, wrap_sequence=True).round(), np.zeros(matrix.shape)
+    first = exact[:-1, -1]
+    ends = np.sort([first, first + exact[:-1, :-1] @ (np.array(size) - 1)], axis=0).astype(int).T.tolist()
+    region = [
+        slice(low, high + 1) if low >= 0 and high < side else slice(0, side)
+        for (low, high), side in zip(ends, volume.shape[1:], strict=True)
+    ]
+    shift[:-1, -1] = [each.start for each in region]
+    affine = to_affine_nd(len(size), volume.affine)
+    result = resample(volume[(slice(None), *region)], exact - shift)
+    result.affine = affine @ torch.as_tensor(matrix).to(affine)
+    return result
+
+
+def _lazy(original: Function, /, data: Any, matrix: Any, kwargs: Any = None) -> Any:
+    fetch, options = _fetch.get(), kwargs or {}
+    size, mode = options.get(LazyAttr.SHAPE), options.get(LazyAttr.INTERP_MODE)
+    if fetch is None or type(data) is not MetaTensor or not _is_worth(data, size) or len(matrix) != data.ndim:
+        return original(data, matrix, kwargs)
+    resample = partial(original, matrix=matrix, kwargs=kwargs)
+    axes = requires_interp(matrix)
+    if axes is None or options.get(LazyAttr.ALIGN_CORNERS) or options.get(LazyAttr.RESAMPLE_MODE, "auto") != "auto":
+        return _from_region(resample, data, size, mode, options.get(LazyAttr.DTYPE), fetch)
+    if len(axes) == data.ndim and get_track_meta():
+        return _cut_first(partial(original, kwargs=kwargs), data, matrix, size)
+    return resample(data)
+
+
+def _install(patch: Patcher) -> None:
+    patch.wrap(T.Resample, "__call__", _eager)
+    patch.wrap(lazy_functional, "resample", _lazy)
+
+
+def is_on() -> bool:
+    protections.apply(NAME, _install)
+    return protections.is_on(NAME)
+
+
+@contextlib.contextmanager
+def resampling(fetch: Callable[[Any], None]) -> Iterator[None]:
+    """Only inside, and only in this thread. `fetch` hears of each part of a volume before it is read."""
+    token = _fetch.set(fetch if is_on() else None)
+    try:
+        yield
+    finally:
+        _fetch.reset(token)
