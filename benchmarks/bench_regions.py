@@ -136,7 +136,7 @@ def btcv(folder, rounds):
 def main():
     parts = {each.__name__: each for each in (rotated, others, btcv)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--rounds", type=int, default=20)
+    parser.add_argument("--rounds", type=int, default=10)
     parser.add_argument("--only", choices=parts)
     args = parser.parse_args()
     torch.set_num_threads(1)

@@ -1,7 +1,7 @@
 """Resampling a patch from its region. MONAI first turns the whole volume into float64, or flips or pads all of it.
 
-MONAI resamples a stand-in of the volume's shape, whose pages cost nothing until they are written. When it calls
-`grid_sample`, the grid tells which region to copy there. So the result is MONAI's own, bit for bit.
+MONAI gets a stand-in of the volume's shape, whose pages cost nothing, since nothing touches them. When it calls
+`grid_sample`, the grid tells which region is needed. So the result is MONAI's own, bit for bit.
 """
 
 import contextlib
@@ -31,13 +31,28 @@ _MARGIN = 3  # voxels: bicubic interpolation reaches two, and `align_corners` mo
 _fetch: ContextVar[Callable[[Any], None] | None] = ContextVar(NAME, default=None)
 
 
-def _span(points: Tensor, side: int) -> slice:
+def _span(low: float, high: float, side: int) -> slice:
     """Return the voxels of one axis that a grid's points may read, with their mirror images at a border."""
-    low, high = map(float, points.aminmax())
     if not (low > -3 and high < 3):  # more than one reflection, or NaN
         return slice(0, side)
     first, last = (min(low, 2 - high) + 1) * side / 2, (max(high, -2 - low) + 1) * side / 2
-    return slice(max(math.floor(first) - _MARGIN, 0), math.ceil(last) + _MARGIN)
+    return slice(max(math.floor(first) - _MARGIN, 0), min(math.ceil(last) + _MARGIN, side))
+
+
+def _region(grid: Tensor, shape: Sequence[int]) -> list[slice]:
+    # One axis first, which torch does many times as fast.
+    lows, highs = (most(most(grid, 1).flatten(0, -2), 0).tolist()[::-1] for most in (torch.amin, torch.amax))
+    return list(map(_span, lows, highs, shape))
+
+
+def _with_only(part: Tensor, region: Sequence[slice], like: Tensor) -> Tensor:
+    """Return a volume that has the strides of `part`, so that this lies in one piece. The rest is never read."""
+    strides = [math.prod(part.shape[axis + 1 :]) for axis in range(part.ndim)]
+    length = sum(side * stride for side, stride in zip(like.shape, strides, strict=True))
+    memory = torch.from_numpy(np.empty(length, like.numpy().dtype))  # numpy asks for huge pages
+    volume = memory.as_strided(like.shape, strides)
+    volume[(slice(None), *region)] = part
+    return volume
 
 
 class _Filling(TorchFunctionMode):
@@ -46,14 +61,22 @@ class _Filling(TorchFunctionMode):
         self._volume, self._stand_in, self._fetch = volume, stand_in, fetch
         self.is_done = False
 
+    def _sample(self, grid: Tensor, options: dict[str, Any]) -> Tensor:
+        shape = self._volume.shape[1:]
+        region = _region(grid, shape)
+        self._fetch(part := self._volume[(slice(None), *region)])
+        if len(shape) == 3 and all(
+            each.start > 0 and each.stop < side for each, side in zip(region, shape, strict=True)
+        ):
+            options = {**options, "padding_mode": "zeros"}  # no point needs any, and this is the quickest
+        self.is_done = True
+        return F.grid_sample(_with_only(part, region, self._stand_in)[None], grid, **options)
+
     def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        if function is F.grid_sample:
-            source, grid = map(as_plain, args[:2])
+        if function is F.grid_sample and len(args) == 2:
+            source, grid = map(as_plain, args)
             if (source.data_ptr(), source.shape[1:]) == (self._stand_in.data_ptr(), self._stand_in.shape):
-                axes = zip(grid.unbind(-1)[::-1], source.shape[2:], strict=True)
-                region = slice(None), *(_span(each, side) for each, side in axes)
-                self._fetch(part := self._volume[region])
-                self._stand_in[region], self.is_done = part, True
+                return self._sample(grid, kwargs or {})
         return function(*args, **kwargs or {})
 
 
