@@ -36,6 +36,7 @@ PLATEAU = "Plateau schedules and early stopping"
 NAN = "Skipping a NaN step"
 NOISE = "Different noise on each rank"
 CSV = "A per-case CSV"
+ROTATION = "Rotation and zoom as in nnU-Net"
 FOLDS = "Cross-validation"
 FOLD_PER_GPU = "One fold per GPU"
 TENSORBOARD = "TensorBoard"
@@ -517,3 +518,16 @@ def test_the_nnunet_command_launches_a_stand_in_that_spawns_its_own_ranks(tmp_pa
     status, output = run_python("-m", *shlex.split(command), env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert status == 0, output
     assert all(f"{rank} True 3 1 2d 0 -num_gpus 2" in output for rank in range(2)), output
+
+
+def test_a_rotated_patch_holds_no_padding_and_equals_stocks():
+    image = 1 + torch.rand(1, 100, 90, 84)
+    cases, load = [{"image": image, "label": (image > 1.5) + 1.0}], monai.transforms.Identityd("image")
+    dataset = follow(ROTATION, cases=cases, load=load).dataset
+    dataset.transform.transforms[2].padding_mode = "zeros", "zeros"
+    stock, found = monai.data.CacheDataset(cases, dataset.transform, progress=False), []
+    for each in dataset, stock:
+        dataset.transform.set_random_state(0)
+        found.append([{key: patch.as_tensor() for key, patch in each[0][0].items()} for _ in range(12)])
+    torch.testing.assert_close(*found, atol=0, rtol=0)
+    assert all(patch["label"].shape == (1, 32, 32, 32) and patch["label"].min() == 1 for patch in found[0])

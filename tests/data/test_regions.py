@@ -139,3 +139,11 @@ def test_the_warning_gives_a_rewrite_with_the_same_meaning():
     assert told_of([rotation], crop=crop, lazy=True) == told_of(PIPELINES["affine"]().transforms, crop=crop) == []
     for lazy in False, True:  # a crop by label needs the rotated label
         assert ["with a margin" in each for each in told_of([rotation], lazy=lazy)] == [True]
+
+
+@pytest.mark.parametrize("crop", [T.RandSpatialCrop(SIZE), T.RandSpatialCropSamples(SIZE, 1)])
+def test_the_disk_is_asked_only_for_an_arrays_patch(tmp_path, crop):
+    dataset = assert_as_stock([large_case()["image"]], T.Compose([crop, T.RandFlip(1)]), cache_dir=tmp_path)
+    with mock.patch("safeddp.system.pages.prefetch") as prefetch:
+        dataset[0]
+    assert [each.args[1] for each in prefetch.call_args_list] == [(1, *SIZE)]

@@ -157,6 +157,15 @@ class _Crop(LazyTrait):
         return result
 
 
+class _ArrayCrop(_Crop):
+    def __call__(self, item: Any, lazy: bool | None = None) -> Any:
+        result = self._crop(item, lazy=lazy)
+        if not (self.lazy if lazy is None else lazy):
+            for patch in result if isinstance(result, list) else [result]:
+                self._fetch(patch)
+        return result
+
+
 def _read_again(again: Any, key: object, memo: object) -> Any:
     return again()[key]
 
@@ -198,6 +207,8 @@ def run(compose: Compose, sample: Sample) -> Any:
         return sample.item
     if type(first) in CROPS and isinstance(sample.item, dict):
         compose = _replacing(compose, start, _Crop(first, sample))
+    elif type(first) in (T.RandSpatialCrop, T.RandSpatialCropSamples):
+        compose = _replacing(compose, start, _ArrayCrop(first, sample))
     elif sample.unread:
         _read_unless_resampled(first, sample)
     with regions.resampling(sample.fetch):

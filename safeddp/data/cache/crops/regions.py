@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,7 +28,14 @@ from safeddp.utils.meta_tensors import as_plain
 
 NAME = "region_resampling"
 _MARGIN = 3  # voxels: bicubic interpolation reaches two, and `align_corners` moves a point by half of one
-_fetch: ContextVar[Callable[[Any], None] | None] = ContextVar(NAME, default=None)
+
+
+class _Sample(NamedTuple):
+    fetch: Callable[[Any], None]
+    grids: dict[str, Tensor]  # the last one, since an image and its label need the same
+
+
+_sample: ContextVar[_Sample | None] = ContextVar(NAME, default=None)
 
 
 def _span(low: float, high: float, side: int) -> slice:
@@ -56,12 +63,12 @@ def _with_only(part: Tensor, region: Sequence[slice], like: Tensor) -> Tensor:
 
 
 class _Filling(TorchFunctionMode):
-    def __init__(self, volume: Tensor, stand_in: Tensor, fetch: Callable[[Any], None]) -> None:
+    def __init__(self, volume: Tensor, stand_in: Tensor, sample: _Sample) -> None:
         super().__init__()
-        self._volume, self._stand_in, self._fetch = volume, stand_in, fetch
+        self._volume, self._stand_in, (self._fetch, self._grids) = volume, stand_in, sample
         self.is_done = False
 
-    def _sample(self, grid: Tensor, options: dict[str, Any]) -> Tensor:
+    def _resample(self, grid: Tensor, options: dict[str, Any]) -> Tensor:
         shape = self._volume.shape[1:]
         region = _region(grid, shape)
         self._fetch(part := self._volume[(slice(None), *region)])
@@ -76,7 +83,12 @@ class _Filling(TorchFunctionMode):
         if function is F.grid_sample and len(args) == 2:
             source, grid = map(as_plain, args)
             if (source.data_ptr(), source.shape[1:]) == (self._stand_in.data_ptr(), self._stand_in.shape):
-                return self._sample(grid, kwargs or {})
+                return self._resample(grid, kwargs or {})
+        if function is torch.affine_grid_generator and not kwargs:
+            if (key := repr([args[0].tolist(), args[0].dtype, *args[1:]])) not in self._grids:
+                self._grids.clear()
+                self._grids[key] = function(*args)
+            return self._grids[key]
         return function(*args, **kwargs or {})
 
 
@@ -88,18 +100,20 @@ def _is_worth(volume: Any, size: Any) -> bool:
     return is_usual and math.prod(plain.shape[1:]) > 2 * math.prod(map(int, size))
 
 
-def _from_region(resample: Callable[[Any], Any], volume: Any, size: Any, mode: object, dtype: Any, fetch: Any) -> Any:
+def _from_region(
+    resample: Callable[[Any], Any], volume: Any, size: Any, mode: object, dtype: Any, sample: _Sample
+) -> Any:
     """A spline, which is what a number as `mode` means, is fitted to the whole volume."""
     if _is_worth(volume, size) and not isinstance(mode, int):
         dtype = get_equivalent_dtype(dtype or volume.dtype, Tensor)
         if dtype in (torch.float32, torch.float64):
             stand_in = torch.from_numpy(np.zeros(volume.shape, get_equivalent_dtype(dtype, np.ndarray)))
             given = MetaTensor(stand_in).copy_meta_from(volume) if isinstance(volume, MetaTensor) else stand_in
-            with _Filling(as_plain(volume), stand_in, fetch) as filling:
+            with _Filling(as_plain(volume), stand_in, sample) as filling:
                 result = resample(given)
             if filling.is_done:
                 return result
-    fetch(volume)
+    sample.fetch(volume)
     return resample(volume)
 
 
@@ -109,11 +123,11 @@ def _eager(
     def resample(volume: Any) -> Any:
         return original(resampler, volume, grid, mode, *args, **kwargs)
 
-    if (fetch := _fetch.get()) is None or grid is None:
+    if (sample := _sample.get()) is None or grid is None:
         return resample(img)
     volume = convert_to_tensor(img, track_meta=get_track_meta()) if isinstance(img, np.ndarray) else img
     mode_used, dtype = resampler.mode if mode is None else mode, kwargs.get("dtype") or resampler.dtype
-    return _from_region(resample, volume, grid.shape[1:], mode_used, dtype, fetch)
+    return _from_region(resample, volume, grid.shape[1:], mode_used, dtype, sample)
 
 
 def _cut_first(resample: Callable[..., Any], volume: MetaTensor, matrix: Any, size: Any) -> Any:
@@ -133,14 +147,14 @@ def _cut_first(resample: Callable[..., Any], volume: MetaTensor, matrix: Any, si
 
 
 def _lazy(original: Function, /, data: Any, matrix: Any, kwargs: Any = None) -> Any:
-    fetch, options = _fetch.get(), kwargs or {}
+    sample, options = _sample.get(), kwargs or {}
     size, mode = options.get(LazyAttr.SHAPE), options.get(LazyAttr.INTERP_MODE)
-    if fetch is None or type(data) is not MetaTensor or not _is_worth(data, size) or len(matrix) != data.ndim:
+    if sample is None or type(data) is not MetaTensor or not _is_worth(data, size) or len(matrix) != data.ndim:
         return original(data, matrix, kwargs)
     resample = partial(original, matrix=matrix, kwargs=kwargs)
     axes = requires_interp(matrix)
     if axes is None or options.get(LazyAttr.ALIGN_CORNERS) or options.get(LazyAttr.RESAMPLE_MODE, "auto") != "auto":
-        return _from_region(resample, data, size, mode, options.get(LazyAttr.DTYPE), fetch)
+        return _from_region(resample, data, size, mode, options.get(LazyAttr.DTYPE), sample)
     if len(axes) == data.ndim and get_track_meta():
         return _cut_first(partial(original, kwargs=kwargs), data, matrix, size)
     return resample(data)
@@ -159,8 +173,8 @@ def is_on() -> bool:
 @contextlib.contextmanager
 def resampling(fetch: Callable[[Any], None]) -> Iterator[None]:
     """Only inside, and only in this thread. `fetch` hears of each part of a volume before it is read."""
-    token = _fetch.set(fetch if is_on() else None)
+    token = _sample.set(_Sample(fetch, {}) if is_on() else None)
     try:
         yield
     finally:
-        _fetch.reset(token)
+        _sample.reset(token)
