@@ -40,7 +40,7 @@ def by_label(keys=KEYS, **options):
 INDICES = {"fg_indices_key": "label_fg_indices", "bg_indices_key": "label_bg_indices"}
 ROTATED = {
     "eager": lambda: T.Compose([LOAD, affine(translate_range=[20] * 3)]),
-    "lazy": lambda: T.Compose([LOAD, *rotation()], lazy=True),
+    "lazy": lambda: T.Compose([LOAD, *rotation()], lazy=True, overrides={"label": {"mode": "nearest"}}),
 }
 OTHERS = {
     "A crop by label": lambda: T.Compose([LOAD, by_label()]),

@@ -147,3 +147,29 @@ def test_the_disk_is_asked_only_for_an_arrays_patch(tmp_path, crop):
     with mock.patch("safeddp.system.pages.prefetch") as prefetch:
         dataset[0]
     assert [each.args[1] for each in prefetch.call_args_list] == [(1, *SIZE)]
+
+
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize("kind", [T.RandRotated, T.RandAffined])
+def test_following_the_lazy_advice_keeps_labels_and_borders(kind, padding):
+    def steps(**lazy):
+        angle = {"range_x": 1} if kind is T.RandRotated else {"rotate_range": [1]}
+        return [
+            kind(KEYS, **angle, **TURN, padding_mode=padding, **lazy),
+            T.RandSpatialCropd(KEYS, (8, 128, 128), **lazy),
+        ]
+
+    (advice,) = told_of(steps()[:1], crop=steps()[1])
+    advised = eval("dict" + advice.partition("outer Compose")[2].rstrip(".").replace("..., ", ""))
+    cases, found = [large_case((1, 24, 32, 32))], []
+    for transform in T.Compose(steps()), T.Compose(steps(lazy=True), **advised):
+        item = safeddp.SharedCacheDataset(cases, transform.set_random_state(0), progress=False)[0]
+        found.append([item[key].as_tensor() for key in KEYS])
+    torch.testing.assert_close(*found, atol=1e-4, rtol=0)
+
+
+def test_a_lazy_pipeline_that_still_resamples_the_volume_is_told():
+    rotation, crop = T.RandRotated(KEYS, 1), T.RandSpatialCropd(KEYS, 16)
+    for first in T.Compose([rotation]), T.OneOf([rotation]):
+        assert len(told_of([first], crop=crop, lazy=True)) == 1
+    assert len(told_of([T.RandAffined(KEYS, (-1, -1, -1))], crop=crop)) == 1

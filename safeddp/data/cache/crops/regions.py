@@ -84,10 +84,10 @@ class _Filling(TorchFunctionMode):
             source, grid = map(as_plain, args)
             if (source.data_ptr(), source.shape[1:]) == (self._stand_in.data_ptr(), self._stand_in.shape):
                 return self._resample(grid, kwargs or {})
-        if function is torch.affine_grid_generator and not kwargs:
-            if (key := repr([args[0].tolist(), args[0].dtype, *args[1:]])) not in self._grids:
+        if function is F.affine_grid and args:
+            if (key := repr([args[0].tolist(), args[0].dtype, *args[1:], kwargs])) not in self._grids:
                 self._grids.clear()
-                self._grids[key] = function(*args)
+                self._grids[key] = function(*args, **kwargs or {})
             return self._grids[key]
         return function(*args, **kwargs or {})
 
