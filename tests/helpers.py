@@ -13,6 +13,7 @@ from pathlib import Path
 import psutil
 import torch
 
+ON_DEMAND = "region_resampling", "training_count", "stop_signals", "mp_spawn"  # protections
 ROOT = Path(__file__).parent.parent
 PYTHONPATH = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))  # MONAI may be found there
 

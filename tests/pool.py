@@ -23,6 +23,7 @@ from safeddp.utils import pickling, timing
 def forget_training():
     """As in a new process, where no earlier training changes a train_loader's default seed."""
     protections.undo("training_count")
+    protections.undo("region_resampling")
     progress.listeners.clear()
     progress._shared_models.clear()
     EvalSampler.made = 0

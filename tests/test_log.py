@@ -12,7 +12,7 @@ from safeddp.diagnostics.desync.local.watcher import NodeWatcher
 from safeddp.diagnostics.desync.remote.client import StatusClient
 from safeddp.distributed import ranks
 from safeddp.patching import registry
-from tests.helpers import ROOT, wait_until
+from tests.helpers import ON_DEMAND, ROOT, wait_until
 
 
 @pytest.mark.preloaded
@@ -28,7 +28,7 @@ def test_the_log_tells_a_jobs_story_for_each_rank(monkeypatch, capfd):
             f"(?s)rank {rank} .* bound to cpu.*gloo group through a FileStore.*shutdown is complete", story
         )
         named = set(re.findall(r"protection (\w+) (?:is on|waits)", story))
-        assert set(registry.NAMES) - named == {"own_gpu", "training_count", "stop_signals", "mp_spawn"}
+        assert set(registry.NAMES) - named == {"own_gpu", *ON_DEMAND}
         assert "switched off: own_gpu" in story
 
 

@@ -16,6 +16,7 @@ import torchmetrics
 
 import safeddp
 from safeddp.cli import run
+from safeddp.data.cache.crops import regions
 from safeddp.launcher.output import records
 from safeddp.patching import protections, registry
 from safeddp.patching.patcher import Patcher
@@ -42,6 +43,7 @@ def originals():
 def use_what_is_on_demand():
     safeddp.should_stop()
     safeddp.train_loader([0])
+    regions.is_on()
 
 
 @pytest.mark.parametrize("name", UNDER_INIT)

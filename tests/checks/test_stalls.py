@@ -76,7 +76,7 @@ def polls(rank):
 def is_late_twice(rank):
     for hangs in False, True:
         if rank and not hangs:
-            until_told()
+            polls(rank)
             os.remove("told")
         elif rank:
             list(DataLoader(Dataset(NAMES[4:5], read_scan)))

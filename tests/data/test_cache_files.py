@@ -94,7 +94,7 @@ def test_a_series_that_is_loaded_is_listed_even_with_its_label_inside(tmp_path):
 def test_a_folder_that_all_cases_name_alone_is_listed_a_few_times_only(tmp_path, monkeypatch):
     (root := tmp_path / "data").mkdir()
     listed, real = [], case_names._listing
-    monkeypatch.setattr(case_names, "_listing", lambda folder: listed.append(folder) or real(folder))
+    monkeypatch.setattr(case_names, "_listing", lambda folder, *more: listed.append(folder) or real(folder, *more))
     for name in "ab":
         (root / name).touch()
         cached([{"root": str(root), "id": each} for each in range(30)], T.Identityd("id"), tmp_path / "cache")

@@ -16,7 +16,7 @@ import torch.distributed as dist
 
 import safeddp
 from safeddp.patching import protections, registry
-from tests.helpers import caught_warnings, failure, run_python, write_script
+from tests.helpers import ON_DEMAND, caught_warnings, failure, run_python, write_script
 
 pytestmark = pytest.mark.internals
 RANK_AT_IMPORT = os.environ.get("RANK")
@@ -81,7 +81,7 @@ def test_one_job_from_end_to_end(tmp_path, monkeypatch, capsys):
     assert found["env"].items() >= {**expected, "MASTER_ADDR": "127.0.0.1", "OMP_NUM_THREADS": "1"}.items()
     assert (found["rank_at_import"], found["threads"]) == ("0", 1)
     assert (found["listening"], found["folder_mode"]) == ({"127.0.0.1"}, 0o700)
-    assert found["off"] == {"thread_gpu", "training_count", "stop_signals", "mp_spawn"}  # the last three on demand
+    assert found["off"] == {"thread_gpu", *ON_DEMAND}
     assert "inside a rank" in found["nested"]
 
     assert sorted(queue.get(timeout=5) for _ in range(3)) == [0, 1, 2]
