@@ -183,7 +183,8 @@ class Detector:
             return None
         if is_over:
             return DesyncError(reports.timed_out(text, wait.timeout))
-        if topic not in self._noticed:  # one notice for a wait that comes at each epoch
-            self._noticed.add(topic)
+        # One notice for a wait that comes at each epoch, and one while the late rank moves among its lines.
+        if self._noticed.isdisjoint(topics := {topic, f"{wait.kind} {wait.place}"}):
+            self._noticed |= topics
             self._notify(text)
         return None
