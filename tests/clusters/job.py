@@ -12,6 +12,7 @@ import os
 import signal
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import psutil
@@ -52,6 +53,7 @@ def infers(rank):
     rows = safeddp.map_cases(write, list(range(9)), out="predictions", resume=True, depends_on=1, progress=False)
     assert [case for case, _ in rows] == list(range(9)) and [by for _, by in rows[:2]] == [0, 1]
     assert [int(Path(f"predictions/{case}.txt").read_text()) for case in range(9)] == [by for _, by in rows]
+    warnings.filterwarnings("ignore", "Using a non-tuple sequence", module="monai.inferers")  # in 1.5
     compare(((1, 1, 13, 9), [4, 4], 2, "dict", {}), across_ranks=True, finish=labels)
 
 

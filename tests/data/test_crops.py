@@ -69,6 +69,7 @@ def outcome(dataset, seed, index=0):
     dataset.transform.set_random_state(seed)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
+        warnings.filterwarnings("ignore", "Using a non-tuple sequence")  # by MONAI 1.5, where it cuts a lazy patch
         try:
             found = dataset[index]
         except RuntimeError as error:

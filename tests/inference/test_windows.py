@@ -4,6 +4,7 @@ import weakref
 
 import monai.inferers
 import pytest
+import scipy.ndimage
 import torch
 import torch.distributed as dist
 from hypothesis import given, settings
@@ -182,11 +183,16 @@ def test_a_finish_that_is_right_only_on_background_is_refused():
     assert "does not work voxel by voxel" in found
 
 
-@pytest.mark.parametrize("transform", [T.KeepLargestConnectedComponent(), lambda x: x > 0.7 * x.max()])
+def largest_component(image):
+    components = torch.from_numpy(scipy.ndimage.label(image)[0])
+    return (components == components[components > 0].bincount(minlength=1).argmax()) * image
+
+
+@pytest.mark.parametrize("transform", [largest_component, lambda x: x > 0.7 * x.max()])
 def test_so_is_one_on_two_small_lesions(transform):
     image = torch.zeros(1, 1, 320, 80)
     image[..., 41:47, 9:15], image[..., 250:254, 9:13] = 1, 1
-    image[..., 41:44, 9:15] *= 1 if isinstance(transform, T.Transform) else 2
+    image[..., 41:44, 9:15] *= 1 if transform is largest_component else 2
     found = failure(
         safeddp.sliding_window_inference, image, 32, 1, same, finish=lambda x: torch.stack([*map(transform, x)])
     )
