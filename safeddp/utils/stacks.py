@@ -6,7 +6,6 @@ TorchScript's, that is a segfault: https://github.com/pytorch/pytorch/pull/16038
 So only built-in iterators touch the frames, inside one call of `list`. That runs no bytecode, so it keeps the GIL.
 """
 
-import ast
 import gc
 import sys
 from collections.abc import Callable, Iterator
@@ -40,7 +39,9 @@ def _code_like(described: str) -> CodeType:
     """Return a stand-in with the file and the name of a frame's code, from the end of the frame's repr."""
     filename, _, rest = described.rpartition(", line ")
     name = rest.partition(", code ")[2].removesuffix(">")
-    return compile("", ast.literal_eval(filename), "exec").replace(co_name=name)
+    # Not by literal_eval: on some Pythons, a second `ast.parse` at the same time makes the script's own fail.
+    (path,) = compile(filename, "", "eval").co_consts
+    return compile("", path, "exec").replace(co_name=name)
 
 
 def outwards(frame: Frame | None) -> Iterator[Frame]:
