@@ -6,7 +6,7 @@ REPORT ?= gpu-report.txt
 # It is followed by the interpreter, and then by what to install there.
 INSTALL ?= sh -c 'exec "$$0" -m pip install "$$@"'
 
-.PHONY: demo test test-all test-internals test-oldest lint format bench gpu-check
+.PHONY: demo test test-all test-internals test-oldest lint format docs bench gpu-check
 
 demo: $(VENV)/.tutorials
 	$(VENV)/bin/python tutorials/swinunetr.py $(ARGS)
@@ -32,6 +32,10 @@ format: $(VENV)/.dev
 	$(VENV)/bin/ruff format .
 	$(VENV)/bin/ruff check --fix .
 
+docs: $(VENV)/.docs
+	$(VENV)/bin/sphinx-build -q -E --fail-on-warning docs build/site
+	@echo "Open build/site/index.html"
+
 bench: $(VENV)/.dev
 	set -e; for script in benchmarks/bench_*.py; do $(VENV)/bin/python $$script; done
 
@@ -39,7 +43,7 @@ bench: $(VENV)/.dev
 gpu-check:
 	$(PYTHON) -m tests.gpu_check $(REPORT)
 
-$(VENV)/.tutorials $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml
+$(VENV)/.tutorials $(VENV)/.docs $(VENV)/.test $(VENV)/.dev: $(VENV)/.%: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(INSTALL) $(VENV)/bin/python -e '.[$*]'
 	touch $@

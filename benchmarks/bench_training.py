@@ -254,33 +254,10 @@ def main_worker(rank, folder, cases, args):
         Path(folder, "results").write_text(json.dumps(results))
 
 
-def draw(results, path):
-    import matplotlib.pyplot as plt
-
-    figure, axes = plt.subplots(1, 2, figsize=(9, 3), sharey=True, layout="constrained")
-    for axis, measure, title in zip(axes, ("step", "epoch"), ("Training step", "Epoch with validation"), strict=True):
-        names = ["safeddp", *PEERS]
-        for index, name in enumerate(names):
-            pairs = (zip(each[measure][name], each[measure]["safeddp"], strict=True) for each in results.values())
-            heights = [statistics.median(theirs / ours for theirs, ours in each) for each in pairs]
-            axis.bar(
-                [column + (index - (len(names) - 1) / 2) * 0.17 for column in range(len(results))],
-                heights,
-                0.16,
-                label=name,
-            )
-        axis.set(title=title, xticks=range(len(results)), xticklabels=list(results))
-        axis.axhline(1, color="black", linewidth=0.6)
-    axes[0].set_ylabel("time / safeddp's (lower is better)")
-    figure.legend(*axes[0].get_legend_handles_labels(), loc="outside right center", frameon=False)
-    figure.savefig(path, dpi=100)
-
-
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", help="the start of a network's name")
     parser.add_argument("--scale", type=float, default=1, help="multiplies the number of rounds")
-    parser.add_argument("--chart", help="a picture to write, such as docs/training.png")
     args = parser.parse_args()
     threads = str(max(1, len(os.sched_getaffinity(0)) // 2))
     os.environ.update(WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1", MASTER_PORT="29500")
@@ -301,8 +278,6 @@ def main():
         print(f"| {name} | {statistics.median(epoch['safeddp']):.2f} | {' | '.join(cells)} |")
     for name, found in results.items():
         print(f"{name}: a stock step without huge pages / with them: {ratio(*found['pages'].values())}")
-    if args.chart:
-        draw(results, args.chart)
 
 
 if __name__ == "__main__":

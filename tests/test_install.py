@@ -1,6 +1,8 @@
 """Real pip, offline, against empty stand-ins that have the version numbers of NVIDIA's container."""
 
+import os
 import re
+import shlex
 import subprocess
 import sys
 import venv
@@ -9,6 +11,7 @@ import zipfile
 import pytest
 
 from tests.helpers import ROOT
+from tests.manual.examples import example
 
 NVIDIAS = "2.8.0a0+5228986c39.nv25.6"
 PUBLISHED = ("torch", "2.14.1"), ("monai", "1.5.2", "torch>=2.4.1"), ("monai", "1.6.2", "torch>=2.8.0")
@@ -22,13 +25,13 @@ def metadata(name, version, *needs):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("installed", "pins", "expected"),
+    ("installed", "command", "expected"),
     [
-        ([("monai", "1.5.2", "torch>=2.4.1")], [], []),
-        ([], [f"torch=={NVIDIAS}"], ["monai-1.5.2"]),  # the docs' line for a container with no MONAI
+        ([("monai", "1.5.2", "torch>=2.4.1")], "pip install .", []),
+        ([], example("clusters", "Work in a container", "sh"), ["monai-1.5.2"]),
     ],
 )
-def test_pip_keeps_a_containers_torch(tmp_path, installed, pins, expected):
+def test_pip_keeps_a_containers_torch(tmp_path, installed, command, expected):
     venv.create(tmp_path / "env")
     (site,) = tmp_path.glob("env/lib/python*/site-packages")
     for name, version, *needs in [("torch", NVIDIAS), *installed]:
@@ -40,16 +43,9 @@ def test_pip_keeps_a_containers_torch(tmp_path, installed, pins, expected):
             wheel.writestr(f"{name}-{version}.dist-info/WHEEL", "Wheel-Version: 1.0\nTag: py3-none-any\n")
     line = re.search(r"^dependencies = .*", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)[0]
     wanted = re.findall(r'"((?:torch|monai)\b[^"]*)"', line)
-    command = [
-        sys.executable,
-        "-m",
-        "pip",
-        "--isolated",
-        "--python",
-        tmp_path / "env/bin/python",
-        "install",
-        "--dry-run",
-    ]
-    command += ["--no-index", "--find-links", tmp_path, *wanted, *pins]
-    output = subprocess.check_output(command, text=True, env={"PIP_CONFIG_FILE": "/dev/null"}, timeout=100)
+    pip = shlex.join([sys.executable, "-m", "pip", "--isolated", "--python", f"{tmp_path}/env/bin/python"])
+    install = shlex.join(["install", "--dry-run", "--no-index", "--find-links", str(tmp_path), *wanted])
+    script = command.replace("install .", install).replace("pip ", f"{pip} ")
+    env = {"PIP_CONFIG_FILE": "/dev/null", "PATH": os.defpath}
+    output = subprocess.check_output(script, shell=True, text=True, env=env, timeout=100)
     assert (len(wanted), " ".join(re.findall("Would install (.*)", output)).split()) == (2, expected)

@@ -20,6 +20,7 @@ from sklearn.metrics import f1_score
 
 import safeddp
 from tests.helpers import ROOT, run_python, write_script
+from tests.manual.examples import example
 
 pytestmark = [pytest.mark.slow, pytest.mark.timeout(400)]
 
@@ -33,9 +34,9 @@ def tutorial(tmp_path_factory):
     assert (folder / "site/safeddp/py.typed").exists()
     shutil.copytree(ROOT / "tutorials", folder / "tutorials")
 
-    def run(name, *args, expected=0):
+    def run(name, *args, expected=0, cwd=folder):
         env = {"PYTHONPATH": f"{folder / 'site'}:{folder / 'tutorials'}"}
-        status, output = run_python(folder / "tutorials" / name, *args, env=env, cwd=folder, limit=350)
+        status, output = run_python(folder / "tutorials" / name, *args, env=env, cwd=cwd, limit=350)
         assert status == expected, output
         return output
 
@@ -55,19 +56,23 @@ def mean_dice(pairs, classes):
 
 
 def test_swinunetr_learns_and_writes_predictions_on_the_inputs_grid(tutorial, tmp_path):
-    output = tutorial("swinunetr.py", "--nprocs", 2, "--epochs", 1, "--out", tmp_path)
+    block = example("tutorials", "Train SwinUNETR", "sh") + example("tutorials", "Predict with an ensemble", "sh")
+    train, predict = (line.removeprefix("python tutorials/").split() for line in block.splitlines())
+    output, out = tutorial(*train, "--epochs", 1, cwd=tmp_path), tmp_path / "runs/swinunetr"
     assert output.count("validation Dice") == 1
     pairs = []
-    for path in sorted((tmp_path / "predictions").iterdir()):
-        prediction, label = nib.load(path), nib.load(tmp_path / "data" / f"label_{path.name}")
+    for path in sorted((out / "predictions").iterdir()):
+        prediction, label = nib.load(path), nib.load(out / "data" / f"label_{path.name}")
         np.testing.assert_allclose(prediction.affine, label.affine)
         pairs.append((label.get_fdata(), prediction.get_fdata()))
     assert len(pairs) == 2
-    checkpoint = torch.load(tmp_path / "last.pt", weights_only=True)
+    checkpoint = torch.load(out / "last.pt", weights_only=True)
     assert len(checkpoint["model"]) == 159
     assert checkpoint["dice"] == pytest.approx(mean_dice(pairs, 3), abs=1e-5)
     assert checkpoint["dice"] > 0.6
-    assert (tmp_path / "prediction.png").read_bytes().startswith(b"\x89PNG")
+    assert (out / "prediction.png").read_bytes().startswith(b"\x89PNG")
+    (dice,) = re.findall(r"Predicted 2 cases, with a mean Dice of (\d\.\d+)", tutorial(*predict, cwd=tmp_path))
+    assert float(dice) == pytest.approx(checkpoint["dice"], abs=0.02)  # its windows overlap more
 
 
 def write_cases(folder, count):

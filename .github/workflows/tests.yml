@@ -21,6 +21,7 @@ jobs:
       matrix:
         include:
           - { target: lint, python: "3.11" }
+          - { target: docs, python: "3.11" }
           - { target: test, python: "3.11" }
           - { target: test-all, python: "3.11" } # the tests on two nodes need root, and skip
           - { target: test-internals, python: "3.14" }

@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import safeddp
-from safeddp.session import table
 from tests.checks.programs import Net, sgd, train, weights
-from tests.helpers import ROOT, caught_warnings, command, python, run_python, write_script
+from tests.helpers import caught_warnings, command, python, run_python, write_script
 
 pytestmark = pytest.mark.preloaded
 FAULTY = """
@@ -125,9 +124,3 @@ def test_a_check_that_fails_says_so_and_the_others_go_on(monkeypatch, method):
     assert (weights(model) != before).all()
     failed, found = caught
     assert ("finite_check is off" in failed, "ZeroDivisionError" in failed, "set_epoch" in found) == (True,) * 3
-
-
-def test_the_docs_page_lists_every_check():
-    checks = {each.name for each in (*table.CHECKS, table.StepTiming, table.Stillness)}
-    first_cells = re.findall(r"^\| (`.*?) \|", (ROOT / "docs/checks.md").read_text(), re.M)
-    assert set(re.findall(r"\w+", " ".join(first_cells))) == checks

@@ -9,6 +9,9 @@ from tests.clusters import machines
 from tests.clusters.machines import finish
 from tests.clusters.outcomes import JOB, check_healthy, check_report
 from tests.clusters.test_nodes import torchrun
+from tests.helpers import write_script
+from tests.manual.examples import example
+from tests.manual.test_scripts import PATH, PLACE, commands, lines_of_ranks
 
 pytestmark = [pytest.mark.gpu, pytest.mark.timeout(400)]
 
@@ -39,3 +42,14 @@ def test_slurm_on_two_nodes(simulated_gpus, tmp_path):
     check_report(tmp_path, "abandons", 3, 3, [2])
     assert sorted(re.findall(r"\d cuda:\d", each_alone)) == ["0 cuda:0", "1 cuda:0"]
     assert each_alone.count("each see only their own GPU") == 1
+
+
+def test_the_manuals_srun_lines(simulated_gpus, tmp_path):
+    machines.require("slurmctld", "slurmd", "srun", "munged")
+    write_script(tmp_path, PLACE)
+    with machines.two_nodes(tmp_path) as nodes:
+        env = {**machines.start_slurm(nodes), **simulated_gpus.env, "PATH": PATH}
+        for command in commands(example("clusters", "Submit a job", "sh")):
+            output = nodes[0].run(*command, env=env)
+            assert lines_of_ranks(output) == [f"rank {rank} of 4 on cuda:{rank % 2}" for rank in range(4)]
+            assert "SafeDDPWarning" not in output

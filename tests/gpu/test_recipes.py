@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.test_recipes import check_mixed_precision, with_mixed_precision
+from tests.manual.test_recipes import check_mixed_precision, with_mixed_precision
 
 pytestmark = pytest.mark.gpu
 

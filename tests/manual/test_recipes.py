@@ -5,10 +5,8 @@ import functools
 import json
 import os
 import random
-import re
 import shlex
 import sys
-from types import SimpleNamespace
 from unittest import mock
 
 import monai
@@ -21,49 +19,27 @@ from torch.nn.utils import clip_grad_norm_
 from torch.utils.data import default_collate
 
 import safeddp
-from tests.helpers import ROOT, caught_warnings, run_python, write_script
+from tests.helpers import run_python, write_script
+from tests.manual.examples import example, follow
 
-PAGE = (ROOT / "docs/recipes.md").read_text()
-BLOCKS = {
-    section.partition("\n")[0]: re.findall(r"^```\w+\n(.*?)^```$", section, re.MULTILINE | re.DOTALL)
-    for section in PAGE.split("\n## ")[1:]
-}
-IMBALANCE = "Class imbalance"
-MIXED_PRECISION = "Accumulation with mixed precision"
-FREEZING = "Freezing and unfreezing"
-EMA = "An exponential moving average of the weights"
-PLATEAU = "Plateau schedules and early stopping"
-NAN = "Skipping a NaN step"
-NOISE = "Different noise on each rank"
-CSV = "A per-case CSV"
-ROTATION = "Rotation and zoom as in nnU-Net"
-FOLDS = "Cross-validation"
-FOLD_PER_GPU = "One fold per GPU"
-TENSORBOARD = "TensorBoard"
-BAGS = "Bags of unequal size"
-ITERABLE = "Iterable data"
-BUNDLE = "A MONAI bundle"
-NNUNET = "nnU-Net"
+IMBALANCE = example("recipes", "Class imbalance")
+MIXED_PRECISION = example("recipes", "Accumulation with mixed precision")
+FREEZING = example("recipes", "Freezing and unfreezing")
+EMA = example("recipes", "An exponential moving average of the weights")
+PLATEAU = example("recipes", "Plateau schedules and early stopping")
+NAN = example("recipes", "Skipping a NaN step")
+NOISE = example("recipes", "Different noise on each rank")
+CSV = example("recipes", "A per-case CSV")
+ROTATION = example("recipes", "Rotation and zoom as in nnU-Net")
+FOLDS = example("recipes", "Cross-validation")
+FOLD_PER_GPU = example("recipes", "One fold per GPU")
+TENSORBOARD = example("recipes", "TensorBoard")
+BAGS = example("recipes", "Bags of unequal size")
+ITERABLE = example("recipes", "Iterable data")
+BUNDLE = example("recipes", "A MONAI bundle")
+NNUNET = example("recipes", "nnU-Net", "sh")
 
 assert_equal = functools.partial(torch.testing.assert_close, atol=1e-9, rtol=0)
-
-
-def follow(heading, **given):
-    """Run a recipe, which must earn no warning, and return its variables."""
-    (code,) = BLOCKS[heading]
-    names = {"safeddp": safeddp, "torch": torch, "monai": monai, "random": random, **given}
-    names["device"] = safeddp.context().device
-    with caught_warnings() as warned:
-        exec(compile(code, heading, "exec"), names)
-    assert not warned
-    return SimpleNamespace(**names)
-
-
-def test_every_block_of_the_page_is_tested():
-    source = (ROOT / "tests/test_recipes.py").read_text()
-    tested = {globals()[name] for name in re.findall(r"(?:follow\(\s*|BLOCKS\[)([A-Z_]+)\b", source)}
-    assert {heading: len(blocks) for heading, blocks in BLOCKS.items()} == dict.fromkeys(tested, 1)
-    assert PAGE.count("```") == 2 * len(tested)
 
 
 def cases(count, seed=0, dtype=torch.float64):
@@ -511,11 +487,10 @@ STAND_IN = """
 
 
 def test_the_nnunet_command_launches_a_stand_in_that_spawns_its_own_ranks(tmp_path):
-    (command,) = BLOCKS[NNUNET]
     script = write_script(tmp_path, STAND_IN, "nnUNetv2_train")
     script.write_text(f"#!{sys.executable}{script.read_text()}")
     script.chmod(0o755)
-    status, output = run_python("-m", *shlex.split(command), env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
+    status, output = run_python("-m", *shlex.split(NNUNET), env={"PATH": f"{tmp_path}:{os.environ['PATH']}"})
     assert status == 0, output
     assert all(f"{rank} True 3 1 2d 0 -num_gpus 2" in output for rank in range(2)), output
 

@@ -1,15 +1,14 @@
 """The code blocks of docs/inference.md, in a plain process, on ranks, and from a notebook."""
 
-import re
-
 import monai.inferers
 import pytest
 import torch
 
 import safeddp
 from tests.helpers import ROOT
+from tests.manual.examples import example
 
-BLOCKS = re.findall(r"^```python\n(.*?)^```$", (ROOT / "docs/inference.md").read_text(), re.MULTILINE | re.DOTALL)
+BLOCKS = example("inference", "Predict many cases"), example("inference", "Predict one large volume")
 
 
 @torch.no_grad()
