@@ -1,14 +1,12 @@
 """`save_checkpoint` and `load_checkpoint`."""
 
 import os
-import random
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 import torch
 from torch import nn
 
@@ -22,6 +20,7 @@ from safeddp.distributed import collectives, ranks
 from safeddp.errors import CheckpointError
 from safeddp.model import progress
 from safeddp.model.prepared import unwrap
+from safeddp.utils.generators import global_state, set_global_state
 from safeddp.utils.messages import by_rank
 
 T = TypeVar("T")
@@ -33,25 +32,9 @@ def _own_entry() -> dict[str, Any]:
     return {"version": FORMAT_VERSION, **({"trained": tuple(progress.total)} if any(progress.total) else {})}
 
 
-def _random_state() -> dict[str, Any]:
+def _own_gpu() -> torch.device | None:
     device = ranks.context().device
-    on_gpu = device.type == "cuda" and torch.cuda.is_initialized()
-    name, keys, *rest = np.random.get_state()
-    return {
-        "python": random.getstate(),
-        "numpy": (name, np.asarray(keys).tolist(), *rest),
-        "torch": torch.get_rng_state(),
-        "cuda": torch.cuda.get_rng_state(device) if on_gpu else None,
-    }
-
-
-def _restore_random_state(state: Mapping[str, Any]) -> None:
-    random.setstate(state["python"])
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    device = ranks.context().device
-    if state["cuda"] is not None and device.type == "cuda":
-        torch.cuda.set_rng_state(state["cuda"], device)
+    return device if device.type == "cuda" else None
 
 
 def save_checkpoint(path: str | os.PathLike[str], state: Mapping[str, Any], *, collective: bool = False) -> None:
@@ -125,7 +108,7 @@ def _save_collectively(file: Path, state: Mapping[str, Any]) -> None:
     # The random state comes first, in case a state_dict() draws from it.
     found = on_all(
         lambda: (
-            _random_state(),
+            global_state(_own_gpu() if torch.cuda.is_initialized() else None),
             convert(state) if is_main else [],
             {name: each.peeks_by_rank() for name, each in loaders.items()},
         )
@@ -244,5 +227,5 @@ def _restore(file: Path, content: object, into: Mapping[str, Any]) -> dict[str, 
         progress.total = progress.Count(*own["trained"])  # for the seed of a train_loader that is made later
     states, rank = own.get("random", ()), ranks.world()[0]
     if rank < len(states) and any(isinstance(target, torch.utils.data.DataLoader) for target in into.values()):
-        _restore_random_state(states[rank])
+        set_global_state(states[rank], _own_gpu())
     return content

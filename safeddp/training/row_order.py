@@ -6,19 +6,18 @@ A loss that is right there hardly ever does. CLIP's `arange` labels and SimCLR's
 import contextlib
 import copy
 import functools
-import pickle
 import random
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from safeddp.distributed import collectives
 from safeddp.training.loss_arguments import OPERATION, holds_cases
+from safeddp.utils.generators import global_state, globals_restored
 from safeddp.utils.messages import is_framework_code
 from safeddp.utils.tree import map_tensors, tensors_in
 
@@ -113,21 +112,10 @@ class _StableSorts(TorchFunctionMode):
         return func(*args, **kwargs or {})
 
 
-@contextlib.contextmanager
-def _generators_restored(gpus: list[int]) -> Iterator[Callable[[], bool]]:
-    """Yield a function that tells whether anything has been drawn."""
-
-    def states() -> object:
-        of_torch = [each.tolist() for each in (torch.get_rng_state(), *map(torch.cuda.get_rng_state, gpus))]
-        return of_torch, random.getstate(), pickle.dumps(np.random.get_state())
-
-    before, of_python, of_numpy = states(), random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(gpus):
-        try:
-            yield lambda: states() != before
-        finally:
-            random.setstate(of_python)
-            np.random.set_state(of_numpy)
+def _generator_states(gpus: list[int]) -> object:
+    state = global_state()
+    of_torch = [each.tolist() for each in (state["torch"], *map(torch.cuda.get_rng_state, gpus))]
+    return of_torch, state["python"], state["numpy"]
 
 
 def _evaluate(loss: Callable[..., Any], arguments: Any, order: list[int]) -> tuple[float, Tensor]:
@@ -146,16 +134,15 @@ def _evaluate(loss: Callable[..., Any], arguments: Any, order: list[int]) -> tup
     return value.sum().item(), torch.cat([each.flatten().float() for each in gradients])
 
 
-def _depends_on_order(
-    loss: Callable[..., Any], trial: Any, arguments: Any, has_drawn: Callable[[], bool]
-) -> bool | None:
+def _depends_on_order(loss: Callable[..., Any], trial: Any, arguments: Any, gpus: list[int]) -> bool | None:
     batches = list(filter(holds_cases, tensors_in(arguments)))
     unchanged = list(range(len(batches[0])))
     orders = orders_keeping_ties([key for each in batches for key in _tie_keys(each)], len(unchanged))
     if len(orders) < 2:
         return None
+    before = _generator_states(gpus)
     value, gradient = _evaluate(trial, arguments, unchanged)
-    if has_drawn():  # other rows get other draws
+    if _generator_states(gpus) != before:  # other rows get other draws
         return False
     if not 0 < gradient.norm() < float("inf"):
         return None
@@ -175,11 +162,12 @@ def depends_on_order(loss: Callable[..., Any], arguments: object) -> bool | None
     """Collective. Try copies of `loss` on other orders of the gathered rows. None if this batch cannot tell."""
     trial = None
     verdict: bool | None = False
-    with _generators_restored(sorted({each.device.index for each in tensors_in(arguments) if each.is_cuda})) as drawn:
+    gpus = sorted({each.device.index for each in tensors_in(arguments) if each.is_cuda})
+    with globals_restored(), torch.random.fork_rng(gpus):
         with contextlib.suppress(Exception):  # what cannot be copied is not tried
             trial = _copy_of(loss)
         if all(collectives.exchange(lambda: trial is not None, OPERATION)):  # since the loss may communicate
             with contextlib.suppress(Exception):  # the real call raises the loss's own errors
-                verdict = _depends_on_order(loss, trial, arguments, drawn)
+                verdict = _depends_on_order(loss, trial, arguments, gpus)
     verdicts = collectives.exchange(lambda: verdict, OPERATION)
     return None if None in verdicts else all(verdicts)

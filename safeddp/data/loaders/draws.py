@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch.utils.data import Dataset
 
-from safeddp.data.seeding.generators import GENERATORS, globals_restored, seed_globals, seeded
 from safeddp.data.seeding.transforms import mix
 from safeddp.distributed import ranks
 from safeddp.errors import SafeDDPError
+from safeddp.utils.generators import GENERATORS, globals_restored, seed_globals, seeded
 from safeddp.utils.messages import warn
 
 # A sampler is taken to be endless beyond this many draws, and ten times its own or the dataset's length.

@@ -10,9 +10,9 @@ from torch.utils.data import Subset, get_worker_info
 
 from safeddp.data.loaders.draws import Repeat
 from safeddp.data.loaders.samplers import TrainSampler
-from safeddp.data.seeding.generators import globals_restored, seed_globals
 from safeddp.data.seeding.paired import paired_positions
 from safeddp.data.seeding.transforms import mix, randomizables
+from safeddp.utils.generators import globals_restored, seed_globals
 
 
 class Request(NamedTuple):

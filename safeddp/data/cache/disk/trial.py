@@ -18,9 +18,9 @@ from monai.transforms import Randomizable
 from safeddp.data.cache.disk.comparing import differences
 from safeddp.data.cache.disk.entries import Damaged
 from safeddp.data.cache.disk.folder import Folder, listing
-from safeddp.data.seeding.generators import globals_restored
 from safeddp.errors import SafeDDPError
 from safeddp.system import temporary
+from safeddp.utils.generators import globals_restored
 
 FEW = 3  # cases that a job tries, unless it has several ranks, and that a new subfolder starts with
 MOST_VARIANTS = 8

@@ -2,7 +2,8 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,16 +11,32 @@ import torch
 GENERATORS = (torch.Generator, np.random.RandomState, np.random.Generator, random.Random)
 
 
+def global_state(gpu: torch.device | None = None) -> dict[str, Any]:
+    """Return the global generators' states as plain data, in the form that checkpoints hold."""
+    name, keys, *rest = np.random.get_state()
+    return {
+        "python": random.getstate(),
+        "numpy": (name, np.asarray(keys).tolist(), *rest),
+        "torch": torch.get_rng_state(),
+        "cuda": None if gpu is None else torch.cuda.get_rng_state(gpu),
+    }
+
+
+def set_global_state(state: Mapping[str, Any], gpu: torch.device | None = None) -> None:
+    random.setstate(state["python"])
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if gpu is not None and state["cuda"] is not None:
+        torch.cuda.set_rng_state(state["cuda"], gpu)
+
+
 @contextlib.contextmanager
 def globals_restored() -> Iterator[None]:
-    states = torch.get_rng_state(), random.getstate()
-    name, keys, *rest = np.random.get_state()
+    state = global_state()
     try:
         yield
     finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state((name, np.asarray(keys).tolist(), *rest))  # type: ignore[arg-type]  # a list is faster
+        set_global_state(state)
 
 
 def seed_globals(seed: int) -> None:
