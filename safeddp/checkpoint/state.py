@@ -21,7 +21,6 @@ from safeddp.errors import CheckpointError
 from safeddp.model import progress
 from safeddp.model.prepared import unwrap
 from safeddp.utils.generators import global_state, set_global_state
-from safeddp.utils.messages import by_rank
 
 T = TypeVar("T")
 OWN_ENTRY = "__safeddp__"
@@ -132,13 +131,12 @@ def _save_collectively(file: Path, state: Mapping[str, Any]) -> None:
 
 
 def _require_same_shards(shards: list[dict[str, str]]) -> None:
-    for where in sorted({where for each in shards for where in each}):
-        kinds = [each.get(where, "absent or not sharded") for each in shards]
-        if len(set(kinds)) > 1:
-            raise CheckpointError(
-                f"The ranks differ in {where}.\n{by_rank(enumerate(kinds))}\nGive every rank the same sharded objects. "
-                "Where ranks hold different layers, as in a pipeline, use torch.distributed.checkpoint."
-            )
+    remedy = (
+        "Give every rank the same sharded objects. Where ranks hold different layers, as in a pipeline, use "
+        "torch.distributed.checkpoint."
+    )
+    for where, kinds in sorted(collectives.by_name(shards, "absent or not sharded").items()):
+        collectives.require_same(kinds, f"The ranks differ in {where}.", remedy, CheckpointError)
 
 
 def load_checkpoint(

@@ -7,7 +7,6 @@ from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils import pickling
-from safeddp.utils.messages import by_rank
 
 T = TypeVar("T")
 
@@ -32,7 +31,6 @@ def broadcast(value: T, source: int = 0) -> T:
         return int(source), pickling.dumps(value) if rank == source and size > 1 else None
 
     sources, messages = zip(*collectives.exchange(pack, "broadcast()"), strict=True)
-    if len(set(sources)) > 1:
-        raise SafeDDPError(f"broadcast() needs one source on all ranks.\n{by_rank(enumerate(map(str, sources)))}")
+    collectives.require_same(sources, "broadcast() needs one source on all ranks.")
     device = ranks.context().device
     return value if rank == source else pickling.loads(messages[source], device if device.type == "cuda" else None)

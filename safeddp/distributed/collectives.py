@@ -2,10 +2,11 @@
 
 import json
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from datetime import timedelta
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -140,6 +141,19 @@ def exchange(compute: Callable[[], T], operation: str, error: type[SafeDDPError]
     if failures:
         raise error(f"{operation} failed.\n{by_rank(failures)}") from cause
     return [pickling.loads(each[1:]) for each in messages]
+
+
+def require_same(
+    values: Iterable[object], problem: str, remedy: str = "", error: type[SafeDDPError] = SafeDDPError
+) -> None:
+    """Raise unless the values, one from each rank, read the same."""
+    if len(set(texts := list(map(str, values)))) > 1:
+        raise error(f"{problem}\n{by_rank(enumerate(texts))}\n{remedy}".rstrip())
+
+
+def by_name(tables: Sequence[Mapping[str, Any]], missing: object) -> dict[str, list[Any]]:
+    """Turn one table from each rank into all ranks' values for each name."""
+    return {name: [each.get(name, missing) for each in tables] for name in dict.fromkeys(chain(*tables))}
 
 
 @torch.inference_mode(False)  # gloo writes into the tensors from a thread of its own, which is outside that mode

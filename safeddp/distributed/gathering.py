@@ -12,7 +12,7 @@ from safeddp.errors import SafeDDPError
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import by_rank
 from safeddp.utils.meta_tensors import to_tensor
-from safeddp.utils.tree import map_tensors, to_device
+from safeddp.utils.tree import Keys, by_keys, map_tensors, subscripts, to_device
 
 
 def compact(data: Any) -> Any:
@@ -63,9 +63,8 @@ def _describe(part: Any) -> str:
         return f"a dict of {list(part)}"
     if isinstance(part, list):
         return f"a list of {len(part)}"
-    return f"{'array' if isinstance(part, np.ndarray) else 'tensor'} {part.dtype}{list(part.shape)}".replace(
-        "torch.", ""
-    )
+    kind = "array" if isinstance(part, np.ndarray) else "tensor"
+    return f"{kind} {part.dtype}{list(part.shape)}".replace("torch.", "")
 
 
 def _cannot_concatenate(what: str, parts: Sequence[object], advice: str) -> SafeDDPError:
@@ -113,35 +112,30 @@ def _concatenate_nested(parts: Sequence[Any], own: object, path: str = "") -> An
     return to_device(whole, torch.device("cpu")) if isinstance(whole, list) else whole
 
 
-def _tensors_by_key(values: object, path: tuple[object, ...] = ()) -> dict[tuple[object, ...], torch.Tensor]:
-    if isinstance(values, torch.Tensor):
-        return {path: torch.atleast_1d(to_tensor(values))}
-    if not isinstance(values, Mapping):
+def _layout_of(value: object) -> on_device.Layout:
+    if not isinstance(value, torch.Tensor):
         raise SafeDDPError(
-            f"gather(grad=True) takes a tensor or a dict of tensors, not a {type(values).__name__}. Stack the tensors "
+            f"gather(grad=True) takes a tensor or a dict of tensors, not a {type(value).__name__}. Stack the tensors "
             "of a list first, and gather other values without grad."
         )
-    return {at: each for key, value in values.items() for at, each in _tensors_by_key(value, (*path, key)).items()}
+    return on_device.Layout.of(value)
 
 
 def _gather_in_graph(values: object) -> Any:
-    what = "gather(grad=True)"
-    found = collectives.exchange(
-        lambda: {at: on_device.Layout.of(t) for at, t in _tensors_by_key(values).items()}, what
-    )
-    names = {at: "".join(f"[{key!r}]" for key in at) for each in found for at in each}
-    if any(each.keys() != names.keys() for each in found):
-        keys = (", ".join(names[at] or "a tensor" for at in each) or "an empty dict" for each in found)
+    what, own = "gather(grad=True)", by_keys(values)
+    own = map_tensors(lambda each: torch.atleast_1d(to_tensor(each)), own)
+    found = collectives.exchange(lambda: {at: _layout_of(each) for at, each in own.items()}, what)
+    if any(each.keys() != own.keys() for each in found):
+        keys = (", ".join(subscripts(at) or "a tensor" for at in each) or "an empty dict" for each in found)
         raise SafeDDPError(f"{what} needs the same keys on every rank.\n{by_rank(enumerate(keys))}")
-    for at, name in names.items():
-        on_device.require_same_layout([each[at] for each in found], f"{what}{name and ' of '}{name}")
-    own = _tensors_by_key(values)
-    whole = {at: on_device.concatenate(own[at], [each[at] for each in found], what) for at in names}
+    for at in found[0]:
+        on_device.require_same_layout([each[at] for each in found], f"{what} of {subscripts(at)}" if at else what)
+    whole = {at: on_device.concatenate(own[at], [each[at] for each in found], what) for at in found[0]}
 
-    def rebuild(value: object, path: tuple[object, ...]) -> Any:
+    def rebuild(value: object, keys: Keys) -> Any:
         if isinstance(value, Mapping):
-            return {key: rebuild(each, (*path, key)) for key, each in value.items()}
-        return whole[path]
+            return {key: rebuild(each, (*keys, key)) for key, each in value.items()}
+        return whole[keys]
 
     return rebuild(values, ())
 

@@ -11,7 +11,7 @@ import torch.distributed as dist
 from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.utils import timing
-from safeddp.utils.messages import by_rank, name_ranks
+from safeddp.utils.messages import name_ranks
 
 _OPERATION = "main_first()"
 
@@ -51,8 +51,7 @@ def main_first(*, per_node: bool = False) -> Iterator[None]:
     choices, tokens = zip(
         *collectives.exchange(lambda: (bool(per_node), secrets.token_hex(8)), _OPERATION), strict=True
     )
-    if len(set(choices)) > 1:
-        raise SafeDDPError(f"{_OPERATION} needs one per_node on all ranks.\n{by_rank(enumerate(map(str, choices)))}")
+    collectives.require_same(choices, f"{_OPERATION} needs one per_node on all ranks.")
     rank, key = ranks.world()[0], f"safeddp/main_first/{tokens[0]}"
     is_first = rank == (min(collectives.topology().peers(rank)) if per_node else 0)
     if not is_first:

@@ -4,7 +4,7 @@ Every rank gets all the values and combines them itself, in rank order, so the r
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -18,9 +18,9 @@ from safeddp.errors import SafeDDPError
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import by_rank
 from safeddp.utils.meta_tensors import as_plain
+from safeddp.utils.tree import Keys, by_keys, subscripts
 
 _OPS = ("mean", "sum", "min", "max", "any", "all")
-_Key = tuple[object, ...]  # the way to a value through nested dicts
 
 
 class _Value(NamedTuple):
@@ -29,17 +29,7 @@ class _Value(NamedTuple):
     data: Tensor | None  # None if it is on a GPU, where reading it would make the host wait
 
 
-def _leaves(value: object, key: _Key = ()) -> dict[_Key, Any]:
-    if isinstance(value, Mapping):
-        return {at: leaf for name, each in value.items() for at, leaf in _leaves(each, (*key, name)).items()}
-    return {key: value}
-
-
-def _name(key: _Key) -> str:
-    return "value" + "".join(f"[{each!r}]" for each in key)
-
-
-def _describe(value: Any, key: _Key) -> _Value:
+def _describe(value: Any, key: Keys) -> _Value:
     if isinstance(value, Tensor) and not value.is_complex():
         kind, data = 2, as_plain(value).detach()
     elif isinstance(value, (np.ndarray, np.generic)) and value.dtype.kind in "biuf":
@@ -48,7 +38,7 @@ def _describe(value: Any, key: _Key) -> _Value:
         kind, data = 0, torch.tensor(value, dtype=torch.float64 if isinstance(value, float) else None, device="cpu")
     else:
         raise SafeDDPError(
-            f"reduce() takes a real number, bool, array or tensor, or a dict of those, but {_name(key)} is a "
+            f"reduce() takes a real number, bool, array or tensor, or a dict of those, but value{subscripts(key)} is a "
             f"{type(value).__name__}. Make a tensor of it, or use gather()."
         )
     return _Value(kind, Layout.of(data), data.clone() if data.is_cpu else None)
@@ -82,12 +72,14 @@ def _combine(rows: Tensor, op: str, weights: Sequence[float]) -> Tensor:
     return total.to(rows.dtype) if rows.is_floating_point() else total
 
 
-def _reduce_one(values: dict[int, _Value], own: Any, key: _Key, op: str, weights: list[float]) -> Any:
+def _reduce_one(values: dict[int, _Value], own: Any, key: Keys, op: str, weights: list[float]) -> Any:
     """`values` are those of the ranks that count."""
     layouts, (rank, size) = [each.layout for each in values.values()], ranks.world()
     if len({each.shape for each in layouts}) > 1:
         rows = by_rank((each, str(value.layout)) for each, value in values.items())
-        raise SafeDDPError(f"reduce() needs {_name(key)} in one shape on every rank.\n{rows}\nOr use gather().")
+        raise SafeDDPError(
+            f"reduce() needs value{subscripts(key)} in one shape on every rank.\n{rows}\nOr use gather()."
+        )
     kind = max(each.kind for each in values.values())
     # As in torch, a number takes the precision of the tensors beside it.
     dtypes = [each.layout.dtype for each in values.values() if each.kind == kind]
@@ -122,25 +114,26 @@ def reduce(value: Any, op: str = "mean", *, weight: float | Tensor | None = None
         scheduler.step(safeddp.reduce(validation_loss, weight=validation_cases))
         is_bad = safeddp.reduce(not loss.isfinite(), "any")
     """
-    own = _leaves(value)
+    own = by_keys(value)
 
-    def describe() -> tuple[str, float | None, dict[_Key, _Value]]:
+    def describe() -> tuple[str, float | None, dict[Keys, _Value]]:
         checked = _checked_weight(op, weight)
         return op, checked, {} if checked == 0 else {key: _describe(each, key) for key, each in own.items()}
 
     ops, given, described = zip(*collectives.exchange(describe, "reduce()"), strict=True)
-    calls = [
+    calls = (
         f"{each!r}, with {'no' if weighs is None else 'a'} weight" for each, weighs in zip(ops, given, strict=True)
-    ]
-    if len(set(calls)) > 1:
-        raise SafeDDPError(f"reduce() needs one op, and a weight on all ranks or none.\n{by_rank(enumerate(calls))}")
+    )
+    collectives.require_same(calls, "reduce() needs one op, and a weight on all ranks or none.")
     weights = [1.0 if each is None else each for each in given]
     counted = {rank: each for rank, each in enumerate(described) if weights[rank]}
     if not counted:
         raise SafeDDPError("reduce() got a weight of 0 on every rank, so there is no mean. Did no rank have a case?")
     first = next(iter(counted.values()))
     if any(each.keys() != first.keys() for each in counted.values()):
-        keys = by_rank((rank, ", ".join(map(_name, each)) or "no keys") for rank, each in counted.items())
+        keys = by_rank(
+            (rank, ", ".join(f"value{subscripts(key)}" for key in each) or "no keys") for rank, each in counted.items()
+        )
         raise SafeDDPError(f"reduce() needs the same keys on every rank, but for those with weight=0.\n{keys}")
     result: dict[object, Any] = {}
     for key in first:

@@ -30,7 +30,7 @@ from safeddp.inference.records import Records
 from safeddp.model import progress as training
 from safeddp.patching.patcher import Function, Patcher
 from safeddp.utils import pickling
-from safeddp.utils.messages import by_rank, some
+from safeddp.utils.messages import some
 from safeddp.utils.tree import to_device
 
 _COLLECTIVE = re.compile(r"_?(all_?(reduce|gather|to_?all)|broadcast|barrier|reduce|gather|scatter)")
@@ -71,7 +71,9 @@ def _identify(dataset: Any, out: Path, resume: bool) -> _Folder:
     return folder
 
 
-def _agree(dataset: Any, out: Path | None, resume: bool, depends_on: Any, others: dict[str, object]) -> dict[str, str]:
+def _agree(
+    dataset: Any, out: Path | None, resume: bool, depends_on: Any, workers: object, cost: Cost
+) -> dict[str, str]:
     """Collective. Check that the ranks ask for the same, and return the digests of `depends_on`."""
 
     def describe() -> tuple[CaseList | None, dict[str, object], dict[str, str]]:
@@ -81,21 +83,17 @@ def _agree(dataset: Any, out: Path | None, resume: bool, depends_on: Any, others
             raise SafeDDPError(
                 "resume=True needs out=, and in depends_on= the models, files and options that decide the results."
             )
-        if not (isinstance(others["num_workers"], int) and others["num_workers"] >= 0):
-            raise SafeDDPError(f"num_workers must be a whole number, 0 or more, but it is {others['num_workers']!r}.")
-        options = {"out": out and str(out), "resume": bool(resume), "kind of cost": others["has_cost"]}
+        if not (isinstance(workers, int) and workers >= 0):
+            raise SafeDDPError(f"num_workers must be a whole number, 0 or more, but it is {workers!r}.")
+        options = {"out": out and str(out), "resume": bool(resume), "kind of cost": cost is not None}
+        options.update({name: f"digest {each[:8]}" for name, each in digests.items()})
         return CaseList.of(dataset, length) if ranks.world()[1] > 1 else None, options, digests
 
     lists, options, digests = zip(*collectives.exchange(describe, MAP_CASES), strict=True)
     if all(lists) and (found := difference(dict(enumerate(lists)), MAP_CASES)):
         raise SafeDDPError(found.text[0].upper() + found.text[1:])
-    given = [
-        {**own, **{name: f"digest {each[:8]}" for name, each in more.items()}}
-        for own, more in zip(options, digests, strict=True)
-    ]
-    for name in {name: None for each in given for name in each}:
-        if len(set(values := [str(each.get(name)) for each in given])) > 1:
-            raise SafeDDPError(f"{MAP_CASES} needs the same {name} on every rank.\n{by_rank(enumerate(values))}")
+    for name, values in collectives.by_name(options, None).items():
+        collectives.require_same(values, f"{MAP_CASES} needs the same {name} on every rank.")
     return dict(digests[0])
 
 
@@ -208,7 +206,7 @@ def map_cases(
         rows = safeddp.map_cases(segment, test_set, out="predictions", resume=True, depends_on=models)
     """
     shown = None if out is None else Path(out).expanduser()
-    digests = _agree(dataset, shown, resume, depends_on, {"num_workers": num_workers, "has_cost": cost is not None})
+    digests = _agree(dataset, shown, resume, depends_on, num_workers, cost)
     costs = [0.0] * len(dataset) if cost is None else agreed_costs(cost, dataset, MAP_CASES, needs_files=False)
     outcomes: dict[int, Any] = {}
     with contextlib.ExitStack() as closing:

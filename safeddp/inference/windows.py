@@ -19,7 +19,6 @@ from safeddp.errors import SafeDDPError
 from safeddp.inference.bands import Grid
 from safeddp.inference.blending import NAME, Blend, Predictions
 from safeddp.inference.finishing import flatten
-from safeddp.utils.messages import by_rank
 from safeddp.utils.meta_tensors import as_bytes, as_plain
 from safeddp.utils.tree import map_tensors
 
@@ -52,14 +51,13 @@ def _require_same(call: dict[str, Any], has_finish: bool) -> None:
         values["device"] = torch.device(call["device"] or call["inputs"].device).type
         return {name: _described(each) for name, each in values.items()}
 
-    found = collectives.exchange(describe, NAME)
-    for name in {name: None for each in found for name in each}:
-        if len(set(values := [each.get(name, "not given") for each in found])) > 1:
-            raise SafeDDPError(
-                f"With across_ranks=True, all ranks must give {NAME} the same {name}.\n{by_rank(enumerate(values))}\n"
-                "Have each rank load the same case, with no eval_loader and no random transform, or use rank 0's: "
-                "image = safeddp.broadcast(image). To give the ranks different cases, leave across_ranks out."
-            )
+    for name, values in collectives.by_name(collectives.exchange(describe, NAME), "not given").items():
+        collectives.require_same(
+            values,
+            f"With across_ranks=True, all ranks must give {NAME} the same {name}.",
+            "Have each rank load the same case, with no eval_loader and no random transform, or use rank 0's: "
+            "image = safeddp.broadcast(image). To give the ranks different cases, leave across_ranks out.",
+        )
 
 
 def _check(call: dict[str, Any]) -> None:

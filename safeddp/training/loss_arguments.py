@@ -10,14 +10,13 @@ from torch import Tensor, nn
 from safeddp.distributed import collectives, on_device
 from safeddp.distributed.on_device import Layout
 from safeddp.errors import SafeDDPError
-from safeddp.utils.messages import by_rank
 from safeddp.utils.tree import children, map_tensors, tensors_in
 
 OPERATION = "sync_loss()"
 _ADVICE = "Or call gather(..., grad=True) on what holds the cases, and the loss itself on the results."
 
 
-def _leaves(value: object, name: str) -> dict[str, object]:
+def _leaves(value: object, name: str) -> dict[str, Any]:
     inner = children(value)
     found = {at: leaf for key, each in inner for at, leaf in _leaves(each, f"{name}[{key!r}]").items()}
     return found if inner else {name: value}
@@ -61,19 +60,15 @@ def gathered(args: tuple[object, ...], kwargs: dict[str, object]) -> tuple[tuple
     leaves = {at: leaf for name, each in named.items() for at, leaf in _leaves(each, name).items()}
     described = collectives.exchange(lambda: _describe_all(leaves), OPERATION)
     layouts: dict[str, list[Any]] = {}
-    for name in dict.fromkeys(name for each in described for name in each):
-        parts: list[Any] = [each.get(name, "absent") for each in described]
+    for name, parts in collectives.by_name(described, "absent").items():
         if all(isinstance(each, Layout) for each in parts):
             on_device.require_same_layout(parts, f"{OPERATION}, for {name},")
             layouts[name] = parts
-        elif len(set(parts)) > 1:
-            raise SafeDDPError(
-                f"{OPERATION} cannot gather {name}, which differs between the ranks and is no batch-first tensor.\n"
-                f"{by_rank(enumerate(map(str, parts)))}\nMake it one, or give every rank the same value. {_ADVICE}"
-            )
-    tensors: Mapping[str, Any] = leaves
+        else:
+            problem = f"{OPERATION} cannot gather {name}, which differs between the ranks and is no batch-first tensor."
+            collectives.require_same(parts, problem, f"Make it one, or give every rank the same value. {_ADVICE}")
     whole = {
-        id(tensors[name]): on_device.concatenate(tensors[name], parts, OPERATION, used_alike=True)
+        id(leaves[name]): on_device.concatenate(leaves[name], parts, OPERATION, used_alike=True)
         for name, parts in layouts.items()
     }
     return map_tensors(lambda tensor: whole.get(id(tensor), tensor), (args, kwargs))

@@ -2,10 +2,12 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterator, MutableMapping
+from collections.abc import Callable, Iterator, Mapping, MutableMapping
 from typing import Any
 
 import torch
+
+Keys = tuple[object, ...]  # the way to a value through nested dicts
 
 
 def map_tensors(function: Callable[[Any], Any], data: object, whole: tuple[type, ...] = ()) -> Any:
@@ -116,3 +118,14 @@ def tensors_in(data: object, within_objects: int = 0) -> list[torch.Tensor]:
     if within_objects and not inner and not callable(data):
         return tensors_in(getattr(data, "__dict__", None), within_objects - 1)
     return [tensor for _, child in inner for tensor in tensors_in(child, within_objects)]
+
+
+def by_keys(value: object, keys: Keys = ()) -> dict[Keys, Any]:
+    """Flatten nested dicts."""
+    if isinstance(value, Mapping):
+        return {at: leaf for key, each in value.items() for at, leaf in by_keys(each, (*keys, key)).items()}
+    return {keys: value}
+
+
+def subscripts(keys: Keys) -> str:
+    return "".join(f"[{each!r}]" for each in keys)

@@ -18,7 +18,7 @@ from safeddp.data.cache.storage import Items
 from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.system import limits, memfd
-from safeddp.utils.messages import by_rank, warn
+from safeddp.utils.messages import warn
 
 
 class SharedCacheDataset(CacheDataset):
@@ -88,9 +88,8 @@ class SharedCacheDataset(CacheDataset):
     def _fill_cache(self, indices: Any = None) -> Any:
         is_on_disk = self.cache_dir is not None
         places, reasons = zip(*collectives.exchange(lambda: (is_on_disk, memfd.why_unavailable()), NAME), strict=True)
-        if len(set(places)) > 1:
-            rows = by_rank(enumerate("on disk" if each else "in memory" for each in places))
-            raise SafeDDPError(f"{NAME} needs a cache_dir on every rank, or on none.\n{rows}")
+        rows = ("on disk" if each else "in memory" for each in places)
+        collectives.require_same(rows, f"{NAME} needs a cache_dir on every rank, or on none.")
         if not is_on_disk and any(reasons):
             if ranks.world()[0] == 0:
                 warn(f"{NAME} keeps a whole copy for each rank, because {next(filter(None, reasons))}")

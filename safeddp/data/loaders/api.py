@@ -20,7 +20,7 @@ from safeddp.distributed import collectives, findings, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.model import progress
 from safeddp.patching import protections
-from safeddp.utils.messages import by_rank, warn
+from safeddp.utils.messages import warn
 
 
 def length_of(dataset: object, caller: str) -> int:
@@ -120,12 +120,12 @@ def train_loader(
         return (torch.initial_seed() if seed is None else operator.index(seed), progress.total), layout, cases
 
     seeds, layouts, lists = zip(*collectives.exchange(describe, "train_loader()"), strict=True)
-    if len(set(layouts)) > 1:
-        raise SafeDDPError(
-            f"train_loader() needs the whole dataset, with the same options, on every rank.\n"
-            f"{by_rank(enumerate(layouts))}\nIt divides the cases itself, so do not partition them first. "
-            "If the ranks find different files, use rank 0's list everywhere: cases = safeddp.broadcast(cases)."
-        )
+    collectives.require_same(
+        layouts,
+        "train_loader() needs the whole dataset, with the same options, on every rank.",
+        "It divides the cases itself, so do not partition them first. "
+        "If the ranks find different files, use rank 0's list everywhere: cases = safeddp.broadcast(cases).",
+    )
     if all(lists) and (found := difference(dict(enumerate(lists)), "train_loader()")):
         if found.is_certain:
             raise SafeDDPError(findings.Finding("case_list_check", found.text, None).message)

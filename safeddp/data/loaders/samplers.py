@@ -14,7 +14,6 @@ from safeddp.data.loaders.position import Plan, Position
 from safeddp.data.seeding.transforms import mix
 from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
-from safeddp.utils.messages import by_rank
 
 
 def eval_share(length: int, rank: int, world_size: int) -> range:
@@ -129,12 +128,12 @@ class DrawnSampler(TrainSampler):
 
     def require_same_draws(self) -> None:
         """Collective."""
-        found = collectives.exchange(lambda: self._draws.fingerprint(self.seed, self.epoch), "train_loader()")
-        if len(set(found)) > 1:
-            raise SafeDDPError(
-                f"train_loader()'s sampler draws differently on the ranks.\n{by_rank(enumerate(found))}\nGive each the "
-                "same sampler over the whole dataset: the same weights, no seed of the rank's own, and no set's order."
-            )
+        collectives.require_same(
+            collectives.exchange(lambda: self._draws.fingerprint(self.seed, self.epoch), "train_loader()"),
+            "train_loader()'s sampler draws differently on the ranks.",
+            "Give each the same sampler over the whole dataset: the same weights, no seed of the rank's own, and no "
+            "set's order.",
+        )
 
     def follow_group(self) -> None:
         super().follow_group()
