@@ -5,7 +5,7 @@ gradients, which is its own times that number wherever the gradient of the resul
 `with_mean_gradient` makes it so.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,12 +16,14 @@ from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.utils.derivatives import first_derivative_only
 from safeddp.utils.messages import by_rank
+from safeddp.utils.meta_tensors import as_bytes
 
 _FEW = 4096
-_first_derivative_only = first_derivative_only(
+_NO_SECOND_DERIVATIVE = (
     "sync_loss() and gather(grad=True) have no second derivative. Compute the term that needs one, such as a gradient "
     "penalty, from this rank's own batch."
 )
+_Step = Callable[[Tensor], Tensor]
 
 
 class Layout(NamedTuple):
@@ -73,8 +75,8 @@ def all_gather(tensor: Tensor, lengths: Sequence[int], operation: str) -> Tensor
     padded[: len(tensor)] = tensor.detach()
     rows = padded.new_empty(len(lengths), *padded.shape)
     if padded.numel():
-        as_bytes = [each.view(-1).view(torch.uint8) for each in (padded, *rows)]  # the backends lack some dtypes
-        dist.all_gather(as_bytes[1:], as_bytes[0], group=group_for(tensor, operation))
+        own, *parts = map(as_bytes, (padded, *rows))  # the backends lack some dtypes
+        dist.all_gather(parts, own, group=group_for(tensor, operation))
     if len(set(lengths)) == 1:
         return rows.flatten(0, 1)
     return torch.cat([row[:length] for row, length in zip(rows, lengths, strict=True)])
@@ -87,19 +89,18 @@ def _all_reduce(tensor: Tensor, operation: str) -> Tensor:
     return total
 
 
-class _Concatenate(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, lengths: list[int], operation: str, used_alike: bool) -> Tensor:
-        start = sum(lengths[: ranks.world()[0]])
-        ctx.known = slice(start, start + len(tensor)), len(lengths), operation, used_alike
-        ctx.source = None if used_alike else tensor  # with_mean_gradient keeps a smaller one
-        return all_gather(tensor, lengths, operation).detach()  # not a view, which could not be changed in place
+class _Collective(torch.autograd.Function):
+    """A step whose gradient is `reverse`'s. It `keeps_input` to refuse a second derivative, unless a later one does."""
 
     @staticmethod
-    @_first_derivative_only
+    def forward(ctx: Any, tensor: Tensor, step: _Step, reverse: _Step, keeps_input: bool) -> Tensor:
+        ctx.reverse, ctx.source = reverse, tensor if keeps_input else None
+        return step(tensor).detach()  # not a view, which could not be changed in place
+
+    @staticmethod
+    @first_derivative_only(_NO_SECOND_DERIVATIVE)
     def backward(ctx: Any, gradient: Tensor, saved: object) -> tuple[Tensor, None, None, None]:
-        own, size, operation, used_alike = ctx.known
-        return gradient[own] * size if used_alike else _all_reduce(gradient, operation)[own], None, None, None
+        return ctx.reverse(gradient), None, None, None
 
 
 def concatenate(tensor: Tensor, layouts: Sequence[Layout], operation: str, used_alike: bool = False) -> Tensor:
@@ -109,7 +110,13 @@ def concatenate(tensor: Tensor, layouts: Sequence[Layout], operation: str, used_
     model = max(layouts, key=lambda each: (each.shape[0], len(each.shape)))
     if not len(tensor):  # a rank with no cases cannot know the others' shape
         tensor = tensor.reshape(0, *model.shape[1:]).to(model.dtype)
-    return _Concatenate.apply(tensor, [each.shape[0] for each in layouts], operation, used_alike)
+    lengths, rank = [each.shape[0] for each in layouts], ranks.world()[0]
+
+    def own_part(gradient: Tensor) -> Tensor:
+        own = (gradient if used_alike else _all_reduce(gradient, operation)).split(lengths)[rank]
+        return own * len(lengths) if used_alike else own
+
+    return _Collective.apply(tensor, lambda own: all_gather(own, lengths, operation), own_part, not used_alike)
 
 
 def _sum(tensor: Tensor, operation: str) -> Tensor:
@@ -121,36 +128,17 @@ def _sum(tensor: Tensor, operation: str) -> Tensor:
     return sum(rows[1:], rows[0])
 
 
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, operation: str) -> Tensor:
-        ctx.size = ranks.world()[1]
-        return _sum(tensor, operation)
-
-    @staticmethod
-    @_first_derivative_only
-    def backward(ctx: Any, gradient: Tensor, saved: object) -> tuple[Tensor, None]:
-        return gradient * ctx.size, None
-
-
 def add_up(tensor: Tensor, operation: str) -> Tensor:
     """Collective. Return the sum of a few numbers over the ranks, from which all of them must compute the same."""
-    return _Sum.apply(tensor, operation)
-
-
-class _AverageGradient(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, operation: str) -> Tensor:
-        ctx.operation, ctx.source = operation, tensor
-        return tensor.clone()
-
-    @staticmethod
-    @_first_derivative_only
-    def backward(ctx: Any, gradient: Tensor, saved: object) -> tuple[Tensor, None]:
-        wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))  # a sum of loss scales overflows float16
-        return (_sum(wide, ctx.operation) / ranks.world()[1]).to(gradient.dtype), None
+    size = ranks.world()[1]
+    return _Collective.apply(tensor, lambda own: _sum(own, operation), lambda gradient: gradient * size, False)
 
 
 def with_mean_gradient(tensor: Tensor, operation: str) -> Tensor:
     """For a value that all ranks hold, and that each may multiply by a term of its own. Its backward is collective."""
-    return _AverageGradient.apply(tensor, operation) if tensor.requires_grad else tensor
+
+    def average(gradient: Tensor) -> Tensor:
+        wide = gradient.to(torch.promote_types(gradient.dtype, torch.float32))  # a sum of loss scales overflows float16
+        return (_sum(wide, operation) / ranks.world()[1]).to(gradient.dtype)
+
+    return _Collective.apply(tensor, torch.clone, average, True) if tensor.requires_grad else tensor

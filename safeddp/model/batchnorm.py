@@ -139,31 +139,7 @@ def _synced_forward(layer: Any, input: Tensor, group: dist.ProcessGroup) -> Tens
         mean, var, tracked = layer.running_mean, layer.running_var, layer.num_batches_tracked
     if tracked is not None and layer.momentum is None:
         momentum = (tracked + 1).double().reciprocal()  # float() would wait for the GPU
-    return _batch_norm(group, input, mean, var, layer.weight, layer.bias, True, momentum, layer.eps, tracked)[0]
-
-
-def _batch_norm(
-    group: dist.ProcessGroup,
-    input: Tensor,
-    running_mean: Tensor | None,
-    running_var: Tensor | None,
-    weight: Tensor | None = None,
-    bias: Tensor | None = None,
-    training: bool = False,
-    momentum: Any = 0.1,
-    eps: float = 1e-5,
-    tracked: Tensor | None = None,
-) -> tuple[Tensor, Tensor | None]:
-    """`F.batch_norm` over a group. Also return whether it has updated the running statistics."""
-    if not training:
-        return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps), None
-    # A MetaTensor would turn the Function's output into a view, which an in-place activation may not change:
-    # https://github.com/Project-MONAI/MONAI/issues/5283
-    plain, sources = (input, []) if type(input) is Tensor else strip(input)
-    output, is_counted = synced_batch_norm(
-        plain, running_mean, running_var, weight, bias, momentum, eps, group, tracked
-    )
-    return with_metadata(output, sources) if sources and not torch.is_grad_enabled() else output, is_counted
+    return synced_batch_norm(group, input, mean, var, layer.weight, layer.bias, True, momentum, layer.eps, tracked)[0]
 
 
 class SyncedCustom(Synced):
@@ -189,7 +165,7 @@ class _Redirect(TorchFunctionMode):
     def __torch_function__(self, func: Function, types: tuple[type, ...], args: Any = (), kwargs: Any = None) -> Any:
         if func is F.batch_norm:
             self.used = True
-            output, self.is_counted = _batch_norm(self.group, *args, **kwargs or {})
+            output, self.is_counted = synced_batch_norm(self.group, *args, **kwargs or {})
             return output
         return func(*args, **kwargs or {})
 

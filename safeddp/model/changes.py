@@ -21,7 +21,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from safeddp.distributed import ranks
 from safeddp.errors import SafeDDPError
-from safeddp.model.gradients import Running, after_backward, when_reached
+from safeddp.model.gradients import Running, after_backward, missing_indices, unfinished, weakly, when_reached
 from safeddp.model.reducer import Reducer
 from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import some, user_line, warn
@@ -49,7 +49,7 @@ class Changes:
         """`never_used` are the prefixes of parameters that stay out."""
         self._ddp: Any = weakref.proxy(ddp)
         self.reducer = Reducer(ddp)
-        self.reducer.gradients.on_backward = partial(_on_backward, weakref.ref(self))
+        self.reducer.gradients.on_backward = weakly(self._begin_backward)
         self._contents = _Contents(ddp.module)
         self._known = dict(ddp.module.named_parameters())
         held, ignored = set(map(id, self.reducer.parameters)), ddp.parameters_to_ignore
@@ -89,7 +89,7 @@ class Changes:
     def after_call(self, results: Callable[[], Sequence[Tensor]]) -> None:
         # With reentrant checkpointing, the first gradient may come from a backward inside the script's.
         if self._has_work():
-            when_reached(results(), partial(_on_backward, weakref.ref(self)))
+            when_reached(results(), weakly(self._begin_backward))
 
     def _has_work(self) -> bool:
         return self._hook_outsiders() or self._has_grown or not self.reducer.is_settled
@@ -100,9 +100,12 @@ class Changes:
         for parameter in trainable:
             if id(parameter) not in self._hooked:
                 self._hooked.add(id(parameter))
-                hook = partial(_on_outsider, weakref.ref(self))
-                self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(hook))
+                self._hooks.enter_context(parameter.register_post_accumulate_grad_hook(weakly(self._on_outsider)))
         return bool(trainable)
+
+    def _on_outsider(self, _: Tensor) -> None:
+        self._begin_backward()
+        self._is_due |= self._ddp.module.training and self.reducer.gradients.would_reduce
 
     def _unhook_outsiders(self) -> None:
         self._hooks.close()
@@ -153,7 +156,7 @@ class Changes:
             return
         if self._replacements and ddp.module.training:
             self._refuse_replacements()
-        indices = self.reducer.gradients.missing() if was_reduced and self.reducer.is_used else []
+        indices = missing_indices(unfinished(ddp)) if was_reduced and self.reducer.is_used else []
         missing = {index: self.reducer.parameters[index] for index in indices}
         if not missing:
             self._finish([], was_reduced)
@@ -218,16 +221,3 @@ def _average(parameters: list[nn.Parameter], group: dist.ProcessGroup, may_be_un
         share = share if share.is_sparse else share.contiguous()
         dist.all_reduce(share, group=group)
         parameter.grad.copy_(share)
-
-
-@runs_eagerly(callees_too=True)
-def _on_backward(reference: "weakref.ref[Changes]") -> None:
-    if (changes := reference()) is not None:
-        changes._begin_backward()
-
-
-@runs_eagerly(callees_too=True)
-def _on_outsider(reference: "weakref.ref[Changes]", _: Tensor) -> None:
-    if (changes := reference()) is not None:
-        changes._begin_backward()
-        changes._is_due |= changes._ddp.module.training and changes.reducer.gradients.would_reduce

@@ -28,6 +28,17 @@ def after_backward(callback: Callable[[], None]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
+def weakly(method: Callable[..., None], *args: object) -> Callable[..., None]:
+    """Return `method` as a hook that does not keep its object, and so a discarded model, alive."""
+    return partial(_call_if_alive, weakref.WeakMethod(method), *args)
+
+
+@runs_eagerly(callees_too=True)
+def _call_if_alive(reference: "weakref.WeakMethod[Callable[..., None]]", *args: object) -> None:
+    if (method := reference()) is not None:
+        method(*args)
+
+
 def when_reached(tensors: Sequence[Tensor], hook: Callable[[], None]) -> None:
     """Call `hook` once in each backward that reaches any of `tensors`."""
     torch.autograd.graph.register_multi_grad_hook(tensors, lambda _: hook(), mode="any")
@@ -73,9 +84,7 @@ class Gradients:
         self._nodes: list[Node] = []
         self._expected: _Expected = None
         self._task = -1  # autograd's number for the latest backward
-        self._arrived: dict[
-            int, int
-        ] = {}  # by parameter: the backward that last gave it a gradient outside the reducer
+        self._arrived: dict[int, int] = {}  # by parameter: the last backward that went around the reducer
         self._backwards: weakref.WeakSet[Running] = weakref.WeakSet()
         self._at_methods: weakref.WeakSet[Running] = weakref.WeakSet()  # those that have come to a method's result
         self._local: set[int] = set()
@@ -113,10 +122,6 @@ class Gradients:
         """Tell whether the first gradient of a parameter that DDP holds would now begin a synchronized backward."""
         return self._expected == "due" or bool(self._methods_running or self._at_methods)
 
-    def missing(self) -> list[int]:
-        """Return the indices of the gradients that a synchronized backward has left the reducer waiting for."""
-        return missing_indices(unfinished(self._ddp))
-
     def holds(self, parameters: Sequence[Tensor]) -> bool:
         return set(map(id, parameters)) <= set(map(id, self._parameters))
 
@@ -150,7 +155,7 @@ class Gradients:
         if self._ddp.require_backward_grad_sync:
             # An in-place change to a view takes the view's own node out of the graph.
             bases = [each._base for each in results if each._base is not None and each._base.grad_fn]
-            when_reached([*results, *bases], partial(_on_result, weakref.ref(self)))
+            when_reached([*results, *bases], weakly(self._reach_method))
 
     def _leave_method(self) -> None:
         if self._reduced_for_method:
@@ -240,9 +245,3 @@ def _on_gradient(gradients: Gradients, index: int, _: object) -> None:
         gradients._arrived[index] = task
         if gradients._expected is None:
             gradients._local.add(index)
-
-
-@runs_eagerly(callees_too=True)
-def _on_result(reference: "weakref.ref[Gradients]") -> None:
-    if (gradients := reference()) is not None:
-        gradients._reach_method()

@@ -8,7 +8,6 @@ import operator
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any
 
 import torch
@@ -16,8 +15,7 @@ from torch import Tensor, nn
 from torch.distributed.algorithms.ddp_comm_hooks.powerSGD_hook import PowerSGDState
 from torch.nn.parallel import DistributedDataParallel
 
-from safeddp.model.gradients import Gradients
-from safeddp.patching.dynamo import runs_eagerly
+from safeddp.model.gradients import Gradients, weakly
 
 # These communication hooks run the optimizer, for the buckets that they were set up with.
 _STEPPING_HOOKS = ("ddp_zero_hook", "optimizer_overlap_hooks")
@@ -108,12 +106,16 @@ class Reducer:
             self._build(self.parameters)
         else:
             for index, node in replaced.items():
-                self._own_hooks.enter_context(node.register_hook(partial(_mark_ready, weakref.ref(self), index)))
+                self._own_hooks.enter_context(node.register_hook(weakly(self._mark_ready, index)))
+
+    def _mark_ready(self, index: int, *_: object) -> None:
+        self._ddp.reducer._autograd_hook(index)
 
     def _restore_views(self) -> None:
         """With gradient_as_bucket_view, `.grad` is the reducer's own tensor, and a cast points it out of its bucket."""
         for parameter, view, place in self._views:
-            if (parameter.dtype, parameter.device) == (place.dtype, place.device) and not _is_at(view, place):
+            has_left = (view.device, view.data_ptr()) != (place.device, place.data_ptr())
+            if has_left and (parameter.dtype, parameter.device) == (place.dtype, place.device):
                 if parameter.grad is view:
                     place.copy_(view.detach())
                 view.data = place
@@ -169,13 +171,3 @@ class Reducer:
             if isinstance(state, PowerSGDState):
                 for by_bucket in (state.error_dict, state.p_memory_dict, state.q_memory_dict):
                     by_bucket.clear()
-
-
-def _is_at(view: Tensor, place: Tensor) -> bool:
-    return (view.device, view.data_ptr()) == (place.device, place.data_ptr())
-
-
-@runs_eagerly(callees_too=True)
-def _mark_ready(reference: "weakref.ref[Reducer]", index: int, *_: object) -> None:
-    if (reducer := reference()) is not None:
-        reducer._ddp.reducer._autograd_hook(index)

@@ -6,31 +6,41 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
 from safeddp.compat.torch_names import all_gather_single
+from safeddp.model.plain import strip, with_metadata
 from safeddp.utils.derivatives import first_derivative_only
 
 # An empty rank's count. CUDA's kernel divides by the counts so far, and to drop a rank would make the host wait.
 _ALMOST_ZERO = 1e-20
+# Each rank's count, all ranks' mean and spread, and the mean and the unbiased variance for the running statistics.
+_Moments = tuple[Tensor, Tensor, Tensor, tuple[Tensor, Tensor]]
 
 
 def synced_batch_norm(
+    group: dist.ProcessGroup,
     input: Tensor,
     running_mean: Tensor | None,
     running_var: Tensor | None,
-    weight: Tensor | None,
-    bias: Tensor | None,
-    momentum: float | Tensor,
-    eps: float,
-    group: dist.ProcessGroup,
-    tracked: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: Any = 0.1,
+    eps: float = 1e-5,
+    tracked: Tensor | None = None,
 ) -> tuple[Tensor, Tensor | None]:
-    """Collective. `F.batch_norm` in training mode, as if on all ranks' batches together.
+    """Collective in `training`. `F.batch_norm`, as if on all ranks' batches together.
 
     Also return whether the running statistics were updated, which `tracked` counts. On a GPU the host never waits,
     where torch's layer does: https://github.com/pytorch/pytorch/issues/78656
     """
+    if not training:
+        return F.batch_norm(input, running_mean, running_var, weight, bias, False, momentum, eps), None
+    # A MetaTensor would turn the Function's output into a view, which an in-place activation may not change:
+    # https://github.com/Project-MONAI/MONAI/issues/5283
+    input, sources = (input, []) if type(input) is Tensor else strip(input)
     channels, dtype = input.shape[1], torch.float64 if input.dtype is torch.float64 else torch.float32
     for each in weight, bias, running_mean, running_var:
         if each is not None and each.numel() != channels:  # the kernels would read past its end
@@ -39,12 +49,12 @@ def synced_batch_norm(
         weight = _as(dtype, weight).contiguous()
     if bias is not None:
         bias = _as(dtype, bias).contiguous()
-    if is_cpu := input.is_cpu:
+    if input.is_cpu:
         values = input.to(dtype)
-        total, mean, var, moments = _moments_on_cpu(values.detach(), group)
+        counts, mean, spread, moments = _moments_on_cpu(values.detach(), group)
     else:
         values, eps = _dense(input), max(eps, _ALMOST_ZERO)  # with none, the kernels lose a rank of equal values
-        counts, mean, inverse_std, moments = _moments_on_gpu(values.detach(), dtype, eps, group)
+        counts, mean, spread, moments = _moments_on_gpu(values.detach(), dtype, eps, group)
     # Before the output, at which activation checkpointing may end its second run. Through .data, as torch's kernel
     # does: an earlier pass in eval mode may have saved these for backward.
     is_finite = None
@@ -52,11 +62,8 @@ def synced_batch_norm(
         is_finite = _update(running_mean.data, running_var.data, moments, momentum)
     if tracked is not None:
         tracked.add_(1 if is_finite is None else is_finite)
-    if not is_cpu:
-        return _OnGPU.apply(values, weight, bias, counts, mean, inverse_std, eps, group), is_finite
-    with torch.autocast("cpu", enabled=False):
-        output = _OnCPU.apply(values, weight, bias, total, mean.to(dtype), var.to(dtype), eps, group)
-    return output.to(input.dtype), is_finite
+    output = _as(input.dtype, _Normalize.apply(values, weight, bias, counts, mean, spread, eps, group))
+    return with_metadata(output, sources) if sources and not torch.is_grad_enabled() else output, is_finite
 
 
 def _as(dtype: torch.dtype, tensor: Tensor) -> Tensor:
@@ -80,8 +87,8 @@ def _all_gather(local: Tensor, group: dist.ProcessGroup) -> Tensor:
     return rows
 
 
-def _moments_on_cpu(input: Tensor, group: dist.ProcessGroup) -> tuple[int, Tensor, Tensor, tuple[Tensor, Tensor]]:
-    """Return all ranks' count, mean and biased variance in float64, and the mean and the unbiased variance."""
+def _moments_on_cpu(input: Tensor, group: dist.ProcessGroup) -> _Moments:
+    """The spread is the biased variance."""
     channels = input.shape[1]
     local = input.new_zeros(1 + 2 * channels, dtype=torch.float64)
     if input.numel():
@@ -94,7 +101,8 @@ def _moments_on_cpu(input: Tensor, group: dist.ProcessGroup) -> tuple[int, Tenso
     mean = (shares * means).sum(0)
     # Combining variances, not sums of squares, keeps the precision when the mean is large.
     var = (shares * (variances + (means - mean).square())).sum(0)
-    return total, mean, var, (mean, var * (total / (total - 1) if total else math.nan))
+    unbiased = var * (total / (total - 1) if total else math.nan)
+    return counts, mean.to(input.dtype), var.to(input.dtype), (mean, unbiased)
 
 
 @cache
@@ -104,10 +112,8 @@ def _huge(dtype: torch.dtype, device: torch.device) -> Tensor:
         return torch.empty(1, dtype=dtype, device=device).expand(2**31)
 
 
-def _moments_on_gpu(
-    input: Tensor, dtype: torch.dtype, eps: float, group: dist.ProcessGroup
-) -> tuple[Tensor, Tensor, Tensor, tuple[Tensor, Tensor]]:
-    """Return each rank's count, all ranks' mean and inverse deviation, and the mean and the unbiased variance."""
+def _moments_on_gpu(input: Tensor, dtype: torch.dtype, eps: float, group: dist.ProcessGroup) -> _Moments:
+    """The spread is the inverse deviation."""
     channels, size = input.shape[1], input.numel()
     if size:
         moments = torch.batch_norm_stats(input, eps)
@@ -146,66 +152,38 @@ def _largest(*dtypes: torch.dtype) -> float:
     return min(torch.finfo(each).max for each in dtypes)
 
 
-def _normalize(
-    input: Tensor, scale: Tensor | None, shift: Tensor | None, mean: Tensor, var: Tensor, eps: float
-) -> Tensor:
-    if not input.numel():
-        return torch.empty_like(input)
-    return torch.native_batch_norm(input, scale, shift, mean, var, False, 0.0, eps)[0]
+_Gradients = tuple[Tensor | None, Tensor, Tensor]  # of the input, and this rank's of the weight and the bias
 
 
-_first_derivative_only = first_derivative_only(
-    "Synchronized batch norm has no second derivative, which a gradient penalty needs. Use instance or group norm in "
-    "this network, or pass sync_batchnorm=False."
-)
+def _backward_on_cpu(ctx: Any, grad: Tensor, saved: tuple[Tensor, ...]) -> _Gradients:
+    input, weight, mean, var, counts = saved
+    scale, inverse_std = torch.ones_like(mean) if weight is None else weight, (var + ctx.eps).rsqrt()
+    _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
+        grad, input, scale, None, None, mean, inverse_std, True, ctx.eps, [False, True, True]
+    )
+    if not ctx.needs_input_grad[0]:
+        return None, grad_weight, grad_bias
+    dist.all_reduce(sums := torch.stack([grad_weight, grad_bias]), group=ctx.group)
+    gain = scale * inverse_std
+    slope, offset = sums * (-gain / int(counts.sum()))
+    grad_input = torch.native_batch_norm(input, slope, offset, mean, var, False, 0.0, ctx.eps)[0]
+    return grad_input.addcmul_(grad, gain.view(-1, *[1] * (input.dim() - 2))), grad_weight, grad_bias
 
 
-class _OnCPU(torch.autograd.Function):
+def _backward_on_gpu(ctx: Any, grad: Tensor, saved: tuple[Tensor, ...]) -> _Gradients:
+    """With the CUDA kernels that torch's SyncBatchNorm uses. They read half precision and sum in float32."""
+    input, weight, mean, inverse_std, counts = saved
+    shared = _dense(grad), input, mean, inverse_std, weight
+    *own_sums, grad_weight, grad_bias = torch.batch_norm_backward_reduce(*shared, *ctx.needs_input_grad[:3])
+    if not ctx.needs_input_grad[0]:
+        return None, grad_weight, grad_bias
+    dist.all_reduce(sums := torch.stack(own_sums), group=ctx.group)
+    sum_dy, sum_dy_xmu = sums.unbind()
+    return torch.batch_norm_backward_elemt(*shared, sum_dy, sum_dy_xmu, counts), grad_weight, grad_bias
+
+
+class _Normalize(torch.autograd.Function):
     """Normalizes by all ranks' moments. Its backward has one collective, and includes their derivatives."""
-
-    @staticmethod
-    def forward(
-        ctx: Any,
-        input: Tensor,
-        weight: Tensor | None,
-        bias: Tensor | None,
-        total: int,
-        mean: Tensor,
-        var: Tensor,
-        eps: float,
-        group: dist.ProcessGroup,
-    ) -> Tensor:
-        scale = torch.ones_like(mean) if weight is None else weight
-        ctx.save_for_backward(input, scale, mean, var)
-        ctx.total, ctx.eps, ctx.group = total, eps, group
-        return _normalize(input, scale, bias, mean, var, eps)
-
-    @staticmethod
-    @_first_derivative_only
-    def backward(ctx: Any, grad: Tensor, saved: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
-        input, scale, mean, var = saved
-        inverse_std = (var + ctx.eps).rsqrt()
-        if input.numel():
-            _, grad_weight, grad_bias = torch.ops.aten.native_batch_norm_backward(
-                grad, input, scale, None, None, mean, inverse_std, True, ctx.eps, [False, True, True]
-            )
-        else:
-            grad_weight, grad_bias = torch.zeros_like(mean), torch.zeros_like(mean)
-        grad_input = None
-        if ctx.needs_input_grad[0]:
-            sums = torch.stack([grad_weight, grad_bias])
-            dist.all_reduce(sums, group=ctx.group)
-            gain = scale * inverse_std
-            slope, offset = sums * (-gain / max(ctx.total, 1))
-            grad_input = _normalize(input, slope, offset, mean, var, ctx.eps)
-            grad_input.addcmul_(grad, gain.view(-1, *[1] * (input.dim() - 2)))
-        # The parameters' gradients stay local, since DDP averages those.
-        _, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        return grad_input, grad_weight if needs_weight else None, grad_bias if needs_bias else None, *[None] * 5
-
-
-class _OnGPU(torch.autograd.Function):
-    """The same, with the CUDA kernels that torch's SyncBatchNorm uses. They read half precision and sum in float32."""
 
     @staticmethod
     def forward(
@@ -215,33 +193,31 @@ class _OnGPU(torch.autograd.Function):
         bias: Tensor | None,
         counts: Tensor,
         mean: Tensor,
-        inverse_std: Tensor,
+        spread: Tensor,
         eps: float,
         group: dist.ProcessGroup,
     ) -> Tensor:
-        ctx.save_for_backward(input, weight, mean, inverse_std, counts)
-        ctx.group = group
+        ctx.save_for_backward(input, weight, mean, spread, counts)
+        ctx.eps, ctx.group = eps, group
         if not input.numel():
             return torch.empty_like(input)
-        return torch.batch_norm_elemt(input, weight, bias, mean, inverse_std, eps)
+        if not input.is_cpu:
+            return torch.batch_norm_elemt(input, weight, bias, mean, spread, eps)
+        with torch.autocast("cpu", enabled=False):
+            return torch.native_batch_norm(input, weight, bias, mean, spread, False, 0.0, eps)[0]
 
     @staticmethod
-    @_first_derivative_only
+    @first_derivative_only(
+        "Synchronized batch norm has no second derivative, which a gradient penalty needs. Use instance or group norm "
+        "in this network, or pass sync_batchnorm=False."
+    )
     def backward(ctx: Any, grad: Tensor, saved: tuple[Tensor, ...]) -> tuple[Tensor | None, ...]:
-        input, weight, mean, inverse_std, counts = saved
-        needs_input, needs_weight, needs_bias = needs = ctx.needs_input_grad[:3]
-        shared = _dense(grad), input, mean, inverse_std, weight
-        if input.numel():
-            *own_sums, grad_weight, grad_bias = torch.batch_norm_backward_reduce(*shared, *needs)
+        input, _, mean, *_ = saved
+        needs = ctx.needs_input_grad[:3]
+        if input.numel():  # the parameters' gradients stay local, since DDP averages those
+            found = (_backward_on_cpu if input.is_cpu else _backward_on_gpu)(ctx, grad, saved)
         else:  # zeros and not None, for which DDP would find the parameters unused
-            *own_sums, grad_weight, grad_bias = (torch.zeros_like(mean) for _ in range(4))
-        grad_input = None
-        if needs_input:
-            sums = torch.stack(own_sums)
-            dist.all_reduce(sums, group=ctx.group)
-            if input.numel():
-                sum_dy, sum_dy_xmu = sums.unbind()
-                grad_input = torch.batch_norm_backward_elemt(*shared, sum_dy, sum_dy_xmu, counts)
-            else:
-                grad_input = torch.empty_like(input)
-        return grad_input, grad_weight if needs_weight else None, grad_bias if needs_bias else None, *[None] * 5
+            found = torch.empty_like(input), torch.zeros_like(mean), torch.zeros_like(mean)
+            if needs[0]:
+                dist.all_reduce(mean.new_zeros(2, len(mean)), group=ctx.group)
+        return *(each if is_needed else None for each, is_needed in zip(found, needs, strict=True)), *[None] * 5

@@ -10,8 +10,8 @@ from torch.nn.parallel import DistributedDataParallel
 from safeddp.distributed import ranks
 from safeddp.errors import SafeDDPError
 from safeddp.model import steps
+from safeddp.model.gradients import weakly
 from safeddp.patching import protections
-from safeddp.patching.dynamo import runs_eagerly
 from safeddp.utils.messages import some, user_line
 
 _by_model: "weakref.WeakKeyDictionary[DistributedDataParallel, Deferred]" = weakref.WeakKeyDictionary()
@@ -27,7 +27,7 @@ class Deferred:
         for parameter in ddp.parameters():
             if parameter.is_floating_point() or parameter.is_complex():
                 trains = parameter.requires_grad  # a GAN freezes its discriminator at every other step
-                hook = parameter.requires_grad_(True).register_post_accumulate_grad_hook(_hook_of(weakref.ref(self)))
+                hook = parameter.requires_grad_(True).register_post_accumulate_grad_hook(weakly(self._note_gradient))
                 parameter.requires_grad_(trains)
                 weakref.finalize(self, hook.remove).atexit = False
         steps.models.add(self)
@@ -58,12 +58,3 @@ class Deferred:
                 f"  {user_line()}\nStep after the loop over the group. If that was left early, drop the group on all "
                 "ranks with optimizer.zero_grad(), and do not step."
             )
-
-
-def _hook_of(reference: "weakref.ref[Deferred]") -> Callable[[Tensor], None]:
-    @runs_eagerly(callees_too=True)
-    def hook(parameter: Tensor) -> None:
-        if (deferred := reference()) is not None:
-            deferred._note_gradient(parameter)
-
-    return hook
