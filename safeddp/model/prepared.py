@@ -87,8 +87,9 @@ def _with_graph(output: object) -> list[torch.Tensor]:
 class Distributed(Wrapper, DistributedDataParallel):
     """DDP that never communicates in evaluation, where the ranks may have different numbers of batches."""
 
-    def __init__(self, module: nn.Module, share_buffers: bool, **options: Any) -> None:
-        if not share_buffers:
+    def __init__(self, module: nn.Module, **options: Any) -> None:
+        given = [options.pop(name, None) for name in BUFFER_OPTIONS]
+        if any(each not in (None, True) for each in given):
             options[next(name for name in BUFFER_OPTIONS if name in DDP_OPTIONS)] = False
         with _dead_parameters_frozen(module):
             super().__init__(module, **options)
@@ -247,10 +248,7 @@ def _dead_parameters_frozen(model: nn.Module) -> AbstractContextManager[None]:
 
 
 def distribute(model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
-    share_buffers = all(options.get(name) in (None, True) for name in BUFFER_OPTIONS)
-    return Distributed(
-        model, share_buffers, **{name: each for name, each in options.items() if name not in BUFFER_OPTIONS}
-    )
+    return Distributed(model, **options)
 
 
 def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any) -> nn.Module:

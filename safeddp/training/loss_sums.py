@@ -107,8 +107,6 @@ def _reduced(loss: Any, by_class: Tensor) -> Tensor:
 
 
 def _dice(loss: Any, input: Tensor, target: Tensor) -> Sums:
-    if not loss.batch:
-        return _separable(loss, input, target, _count(len(input), input))
     hits, extra, missed, _ = _overlaps(loss, input, target, order=2 if loss.squared_pred else 1)
     weight = loss.class_weight if len(hits) > 1 else None
     if weight is not None and (weight.shape not in ((), hits.shape) or weight.min() < 0):
@@ -122,8 +120,6 @@ def _dice(loss: Any, input: Tensor, target: Tensor) -> Sums:
 
 
 def _generalized_dice(loss: Any, input: Tensor, target: Tensor) -> Sums:
-    if not loss.batch:
-        return _separable(loss, input, target, _count(len(input), input))
 
     def finish(hits: Tensor, extra: Tensor, missed: Tensor, volume: Tensor) -> Tensor:
         weight = loss.w_func(volume.float())
@@ -136,8 +132,6 @@ def _generalized_dice(loss: Any, input: Tensor, target: Tensor) -> Sums:
 
 
 def _tversky(loss: Any, input: Tensor, target: Tensor) -> Sums:
-    if not loss.batch:
-        return _separable(loss, input, target, _count(len(input), input))
     hits, extra, missed, _ = _overlaps(loss, input, target, decoupled=False)
     return Sums(
         [hits, loss.alpha * extra + loss.beta * missed],
@@ -239,4 +233,7 @@ def sums_of(loss: nn.Module, /, input: Any, target: Tensor) -> Sums:
     kind: type = type(loss)
     known = _known_class(kind)
     assert known is not None
-    return _RULES[_name(known)][0](loss, input, target)
+    rule = _RULES[_name(known)][0]
+    if rule in (_dice, _generalized_dice, _tversky) and not loss.batch:  # each case then has a score of its own
+        return _separable(loss, input, target, _count(len(input), input))
+    return rule(loss, input, target)

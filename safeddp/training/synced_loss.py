@@ -16,9 +16,8 @@ from safeddp.training.loss_sums import Sums, has_sums, sums_of
 from safeddp.utils.meta_tensors import to_tensor
 from safeddp.utils.tree import map_tensors
 
-batch_is_gathered = ContextVar(
-    "batch_is_gathered", default=False
-)  # so a synced loss inside another gathers nothing again
+# So that a synced loss inside another gathers nothing again.
+batch_is_gathered = ContextVar("batch_is_gathered", default=False)
 
 
 def _from_all_ranks(sums: Sums) -> Tensor:

@@ -71,11 +71,6 @@ def is_library(frame: Frame) -> bool:
     return _is_library(frame.f_globals.get("__name__", ""), frame.f_code.co_filename)
 
 
-def is_library_file(filename: str) -> bool:
-    """The same from a path alone."""
-    return _is_library("", filename)
-
-
 def _index_to_show(stack: Sequence[tuple[str, str]]) -> int | None:
     """Choose the frame to show from each one's module and file, innermost first.
 
@@ -119,9 +114,7 @@ def users_index(filenames: Sequence[str]) -> int | None:
 
 def _calling_frame() -> tuple[FrameType, bool]:
     """Return the frame to show and True, or else the outermost frame and False."""
-    frames = [sys._getframe(1)]
-    while frames[-1].f_back:
-        frames.append(frames[-1].f_back)
+    frames: list[Any] = list(outwards(sys._getframe(1)))
     index = _index_to_show([(each.f_globals.get("__name__", ""), each.f_code.co_filename) for each in frames])
     return frames[-1 if index is None else index], index is not None
 
@@ -177,16 +170,10 @@ def emit_warning(message: str, line: Line, is_users: bool, namespace: dict[str, 
     warnings.warn_explicit(message, SafeDDPWarning, line.filename, line.number, module, registry)
 
 
-def warner() -> Callable[[str], None]:
-    """Return a function that warns at the user's current line, whenever and from whichever thread it is called."""
-    frame, found = _calling_frame()
-    line, namespace = Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name), frame.f_globals
-    return lambda message: emit_warning(message, line, found, namespace)
-
-
 def warn(message: str) -> None:
     """Warn at the user's line. Python's default filter shows the same text there once."""
-    warner()(message)
+    frame, found = _calling_frame()
+    emit_warning(message, Line(frame.f_code.co_filename, frame.f_lineno, frame.f_code.co_name), found, frame.f_globals)
 
 
 def name_ranks(ranks: Iterable[int]) -> str:

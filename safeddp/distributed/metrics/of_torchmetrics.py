@@ -93,10 +93,6 @@ def sync_in_one_exchange(patch: Patcher) -> None:
     patch.wrap(Metric, "sync", sync)
 
 
-def _unsync(metric: Any) -> None:
-    metric.unsync(metric._is_synced)
-
-
 def aggregate(metric: Any) -> Any:
     from torchmetrics.metric import Metric
 
@@ -108,5 +104,5 @@ def aggregate(metric: Any) -> Any:
         for part in parts:
             afresh = {"_computed": None, "_to_sync": ranks.world()[1] > 1}
             stack.enter_context(_attributes(part, {**afresh, **_own_sync(part, part.dist_sync_fn, None)}))
-            stack.callback(_unsync, part)  # compute() may raise while it is synced
+            stack.callback(lambda each: each.unsync(each._is_synced), part)  # compute() may raise while it is synced
         return to_device(to_tensor(metric.compute()), torch.device("cpu"))
