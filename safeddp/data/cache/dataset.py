@@ -66,7 +66,7 @@ class SharedCacheDataset(CacheDataset):
             if not isinstance(cache_dir, (str, os.PathLike)) or cache_dir == "":
                 raise SafeDDPError(f"{NAME} needs a folder's path as cache_dir, or None, but got {cache_dir!r}.")
             self.cache_dir, self.cache_version = Path(cache_dir).expanduser().absolute(), cache_version
-        copying, hashing = (copy_cache, as_contiguous), (hash_as_key, hash_func)
+        copying, hashing = (True, as_contiguous), (hash_as_key, hash_func)
         super().__init__(
             data, transform, cache_num, cache_rate, num_workers, progress, *copying, *hashing, runtime_cache
         )
@@ -83,7 +83,6 @@ class SharedCacheDataset(CacheDataset):
         except BaseException:
             vars(self).update(before)
             raise
-        self.copy_cache = not isinstance(self._cache, (Items, Folder))  # reading those copies already
 
     def _fill_cache(self, indices: Any = None) -> Any:
         is_on_disk = self.cache_dir is not None
@@ -95,7 +94,7 @@ class SharedCacheDataset(CacheDataset):
                 warn(f"{NAME} keeps a whole copy for each rank, because {next(filter(None, reasons))}")
             return super()._fill_cache(indices)
         source = Source(self, range(self.cache_num) if indices is None else indices, copies=is_on_disk)
-        kinds = pipeline.kinds_of(pipeline.leading_crop(self.transform))
+        kinds = pipeline.kinds_of(self.transform)
         cache = (
             filling.fill(source, self.cache_dir, self.cache_version, kinds)
             if self.cache_dir
@@ -117,5 +116,5 @@ class SharedCacheDataset(CacheDataset):
         if not isinstance(cache, (Items, Folder)) or (position := self._position_of(index)) is None:
             return super()._transform(index)
         sample = cache.sample(position, lambda: pipeline.cut_keys(self.transform))
-        is_current = cache.kinds == pipeline.kinds_of(pipeline.leading_crop(self.transform))  # it may have changed
+        is_current = cache.kinds == pipeline.kinds_of(self.transform)  # it may have changed
         return pipeline.run(self.transform, sample if is_current else sample._replace(counts=None))

@@ -14,7 +14,7 @@ from safeddp.data.cache.crops.voxels import Kinds
 from safeddp.data.cache.digests import digest
 from safeddp.data.cache.recipe import differences, recipe_of
 from safeddp.data.cache.source import Source, cases_of, transforms_in
-from safeddp.data.cache.storage import FillProgress, Items, Segment
+from safeddp.data.cache.storage import Items, Segment
 from safeddp.data.loaders.case_lists import CaseList
 from safeddp.distributed import collectives, ranks
 from safeddp.distributed.teamwork import Team
@@ -101,12 +101,11 @@ def _fill_share(
 
     own, places = segments[ranks.world()[0]], np.zeros((len(share), 2), np.int64)
     aliases = {key: number for number, key in enumerate(transforms_in(source.dataset.transform, {}))}
-    room = limits.free_memory() + sum(each.progress().size for each in segments.values())
+    room = limits.free_memory() + sum(each.progress()[1] for each in segments.values())
     with contextlib.closing(source.map(load, share)) as items:
         for done, item in enumerate(items):
             with source.naming_case(share[done], "cached"):
                 places[done] = own.put(item, aliases)
-            own.set_progress(FillProgress(done + 1, own.file.size))
             if not team.advance():
                 break
             count, total = map(sum, zip(*(each.progress() for each in segments.values()), strict=True))

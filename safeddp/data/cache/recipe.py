@@ -190,9 +190,7 @@ class _Walk:
 
     def _add_object(self, value: Any, place: Place) -> None:
         kind = type(value)
-        if "__wrapped__" in dir(value) and not project.is_own(
-            kind
-        ):  # as of functools.cache, whose state comes and goes
+        if "__wrapped__" in dir(value) and not project.is_own(kind):  # as of functools.cache, whose state changes
             self.add(value.__wrapped__, place.at(".__wrapped__"))
         elif isinstance(value, re.Pattern):
             self._note(place, (value.pattern, value.flags))

@@ -49,21 +49,19 @@ def cases_of(data: object) -> Any:
     return data if isinstance(data, (list, tuple, range, np.ndarray, torch.Tensor)) else None
 
 
-class _Copies(Sequence[Any]):
+def copy_with(original: T, **changes: object) -> T:
+    """The copy shares the original's parts, whose generators draw, and whose ids go into `applied_operations`."""
+    made = object.__new__(type(original))
+    vars(made).update(vars(original), **changes)
+    return made
+
+
+def _own_copy(case: object) -> object:
     """A first transform may write into the case that it is given, which is then no longer the same case."""
-
-    def __init__(self, cases: Any) -> None:
-        self._cases = cases
-
-    def __len__(self) -> int:
-        return len(self._cases)
-
-    def __getitem__(self, index: Any) -> Any:
-        case = self._cases[index]
-        try:
-            return copy.deepcopy(case)
-        except Exception:  # it holds an open file or the like
-            return copy.copy(case) if isinstance(case, (dict, list)) else case
+    try:
+        return copy.deepcopy(case)
+    except Exception:  # it holds an open file or the like
+        return copy.copy(case) if isinstance(case, (dict, list)) else case
 
 
 class Source:
@@ -71,12 +69,8 @@ class Source:
 
     def __init__(self, dataset: CacheDataset, indices: Sequence[int], copies: bool) -> None:
         # A copy with no cache, which keeps these cases and transforms whatever the script does with the dataset.
-        self.dataset, self.indices = object.__new__(type(dataset)), indices
-        vars(self.dataset).update(vars(dataset), _cache=[])
-        if type(dataset.data) is list:
-            self.dataset.data = list(dataset.data)
-        self._loader = object.__new__(type(dataset))
-        vars(self._loader).update(vars(self.dataset), **{"data": _Copies(self.dataset.data)} if copies else {})
+        cases = list(dataset.data) if type(dataset.data) is list else dataset.data
+        self.dataset, self.indices, self._copies = copy_with(dataset, _cache=[], data=cases), indices, copies
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -86,7 +80,10 @@ class Source:
 
     def load(self, position: int) -> Any:
         with self.naming_case(position, "loaded"):
-            return self._loader._load_cache_item(self.indices[position])
+            index, loader = self.indices[position], self.dataset
+            if self._copies:
+                loader = copy_with(loader, data={index: _own_copy(self.case(position))})
+            return loader._load_cache_item(index)
 
     @contextlib.contextmanager
     def naming_case(self, position: int, verb: str) -> Iterator[None]:

@@ -1,17 +1,15 @@
 """Where a shared cache keeps its items: each rank appends to one memfd, and its node's processes read them all."""
 
-import itertools
 import mmap
 import os
 import pickle
 import struct
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from safeddp.data.cache.crops.pipeline import Sample
 from safeddp.data.transport.serialize import Packed, pack, unpack
 from safeddp.data.transport.slabs import MAX_LENT
 from safeddp.errors import SafeDDPError
@@ -20,17 +18,15 @@ from safeddp.system.memfd import MemFile
 
 # From this size up a block is mapped copy-on-write, so that a crop reads only its own pages. Smaller ones are copied.
 LARGE = 1024 * 1024
-_PROGRESS = struct.Struct("qq")
+_PROGRESS = struct.Struct("qq")  # the items and the bytes that a segment holds so far
 
-_mapped: set[int] = set()
-_numbers = itertools.count()
+_mapped: "weakref.WeakSet[object]" = weakref.WeakSet()
 
 
 def block_of(file: MemFile, start: int, size: int) -> np.ndarray:
     if size >= LARGE and len(_mapped) < MAX_LENT:
-        block, number = file.map(size, private=True, offset=start), next(_numbers)
-        _mapped.add(number)
-        weakref.finalize(block.base, _mapped.discard, number).atexit = False
+        block = file.map(size, private=True, offset=start)
+        _mapped.add(block.base)
         return block
     return file.read(start, size)
 
@@ -44,15 +40,18 @@ def with_own_pixdim(item: Any) -> Any:
     return item
 
 
-class FillProgress(NamedTuple):
-    """How far a rank has got with filling its segment."""
+class Sample(NamedTuple):
+    """A cached item, with the counts of its voxels. `fetch` hears of each part of a volume before it is read."""
 
-    items: int = 0
-    size: int = 0
+    item: Any
+    counts: np.ndarray | None
+    fetch: Callable[[Any], None]
+    unread: tuple[Any, ...] = ()  # the keys of the volumes that have only what was fetched
+    again: Callable[[], Any] | None = None
 
 
 class Segment:
-    """One rank's part of the cache. It starts with that rank's FillProgress."""
+    """One rank's part of the cache. It starts with that rank's progress."""
 
     def __init__(self, file: MemFile) -> None:
         self.file = file
@@ -60,7 +59,7 @@ class Segment:
     @classmethod
     def create(cls) -> "Segment":
         segment = cls(MemFile.create("cache"))
-        segment.file.append(_PROGRESS.pack(*FillProgress()))
+        segment.file.append(_PROGRESS.pack(0, 0))
         return segment
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -69,11 +68,8 @@ class Segment:
     def __deepcopy__(self, memo: object) -> "Segment":
         return self
 
-    def progress(self) -> FillProgress:
-        return FillProgress(*_PROGRESS.unpack(os.pread(self.file.fd, _PROGRESS.size, 0)))
-
-    def set_progress(self, progress: FillProgress) -> None:
-        os.pwrite(self.file.fd, _PROGRESS.pack(*progress), 0)
+    def progress(self) -> tuple[int, int]:
+        return _PROGRESS.unpack(os.pread(self.file.fd, _PROGRESS.size, 0))
 
     def put(self, item: object, aliases: Mapping[int, int]) -> tuple[int, int]:
         """Store an item, and return the offset and length to `get` it by."""
@@ -84,7 +80,9 @@ class Segment:
         for start, size in ranges:
             self.file.use_huge_pages(start, start + size)
         description = pickle.dumps((*packed, ranges))
-        return self.file.append(description), len(description)
+        start = self.file.append(description)
+        os.pwrite(self.file.fd, _PROGRESS.pack(self.progress()[0] + 1, self.file.size), 0)
+        return start, len(description)
 
     def get(self, start: int, length: int, aliases: Sequence[int]) -> Any:
         """Return the item as the caller's own: nothing done to it reaches the segment."""
@@ -115,10 +113,7 @@ class Items:
 
     @property
     def nbytes(self) -> int:
-        return sum(segment.progress().size for segment in self._segments)
-
-    def __setitem__(self, index: int, item: object) -> None:
-        """CacheDataset takes an item that is None for missing, so it computes that again and stores it here."""
+        return sum(segment.progress()[1] for segment in self._segments)
 
     def __getitem__(self, index: int) -> object:
         return self.sample(index).item

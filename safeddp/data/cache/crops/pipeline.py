@@ -1,11 +1,9 @@
 """Recognising the crop that a pipeline's random part begins with, and running it with no scan of the volume."""
 
 import numbers
-from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple, TypeVar
+from typing import Any
 
-import numpy as np
 import torch
 from monai import transforms as T
 from monai.transforms import Compose, LazyTrait, RandomizableTrait, Transform
@@ -14,6 +12,8 @@ from monai.utils import fall_back_tuple
 from safeddp.data.cache.crops import regions
 from safeddp.data.cache.crops.patches import cutter_for
 from safeddp.data.cache.crops.voxels import Kinds, voxels_of
+from safeddp.data.cache.source import copy_with
+from safeddp.data.cache.storage import LARGE, Sample
 from safeddp.errors import SafeDDPError
 from safeddp.utils.meta_tensors import to_tensor
 
@@ -24,19 +24,7 @@ WARPS: dict[type, str] = {
     T.Rand2DElasticd: "rand_2d_elastic",
     T.Rand3DElasticd: "rand_3d_elastic",
 }
-_WORTH_MAPPING = 2**20  # bytes of a volume
 _FOREGROUND, _BACKGROUND, _CLASSES = "safeddp foreground", "safeddp background", "safeddp classes"
-Copied = TypeVar("Copied")
-
-
-class Sample(NamedTuple):
-    """A cached item, with the counts of its voxels. `fetch` hears of each part of a volume before it is read."""
-
-    item: Any
-    counts: np.ndarray | None
-    fetch: Callable[[Any], None]
-    unread: tuple[Any, ...] = ()  # the keys of the volumes that have only what was fetched
-    again: Callable[[], Any] | None = None  # another copy of the item, if its volumes are mapped and so cost nothing
 
 
 def first_random(compose: Compose) -> int | None:
@@ -58,12 +46,9 @@ def _leading_steps(compose: Compose) -> list[Any]:
     return steps
 
 
-def leading_crop(compose: Compose) -> Any:
-    first: Any = _leading_steps(compose)[-1]
-    return first if type(first) in CROPS else None
-
-
-def kinds_of(crop: Any) -> Kinds | None:
+def kinds_of(compose: Compose) -> Kinds | None:
+    """Return the kinds of voxel among which the first random transform draws, if it is a crop by label."""
+    crop: Any = _leading_steps(compose)[-1]
     if type(crop) not in _BY_LABEL:
         return None
     cropper, by_class = crop.cropper, type(crop) is T.RandCropByLabelClassesd
@@ -87,19 +72,12 @@ def cut_keys(compose: Compose) -> tuple[Any, ...]:
     return tuple(first.keys) if is_known and not any(getattr(each, "lazy", False) for each in steps) else ()
 
 
-def _copy_with(original: Copied, **changes: object) -> Copied:
-    """The copy shares the original's parts, whose generators draw, and whose ids go into `applied_operations`."""
-    copy = object.__new__(type(original))
-    vars(copy).update(vars(original), **changes)
-    return copy
-
-
 class _Crop(LazyTrait):
     """Takes the crop's place for one item."""
 
-    def __init__(self, crop: Any, sample: Sample) -> None:
-        self._crop, self._counts, self._fetch, self._unread = crop, sample.counts, sample.fetch, sample.unread
-        self._again = sample.again
+    def __init__(self, crop: Any, sample: Sample, kinds: Kinds | None) -> None:
+        self._crop, self._kinds = crop, kinds
+        _, self._counts, self._fetch, self._unread, self._again = sample
 
     def __repr__(self) -> str:
         return repr(self._crop)
@@ -117,7 +95,7 @@ class _Crop(LazyTrait):
         return self._crop.requires_current_data
 
     def _with_voxels(self, item: dict[Any, Any]) -> tuple[Any, dict[Any, Any]]:
-        crop, kinds = self._crop, kinds_of(self._crop)
+        crop, kinds = self._crop, self._kinds
         if self._counts is None or kinds is None:
             return crop, item
         keys = (
@@ -130,39 +108,34 @@ class _Crop(LazyTrait):
         most = crop.cropper.max_samples_per_class if kinds.by_class else None
         voxels = voxels_of(kinds, item, self._counts, most, self._fetch)
         given = dict(zip(keys.values(), [voxels] if kinds.by_class else voxels, strict=True))
-        return _copy_with(crop, **keys), {**item, **given}
+        return copy_with(crop, **keys), {**item, **given}
 
-    def __call__(self, item: dict[Any, Any], lazy: bool | None = None) -> Any:
+    def _of_dict(self, item: dict[Any, Any], lazy: bool | None) -> Any:
         crop, given = self._with_voxels(item)
         for key, value in item.items() if self._again else ():  # MONAI copies these for each patch
-            if isinstance(value, torch.Tensor) and value.nbytes >= _WORTH_MAPPING and key not in crop.keys:
+            if isinstance(value, torch.Tensor) and value.nbytes >= LARGE and key not in crop.keys:
                 vars(value)["__deepcopy__"] = partial(_read_again, self._again, key)
         scanned = (crop.label_key, crop.image_key) if type(crop) in _BY_LABEL and crop is self._crop else ()
         unread = [key for key in self._unread if key not in scanned and _gives_views(item[key])]
         for key in set(self._unread) - set(unread):
             self._fetch(item[key])
-        if (cutter := cutter_for(crop.cropper)) is not crop.cropper:
-            crop = _copy_with(crop, cropper=cutter)
         try:
-            result = crop(given, lazy=lazy)
+            result = copy_with(crop, cropper=cutter_for(crop.cropper))(given, lazy=lazy)
         finally:
             for value in filter(torch.is_tensor, item.values()):
                 vars(value).pop("__deepcopy__", None)
-        if not (self.lazy if lazy is None else lazy):  # or else each patch is still the whole volume
-            for patch in result if isinstance(result, list) else [result]:
-                for key in crop.keys:
-                    self._fetch(patch.get(key))
-                if any(_memory_of(patch[key]) != _memory_of(item[key]) for key in unread):
-                    raise SafeDDPError("This MONAI copies its patches, so cache_dir must be on a local disk.")
+        patches = result if isinstance(result, list) else [result]
+        if any(_memory_of(patch[key]) != _memory_of(item[key]) for patch in patches for key in unread):
+            raise SafeDDPError("This MONAI copies its patches, so cache_dir must be on a local disk.")
         return result
 
-
-class _ArrayCrop(_Crop):
     def __call__(self, item: Any, lazy: bool | None = None) -> Any:
-        result = self._crop(item, lazy=lazy)
-        if not (self.lazy if lazy is None else lazy):
+        has_keys = type(self._crop) in CROPS
+        result = self._of_dict(item, lazy) if has_keys else self._crop(item, lazy=lazy)
+        if not (self.lazy if lazy is None else lazy):  # or else each patch is still the whole volume
             for patch in result if isinstance(result, list) else [result]:
-                self._fetch(patch)
+                for volume in map(patch.get, self._crop.keys) if has_keys else [patch]:
+                    self._fetch(volume)
         return result
 
 
@@ -176,14 +149,14 @@ def _memory_of(volume: torch.Tensor) -> int:
 
 def _gives_views(volume: torch.Tensor) -> bool:
     """MONAI copies a volume whose channels come last."""
-    plain = volume.detach().as_subclass(torch.Tensor)
+    plain = to_tensor(volume)
     return plain.to(memory_format=torch.contiguous_format) is plain and not getattr(volume, "pending_operations", None)
 
 
 def _replacing(compose: Compose, position: int, crop: _Crop) -> Compose:
     steps: list[Any] = list(compose.transforms)
     steps[position] = _replacing(steps[position], 0, crop) if type(steps[position]) is Compose else crop
-    return _copy_with(compose, transforms=tuple(steps))
+    return copy_with(compose, transforms=tuple(steps))
 
 
 def _read_unless_resampled(warp: Any, sample: Sample) -> None:
@@ -201,14 +174,12 @@ def _read_unless_resampled(warp: Any, sample: Sample) -> None:
 
 
 def run(compose: Compose, sample: Sample) -> Any:
-    """Apply the random part of a pipeline. The counts are those of the `kinds_of` its `leading_crop`."""
+    """Apply the random part of a pipeline. The counts are those of its `kinds_of`."""
     start, first = first_random(compose), _leading_steps(compose)[-1]
     if start is None:
         return sample.item
-    if type(first) in CROPS and isinstance(sample.item, dict):
-        compose = _replacing(compose, start, _Crop(first, sample))
-    elif type(first) in (T.RandSpatialCrop, T.RandSpatialCropSamples):
-        compose = _replacing(compose, start, _ArrayCrop(first, sample))
+    if type(first) in (CROPS if isinstance(sample.item, dict) else (T.RandSpatialCrop, T.RandSpatialCropSamples)):
+        compose = _replacing(compose, start, _Crop(first, sample, kinds_of(compose)))
     elif sample.unread:
         _read_unless_resampled(first, sample)
     with regions.resampling(sample.fetch):

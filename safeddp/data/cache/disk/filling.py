@@ -176,10 +176,8 @@ def _choose_subfolders(folder: Folder, base: Path, version: object, recipe: Reci
 
 def fill(source: Source, root: Path, version: object, kinds: Kinds | None) -> Folder:
     """Collective."""
-    recipe, transforms = (
-        recipe_of(source.dataset, version, has_trial=True),
-        keys.cached_transforms(source.dataset.transform),
-    )
+    recipe = recipe_of(source.dataset, version, has_trial=True)
+    transforms = keys.cached_transforms(source.dataset.transform)
     readers = [each for each in transforms.values() if isinstance(each, (LoadImaged, Lambdad)) or is_own(type(each))]
     loaded = [key for each in readers if isinstance(each, MapTransform) for key in getattr(each, "keys", ())]
     made = []

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 
 from safeddp.data.cache.crops import voxels
-from safeddp.data.cache.crops.pipeline import Sample
 from safeddp.data.cache.crops.voxels import Kinds
 from safeddp.data.cache.digests import digest
 from safeddp.data.cache.disk import entries
@@ -19,7 +18,7 @@ from safeddp.data.cache.disk.case_names import LENGTH, CaseNames
 from safeddp.data.cache.disk.entries import Damaged
 from safeddp.data.cache.disk.pieces import Pieces
 from safeddp.data.cache.source import Source
-from safeddp.data.cache.storage import with_own_pixdim
+from safeddp.data.cache.storage import Sample, with_own_pixdim
 from safeddp.system import mounts, pages
 from safeddp.utils.messages import warn
 from safeddp.utils.meta_tensors import to_tensor
@@ -148,9 +147,6 @@ class Folder:
 
     def __getitem__(self, position: int) -> Any:
         return self._read(position)[0]
-
-    def __setitem__(self, position: int, item: object) -> None:
-        """CacheDataset takes an item that is None for missing, so it computes that again and stores it here."""
 
     def _counts(self, position: int, whole_item: Callable[[], object]) -> Any:
         file = self._files(position)[1]
