@@ -50,10 +50,8 @@ class Grid:
         self._boxes = sorted(found, key=lambda box: box[axis].start)
         self.shares = [eval_share(images * len(self._boxes), rank, world_size) for rank in range(world_size)]
         starts, stops = [box[axis].start for box in self._boxes], [box[axis].stop for box in self._boxes]
-        ends, thickest = (
-            sorted({*starts, *stops}),
-            max(roi[axis] // 4, 8),
-        )  # which bounds the copies that `finish` makes
+        ends = sorted({*starts, *stops})
+        thickest = max(roi[axis] // 4, 8)  # which bounds the copies that `finish` makes
         cuts = [*(cut for low, high in itertools.pairwise(ends) for cut in range(low, high, thickest)), ends[-1]]
         self.bands = []
         for image, (start, stop) in itertools.product(range(images), itertools.pairwise(cuts)):

@@ -1,6 +1,7 @@
 """`accumulate`: groups of batches whose gradients DDP all-reduces once."""
 
 import itertools
+import operator
 from collections.abc import Iterable, Iterator, Sequence, Sized
 from contextlib import ExitStack, closing
 from numbers import Integral
@@ -67,10 +68,7 @@ def _parts(loader: Iterable[Any], steps: int) -> Iterator[tuple[Iterator[Any], i
     batches = iter(loader)
     # The pass's own length, since a resumed one is shorter than its loader. An iterable dataset's is only a guess.
     is_known = isinstance(batches, Sized) and not isinstance(getattr(loader, "dataset", None), IterableDataset)
-    try:
-        length = len(batches) if isinstance(batches, Sized) and is_known else 0
-    except TypeError:  # a sampler with no __len__
-        length = 0
+    length = operator.length_hint(batches) if is_known else 0  # 0 too for a sampler with no __len__
     for start in range(0, length, steps):
         yield batches, min(steps, length - start)
     while loaded := list(itertools.islice(batches, steps)):

@@ -32,12 +32,6 @@ def length_of(dataset: object, caller: str) -> int:
     return len(dataset)
 
 
-def _refuse(options: Mapping[str, Any], names: tuple[str, ...], caller: str) -> None:
-    for name in names:
-        if options.get(name) not in (None, False):
-            raise SafeDDPError(f"{caller}() chooses each rank's cases itself, so it takes no {name}. Leave it out.")
-
-
 def _refuse_beside(kind: str, options: Mapping[str, object]) -> None:
     for name in ("shuffle",) if kind == "sampler" else ("shuffle", "sampler", "batch_size", "drop_last"):
         if options.get(name):
@@ -180,12 +174,13 @@ def eval_loader(dataset: Any, batch_size: int | None = 1, *, cost: Cost = None, 
         for batch in safeddp.eval_loader(dataset):
             dice_metric(model(batch["image"]) > 0, batch["label"].to(device))
     """
-    _refuse(loader_kwargs, ("sampler", "batch_sampler", "shuffle", "drop_last"), "eval_loader")
+    for name in "sampler", "batch_sampler", "shuffle", "drop_last":
+        if loader_kwargs.get(name) not in (None, False):
+            raise SafeDDPError(f"eval_loader() chooses each rank's cases itself, so it takes no {name}. Leave it out.")
     rank, world_size = ranks.world()
     length_of(dataset, "eval_loader")
     collectives.refuse_within_a_case("eval_loader()", "would give only that rank's share", "Use a plain DataLoader.")
-    share = EvalSampler(
-        dataset, rank, world_size, None if cost is None else agreed_costs(cost, dataset, "eval_loader()")
-    )
+    costs = None if cost is None else agreed_costs(cost, dataset, "eval_loader()")
+    share = EvalSampler(dataset, rank, world_size, costs)
     options = {"generator": _generator(torch.initial_seed(), rank), **loader_kwargs, "sampler": share}
     return DataLoader(dataset, batch_size=batch_size, **options)

@@ -69,9 +69,8 @@ def cuts_by_cost(costs: Sequence[float], parts: int) -> list[int]:
         found = [0]
         for later in reversed(range(parts)):
             furthest = bisect.bisect_right(sums, sums[found[-1]] + limit) - 1
-            found.append(
-                min(furthest, max(len(costs) - later, found[-1] + 1))
-            )  # which leaves a case for each later rank
+            # This leaves a case for each later rank.
+            found.append(min(furthest, max(len(costs) - later, found[-1] + 1)))
         return found
 
     low, high = 0.0, 2 * sums[-1]

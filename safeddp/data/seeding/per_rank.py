@@ -4,6 +4,7 @@ https://github.com/Project-MONAI/MONAI/issues/1068
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -28,22 +29,17 @@ def _generators(dataset: object) -> Iterator[tuple[Any, Any]]:
         yield generator, state_of(generator)
 
 
-class _SeedWorker:
-    """A worker_init_fn that seeds the transforms first, so that the loader's own can still overrule it."""
-
-    def __init__(self, worker_init_fn: Callable[[int], None] | None, rank: int) -> None:
-        self._worker_init_fn, self._rank = worker_init_fn, rank
-
-    def __call__(self, worker_id: int) -> None:
-        info: Any = get_worker_info()
-        # Generators that were equal stay equal: that is how scripts keep an image's and a label's transforms in step.
-        kinds: dict[Any, int] = {}
-        for generator, state in _generators(info.dataset):
-            _seed_numpy(generator, mix(info.seed, self._rank, kinds.setdefault(state, len(kinds))))
-        if self._worker_init_fn is not None:
-            self._worker_init_fn(worker_id)
-        if self._rank and isinstance(info.dataset, IterableDataset):  # whose workers have one seed on all ranks
-            _mix_in_rank(info.dataset, self._rank)
+def _seed_worker(worker_init_fn: Callable[[int], None] | None, rank: int, worker_id: int) -> None:
+    """Seed the transforms first, so that the loader's own `worker_init_fn` can still overrule it."""
+    info: Any = get_worker_info()
+    # Generators that were equal stay equal: that is how scripts keep an image's and a label's transforms in step.
+    kinds: dict[Any, int] = {}
+    for generator, state in _generators(info.dataset):
+        _seed_numpy(generator, mix(info.seed, rank, kinds.setdefault(state, len(kinds))))
+    if worker_init_fn is not None:
+        worker_init_fn(worker_id)
+    if rank and isinstance(info.dataset, IterableDataset):  # whose workers have one seed on all ranks
+        _mix_in_rank(info.dataset, rank)
 
 
 def _mix_in_rank(dataset: object, rank: int) -> None:
@@ -64,7 +60,7 @@ def seed_each_rank(patch: Patcher) -> None:
 
     def start_workers(original: Function, iterator: object, /, loader: Any) -> None:
         if not getattr(loader, "seeds_samples", False):
-            loader = LoaderView(loader, worker_init_fn=_SeedWorker(loader.worker_init_fn, ranks.world()[0]))
+            loader = LoaderView(loader, worker_init_fn=partial(_seed_worker, loader.worker_init_fn, ranks.world()[0]))
         original(iterator, loader)
 
     patch.wrap(_BaseDataLoaderIter, "__init__", start_pass)

@@ -129,7 +129,7 @@ class Sender:
                 own[index] = filled.pop(block.address), None
             elif block.size >= LARGE and len(own) < MAX_OWN_SLABS:
                 own[index] = self._take(block.size)
-                block.copy_to(own[index][1])
+                own[index][1][:] = np.frombuffer(block.view(), np.uint8)
             else:
                 total += block.size
             places.append((total - block.size, total))

@@ -14,7 +14,6 @@ from typing import Any
 import numpy as np
 
 from safeddp.data.transport.serialize import Block, Packed, StoragePart, pack, unpack
-from safeddp.data.transport.slabs import Handle
 from safeddp.system.memfd import MemFile
 from safeddp.utils import timing
 
@@ -103,6 +102,6 @@ class TransferPart:
         return operator.getitem, self._place
 
 
-def _unpack(packed: Packed, ranges: list[tuple[int, int]], handle: Handle, size: int) -> object:
+def _unpack(packed: Packed, ranges: list[tuple[int, int]], handle: Any, size: int) -> object:
     memory = MemFile(handle.detach()).map(size, private=True)
     return unpack(packed, [memory[start : start + length] for start, length in ranges])

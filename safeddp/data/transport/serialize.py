@@ -5,6 +5,7 @@ import io
 import pickle
 from collections.abc import Mapping, Sequence
 from multiprocessing.reduction import ForkingPickler
+from operator import methodcaller
 from typing import Any, NamedTuple
 
 import cloudpickle
@@ -23,9 +24,6 @@ class Block(NamedTuple):
     address: int
     size: int
     owner: Any  # keeps the memory alive
-
-    def copy_to(self, target: np.ndarray, offset: int = 0) -> None:
-        ctypes.memmove(target.ctypes.data + offset, self.address, self.size)
 
     def view(self) -> memoryview:
         return memoryview((ctypes.c_char * self.size).from_address(self.address) if self.size else b"")
@@ -80,10 +78,6 @@ def as_transposed(array: np.ndarray) -> tuple[np.ndarray, list[int]] | None:
     return np.ascontiguousarray(array.transpose(axes)), np.argsort(axes).tolist()
 
 
-def _storage_of(tensor: torch.Tensor) -> torch.UntypedStorage:
-    return tensor.untyped_storage()
-
-
 class _Pickler(ForkingPickler):
     """multiprocessing's pickler, but memory that nobody shared on purpose goes out of band, as a Block."""
 
@@ -114,7 +108,7 @@ class _Pickler(ForkingPickler):
         if kind is torch.UntypedStorage:  # of a sparse tensor, or of a subclass that pickles itself
             if obj.device.type != "cpu" or not self._copies(obj):
                 return NotImplemented
-            return _storage_of, (torch.empty(0, dtype=torch.uint8, device="cpu").set_(obj),)
+            return methodcaller("untyped_storage"), (torch.empty(0, dtype=torch.uint8, device="cpu").set_(obj),)
         if kind.__name__ == "MetaTensor" and is_meta_tensor(obj):
             with torch._C.DisableTorchFunctionSubclass():
                 if obj.is_cpu:

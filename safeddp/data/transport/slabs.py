@@ -9,7 +9,7 @@ import os
 import weakref
 from collections.abc import Callable
 from multiprocessing.reduction import DupFd
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -31,19 +31,13 @@ def _count_fork() -> None:
 os.register_at_fork(before=_count_fork)
 
 
-class Handle(Protocol):
-    """A descriptor on its way to another process, as multiprocessing's DupFd makes it."""
-
-    def detach(self) -> int: ...
-
-
 class SlabRef(NamedTuple):
     """Tells the receiver which slab holds how many bytes. `handle` passes its descriptor, the first time only."""
 
     number: int
     capacity: int
     size: int
-    handle: Handle | None
+    handle: Any  # from multiprocessing's DupFd
 
 
 class Slab:
