@@ -11,6 +11,7 @@ import pickletools
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pickle import UnpicklingError
 from typing import Any
 
@@ -19,7 +20,7 @@ import torch
 
 from safeddp.checkpoint.numpy_values import NumpyBuilder
 from safeddp.checkpoint.safe_globals import safe_globals
-from safeddp.patching.patcher import Patcher
+from safeddp.patching.patcher import Function, Patcher
 
 REFUSAL = "safeddp does not load "  # torch.load keeps only an error's text
 # With these as attributes, numpy or torch would take an object's word for an address, or run what the file chose.
@@ -152,12 +153,8 @@ class _CheckedLoad:
                     raise UnpicklingError(f"an object with the attribute {name!r:.100}, which is not plain data")
 
 
-def _extended(stock: Any) -> type:
-    class Unpickler(stock):
-        def load(self) -> object:
-            return _CheckedLoad(self).run(super().load)
-
-    return Unpickler
+def _load(original: Function, unpickler: Any, /) -> object:
+    return _CheckedLoad(unpickler).run(partial(original, unpickler))
 
 
 _lock, _patch, _uses = threading.Lock(), Patcher(), 0
@@ -169,8 +166,7 @@ def plain_data_allowed() -> Iterator[None]:
     global _uses
     with _lock:
         if not _uses:
-            module = torch._weights_only_unpickler
-            _patch.replace(module, "Unpickler", _extended(module.Unpickler))
+            _patch.wrap(torch._weights_only_unpickler.Unpickler, "load", _load)
         _uses += 1
     try:
         yield

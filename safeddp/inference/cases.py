@@ -85,7 +85,7 @@ def _agree(
             )
         if not (isinstance(workers, int) and workers >= 0):
             raise SafeDDPError(f"num_workers must be a whole number, 0 or more, but it is {workers!r}.")
-        options = {"out": out and str(out), "resume": bool(resume), "kind of cost": cost is not None}
+        options: dict[str, object] = {"out": out and str(out), "resume": bool(resume), "kind of cost": cost is not None}
         options.update({name: f"digest {each[:8]}" for name, each in digests.items()})
         return CaseList.of(dataset, length) if ranks.world()[1] > 1 else None, options, digests
 

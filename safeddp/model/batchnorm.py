@@ -119,16 +119,12 @@ def _warn_of_graph_breaks() -> None:
 def _run_synced(layer: Any, is_compiled: bool, forward: Function, *args: object) -> Any:
     if is_compiled:
         _warn_of_graph_breaks()
-    collectives.purpose = _purpose(vars(layer).get("_sync_name", ""), torch.is_grad_enabled())
+    name, mode = vars(layer).get("_sync_name", ""), "" if torch.is_grad_enabled() else ", under no_grad"
+    collectives.purpose = f"{collectives.IN_BATCH_NORM} {name}".rstrip() + mode
     try:
         return forward(layer, *args)
     finally:
         collectives.purpose = ""
-
-
-@cache
-def _purpose(name: str, has_grad: bool) -> str:
-    return f"{collectives.IN_BATCH_NORM} {name}".rstrip() + ("" if has_grad else ", under no_grad")
 
 
 def _synced_forward(layer: Any, input: Tensor, group: dist.ProcessGroup) -> Tensor:

@@ -177,10 +177,10 @@ def test_what_the_user_allowed_loads_as_in_stock_and_beside_ours():
 
 
 def test_uses_may_end_in_any_order():
-    stock, first, second = torch._weights_only_unpickler.Unpickler, plain_data_allowed(), plain_data_allowed()
+    stock, first, second = torch._weights_only_unpickler.Unpickler.load, plain_data_allowed(), plain_data_allowed()
     first.__enter__()
     second.__enter__()
     first.__exit__(None, None, None)
     assert load(dumped(np.float32(1))) == 1
     second.__exit__(None, None, None)
-    assert torch._weights_only_unpickler.Unpickler is stock
+    assert torch._weights_only_unpickler.Unpickler.load is stock

@@ -66,7 +66,7 @@ class SharedCacheDataset(CacheDataset):
             if not isinstance(cache_dir, (str, os.PathLike)) or cache_dir == "":
                 raise SafeDDPError(f"{NAME} needs a folder's path as cache_dir, or None, but got {cache_dir!r}.")
             self.cache_dir, self.cache_version = Path(cache_dir).expanduser().absolute(), cache_version
-        copying, hashing = (True, as_contiguous), (hash_as_key, hash_func)
+        copying, hashing = (True, as_contiguous), (hash_as_key, hash_func)  # whatever copy_cache says
         super().__init__(
             data, transform, cache_num, cache_rate, num_workers, progress, *copying, *hashing, runtime_cache
         )
