@@ -91,11 +91,7 @@ class SafeDDPStrategy(DDPStrategy):
             join_timeout=timeout if join_timeout is None else join_timeout,
             lost_after=lost_after,
         )
-        self._sync_batchnorm, self._timeouts, self._disable = (
-            sync_batchnorm,
-            self._options.timeouts,
-            self._options.disabled,
-        )
+        self._sync_batchnorm, self._timeouts = sync_batchnorm, self._options.timeouts
         self._backend_given = kwargs.get("process_group_backend")
         defaults = Timeouts(join_timeout=self._timeouts.timeout if join_timeout is None else timedelta())
         self._given = [name for name, value in vars(self._timeouts).items() if value != getattr(defaults, name)]
@@ -125,7 +121,7 @@ class SafeDDPStrategy(DDPStrategy):
     def _ignored_options(self) -> list[str]:
         running = session.group.timeouts if isinstance(session := ranks.session(), Session) else None
         ignored = [name for name in self._given if getattr(self._timeouts, name) != getattr(running, name, None)]
-        if self._disable - registry.disabled():
+        if self._options.disabled - registry.disabled():
             ignored.append("disable")
         if self._backend_given and dist.is_initialized() and self._backend_given not in dist.get_backend():
             ignored.append("process_group_backend")
@@ -138,11 +134,8 @@ class SafeDDPStrategy(DDPStrategy):
         if task is not None and task.environment.job and task.place.world_size == self.world_size:
             return endpoints.endpoint_of(task, os.environ)  # Lightning gives all steps of a SLURM job one port
         endpoint = endpoint_from_env(os.environ)
-        return (
-            replace(endpoint, hosts=(LOOPBACK,), is_local=True)
-            if self.world_size == self.num_processes and not endpoint.served
-            else endpoint
-        )
+        is_local = self.world_size == self.num_processes and not endpoint.served
+        return replace(endpoint, hosts=(LOOPBACK,), is_local=True) if is_local else endpoint
 
     def model_to_device(self) -> None:
         super().model_to_device()

@@ -1,12 +1,14 @@
 """The commands and their flags."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from safeddp.cli.scripts import Script
 from safeddp.errors import LaunchError, NeedsLinux
+from safeddp.patching import registry
 from safeddp.utils import timing
 
 _SECONDS = {
@@ -107,7 +109,7 @@ def main(argv: Sequence[str] | None = None) -> NoReturn:
         from safeddp.utils.logging import configure_log
 
         configure_log()
-        run.switch_off(args.disable or [])
+        os.environ.update(registry.disabling(registry.checked(args.disable or [])))
         Options.of(**options)  # refuses a bad value before the script starts
         if args.command == "rehearse":
             sys.exit(rehearse.main(script, args.nprocs, options, args.gpus, args.nodes, args.steps))

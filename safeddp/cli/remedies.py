@@ -4,8 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from safeddp.compat.versions import SUPPORTED
-
+SUPPORTED = {"torch": ((2, 8), (2, 14)), "monai": ((1, 5), (1, 6))}  # the oldest and the newest
 GIB = 2**30
 _SHARED_MEMORY = "Run on Linux, with memfd_create and Unix sockets allowed, and with no low `ulimit -f`."
 
@@ -24,15 +23,13 @@ def _of_versions(versions: dict[str, Any]) -> Iterator[Problem]:
             yield Problem(f"{name} {state}.", f"In a virtual environment, run: pip install '{wanted}'")
 
 
-def _of_gpus(gpus: dict[str, Any], settings: dict[str, str]) -> Iterator[Problem]:
+def _of_gpus(gpus: dict[str, Any]) -> Iterator[Problem]:
     if gpus["on_node"] and not gpus["visible"]:
-        if gpus["cuda"] is None:
-            remedy = "This torch has no CUDA. Install a CUDA build in your environment."
-        elif "CUDA_VISIBLE_DEVICES" in settings:
-            remedy = "Ask the scheduler for GPUs, or correct CUDA_VISIBLE_DEVICES."
-        else:
-            remedy = "Ask the scheduler for GPUs, or install a torch built for the CUDA version that nvidia-smi shows."
-        yield Problem("The node has GPUs, but torch sees none.", remedy)
+        yield Problem(
+            "The node has GPUs, but torch sees none.",
+            "Ask the scheduler for GPUs, correct CUDA_VISIBLE_DEVICES, or install a torch built for the CUDA version "
+            "that nvidia-smi shows.",
+        )
     modes = {each["compute_mode"].lower() for each in gpus["on_node"]}
     if "exclusive_process" in modes:
         yield Problem(
@@ -45,7 +42,7 @@ def _of_gpus(gpus: dict[str, Any], settings: dict[str, str]) -> Iterator[Problem
 
 def problems(facts: dict[str, Any]) -> Iterator[Problem]:
     yield from _of_versions(facts["versions"])
-    yield from _of_gpus(facts["gpus"], facts["settings"])
+    yield from _of_gpus(facts["gpus"])
     if "error" in facts["cluster"]:
         yield Problem("The cluster's variables cannot be used.", facts["cluster"]["error"])
     if (free := facts["limits"]["shm_free_bytes"]) is not None and free < GIB:

@@ -31,10 +31,6 @@ def why_no_ranks() -> str:
     return SPAWN_IS_OFF if "mp_spawn" in registry.disabled() else NO_RANKS
 
 
-def switch_off(names: list[str]) -> None:
-    os.environ.update(registry.disabling(registry.checked(names)))
-
-
 def _as_rank(local_rank: int, script: Script) -> None:
     if flag := script.flag_read_by_hand(LOCAL_RANK_FLAGS):
         script = script._replace(arguments=[f"{flag}={local_rank}", *script.arguments])

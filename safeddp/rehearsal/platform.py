@@ -46,9 +46,5 @@ class VirtualPlatform(Platform):
     def note_error(self, error: Exception) -> None:
         findings.record_error(self.plan.folder, error)
 
-    def takes_strict_finding(self, line: str, text: str) -> bool:
-        findings.record(self.plan.folder, "fault", line, text, is_error=False)
-        return True  # so that one rehearsal lists them all
-
-    def note_wrong_gpu(self, line: str, text: str) -> None:
-        findings.record(self.plan.folder, "fault", line, text)
+    def note_fault(self, line: str, text: str, is_error: bool) -> None:
+        findings.record(self.plan.folder, "fault", line, text, is_error)

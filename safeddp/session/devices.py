@@ -48,7 +48,7 @@ def own_gpu(platform: Platform) -> int:
 
 
 def _refuse(platform: Platform, fault: str, remedy: str) -> NoReturn:
-    platform.note_wrong_gpu(user_line(), f"{fault} {remedy}")
+    platform.note_fault(user_line(), f"{fault} {remedy}", is_error=True)
     raise SafeDDPError(f"{fault}\n  {user_line()}\n{remedy}")
 
 

@@ -23,14 +23,14 @@ def hide(patch: Patcher, log: Path | None) -> None:
     """Send standard output to the rank's `log`, or nowhere, and with it all else that is hidden."""
 
     def emit(original: Function, handler: Any, /, record: logging.LogRecord) -> None:
-        if not _is_console(handler.stream):
+        if record.levelno >= logging.WARNING or not _is_console(handler.stream):
             return original(handler, record)
-        elsewhere = logging.StreamHandler(sys.stderr if record.levelno >= logging.WARNING else sys.stdout)
+        elsewhere = logging.StreamHandler(sys.stdout)
         elsewhere.format, elsewhere.terminator = handler.format, handler.terminator  # type: ignore[method-assign]
         return original(elsewhere, record)
 
     def handle(original: Function, handler: logging.Handler, /, record: logging.LogRecord) -> object:
-        """For handlers that print in their own way, as tqdm's and rich's do."""
+        """A handler may print a warning to standard output, also in its own way, as tqdm's and rich's do."""
         if record.levelno < logging.WARNING:
             return original(handler, record)
         _point_output_at(2)

@@ -9,7 +9,7 @@ from safeddp.session.placement import choose_backend
 class Platform:
     """The real machine. A subclass may stand in for it, and is pickled to the ranks."""
 
-    is_real = True  # so its speed means something
+    is_real = True  # so its speed means something, and a strict finding ends the job
     cluster: Any = None  # a ClusterEnvironment to look for, before the real ones
 
     def gpu_count(self) -> int:
@@ -29,12 +29,8 @@ class Platform:
     def note_error(self, error: Exception) -> None:
         """Hear of an error of `launch`, which the script may catch."""
 
-    def takes_strict_finding(self, line: str, text: str) -> bool:
-        """Hear of a finding under `strict`. Return True to have the job go on all the same."""
-        return False
-
-    def note_wrong_gpu(self, line: str, text: str) -> None:
-        """Hear of an error about another rank's GPU, which the script may catch."""
+    def note_fault(self, line: str, text: str, is_error: bool) -> None:
+        """Hear of an error that the script may catch, or else of a finding that ends a real job."""
 
 
 class SharedGpu(Platform):

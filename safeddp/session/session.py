@@ -229,7 +229,9 @@ class Session:
             finding.warn()
         elif self._has_failed:  # the exception has come first
             finding.warn()
-        elif not self.platform.takes_strict_finding(finding.place, finding.message):
+        elif not self.platform.is_real:  # a rehearsal goes on, and lists them all
+            self.platform.note_fault(finding.place, finding.message, is_error=False)
+        else:
             self._strict_error = self._strict_error or SafeDDPError(finding.error_text)
             if self.supervisor is not None:
                 self.supervisor.end_job(Failure.of_job(self._strict_error))
