@@ -99,12 +99,8 @@ class Observer(ActivityTracker):
         def note(_: object) -> None:
             if self.backwards_running:  # and not autograd.grad, which all-reduces nothing
                 self._reached.append(forward)
-                if (
-                    self.follows_waits
-                    and self._backward_thread is None
-                    and forward.is_synced
-                    and forward.model.is_shared
-                ):
+                all_reduces = forward.is_synced and forward.model.is_shared
+                if all_reduces and self.follows_waits and self._backward_thread is None:
                     self._backward_thread = threading.get_ident()
                     torch.autograd.Variable._execution_engine.queue_callback(self._await_gradients)
 

@@ -71,11 +71,8 @@ def buffers(patch: Patcher, observer: Observer) -> None:
     @runs_eagerly(callees_too=True)
     def iterate(original: Function, buffer: Any, /) -> Iterator[object]:
         started = getattr(buffer.src, _PASS, None)
-        stats = (
-            started.stats
-            if started
-            else observer.safely(observer.new_stats, buffer.src, calling_line()) or IterationStats()
-        )
+        stats = started.stats if started else observer.safely(observer.new_stats, buffer.src, calling_line())
+        stats = stats or IterationStats()
         with contextlib.closing(original(buffer)) as batches, contextlib.suppress(StopIteration):
             while True:
                 yield observer.fetch(stats, next, batches)

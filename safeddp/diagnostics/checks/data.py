@@ -113,10 +113,8 @@ def _hash(value: object) -> int:
 class SameBatches(Check):
     """Batches are compared by their values. Names count only where those cannot be read, as on a GPU."""
 
-    name, follows = (
-        "same_batch_check",
-        (sources.passes, sources.indices, sources.buffers, sources.forwards, sources.backwards),
-    )
+    name = "same_batch_check"
+    follows = sources.passes, sources.indices, sources.buffers, sources.forwards, sources.backwards
 
     def reset(self) -> None:
         self._of_loaders = WeakIdKeyDictionary()

@@ -97,10 +97,8 @@ class Detector:
         return waits or self._standstill(ranks, now)
 
     def _standstill(self, ranks: Mapping[int, RankState], now: float) -> list[Wait]:
-        still, clock = (
-            {rank: each.still for rank, each in ranks.items() if not each.left},
-            self._clocks["stall", NO_GROUP],
-        )
+        still = {rank: each.still for rank, each in ranks.items() if not each.left}
+        clock = self._clocks["stall", NO_GROUP]
         if not still or not all(still.values()):
             clock.stalled = None
             return []
@@ -171,10 +169,7 @@ class Detector:
             return DesyncError(reports.deadlock(calls))
         is_over, where = wait.seconds >= wait.timeout, (wait.seconds, wait.place[1], wait.members)
         if wait.place[0] == NO_GROUP:
-            text, topic = (
-                reports.standstill(stacks, wait.seconds),
-                _lines(stacks),
-            )
+            text, topic = reports.standstill(stacks, wait.seconds), _lines(stacks)
         elif wait.kind == "stall":
             text = topic = reports.stall(calls, stacks, *where)
         elif calls and (late := {rank: stack for rank, stack in stacks.items() if rank not in calls}):

@@ -55,10 +55,8 @@ class Sampler:
         observer, jitter, last = self._observer, random.Random(), _Look(None, time.monotonic(), 0)
         # At uneven intervals, which cannot keep time with the steps.
         while not self._stopping.wait(timing.SAMPLE_INTERVAL * jitter.uniform(0.5, 1.5)):
-            thread, is_explained = (
-                observer.training_thread,
-                observer.activity != "compute" or observer.backwards_running,
-            )
+            thread = observer.training_thread
+            is_explained = observer.activity != "compute" or observer.backwards_running
             line = line_of(innermost_frame(thread))
             before, last = last, _Look((thread, line, observer.events), time.monotonic(), _busy_seconds(thread))
             if line and observer.is_on:

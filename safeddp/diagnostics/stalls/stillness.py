@@ -94,10 +94,8 @@ class Stillness(Listener):
 
     def _look_closer(self, frame: FrameCopy | None, warn_after: float) -> None:
         observer, line, now = self.observer, line_of(frame), time.monotonic()
-        modules, is_loading = (
-            [str(each.f_globals.get("__name__")) for each in outwards(frame)],
-            observer.activity == "data",
-        )
+        modules = [str(each.f_globals.get("__name__")) for each in outwards(frame)]
+        is_loading = observer.activity == "data"
         is_attended = any(each.startswith(_DEBUGGERS) for each in modules) or (_is_interactive() and not is_loading)
         if is_attended or frame is None or (self._lines and line not in self._lines and not is_loading):
             self.restart()

@@ -63,12 +63,8 @@ def _connect(host: str | None) -> tuple[StatusStore, dist.Store, socket.socket, 
     store.set_timeout(_FOREVER)
     hosts = [(each or "") if node else where.host for node, each in zip(topology.node_of, addresses, strict=True)]
     known = [each for each in (range(size) if rank == 0 else topology.peers(0)) if each != rank]
-    return (
-        where,
-        store,
-        liveness_socket,
-        {each: Peer(topology.names[each], (hosts[each], ports[each])) for each in known},
-    )
+    peers = {each: Peer(topology.names[each], (hosts[each], ports[each])) for each in known}
+    return where, store, liveness_socket, peers
 
 
 def read_statuses(store: dist.Store, size: int) -> dict[int, Status]:
