@@ -10,6 +10,7 @@ html_show_copyright = False
 myst_heading_anchors = 3
 default_role = "code"
 autodoc_typehints = "none"
+napoleon_use_ivar = True
 
 
 def show_example_as_code(app, what, name, value, options, lines):

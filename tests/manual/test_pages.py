@@ -3,6 +3,7 @@
 import ast
 import re
 
+import safeddp
 from safeddp.patching import registry
 from tests.helpers import ROOT
 from tests.manual.examples import BLOCKS
@@ -20,6 +21,11 @@ def test_every_block_is_taken_by_a_test():
 
 def test_it_has_at_most_14000_words():
     assert sum(len(page.read_text().split()) for page in ROOT.glob("docs/*.md")) <= 14_000
+
+
+def test_the_reference_has_every_public_name():
+    names = re.findall(r":: safeddp\.(\w+)$", (ROOT / "docs/api.rst").read_text(), re.MULTILINE)
+    assert sorted(names) == sorted(safeddp.__all__)
 
 
 def test_one_table_names_every_protection_once():
