@@ -56,12 +56,21 @@ def copy_with(original: T, **changes: object) -> T:
     return made
 
 
-def _own_copy(case: object) -> object:
+class _Copies(Sequence[Any]):
     """A first transform may write into the case that it is given, which is then no longer the same case."""
-    try:
-        return copy.deepcopy(case)
-    except Exception:  # it holds an open file or the like
-        return copy.copy(case) if isinstance(case, (dict, list)) else case
+
+    def __init__(self, cases: Any) -> None:
+        self._cases = cases
+
+    def __len__(self) -> int:
+        return len(self._cases)
+
+    def __getitem__(self, index: Any) -> Any:
+        case = self._cases[index]
+        try:
+            return copy.deepcopy(case)
+        except Exception:  # it holds an open file or the like
+            return copy.copy(case) if isinstance(case, (dict, list)) else case
 
 
 class Source:
@@ -70,7 +79,8 @@ class Source:
     def __init__(self, dataset: CacheDataset, indices: Sequence[int], copies: bool) -> None:
         # A copy with no cache, which keeps these cases and transforms whatever the script does with the dataset.
         cases = list(dataset.data) if type(dataset.data) is list else dataset.data
-        self.dataset, self.indices, self._copies = copy_with(dataset, _cache=[], data=cases), indices, copies
+        self.dataset, self.indices = copy_with(dataset, _cache=[], data=cases), indices
+        self._loader = copy_with(self.dataset, data=_Copies(cases)) if copies else self.dataset
 
     def __len__(self) -> int:
         return len(self.indices)
@@ -80,10 +90,7 @@ class Source:
 
     def load(self, position: int) -> Any:
         with self.naming_case(position, "loaded"):
-            index, loader = self.indices[position], self.dataset
-            if self._copies:
-                loader = copy_with(loader, data={index: _own_copy(self.case(position))})
-            return loader._load_cache_item(index)
+            return self._loader._load_cache_item(self.indices[position])
 
     @contextlib.contextmanager
     def naming_case(self, position: int, verb: str) -> Iterator[None]:
