@@ -96,6 +96,8 @@ def test_swinunetr_takes_a_datalist_with_fewer_validation_cases_than_ranks(tutor
     np.testing.assert_allclose(prediction.affine, label.affine, atol=1e-6)
     expected = mean_dice([(label.get_fdata(), prediction.get_fdata())], 2)
     assert torch.load(tmp_path / "out/last.pt")["dice"] == pytest.approx(expected, abs=1e-5)
+    (tmp_path / "dataset.json").write_text(json.dumps({"training": write_cases(tmp_path, 4)}))
+    assert "trained on other cases" in tutorial("swinunetr.py", *options, "--out", tmp_path / "out", expected=2)
 
 
 @pytest.mark.parametrize(
@@ -185,6 +187,9 @@ def test_an_ensemble_predicts_a_datalist_and_then_only_what_is_left(tutorial, tm
     assert ((out / "cases.csv").read_bytes(), (out / "image0.nii.gz").stat().st_mtime_ns) == (table, written)
     assert (out / "image1.nii.gz").exists()
     assert "cannot be resumed" in tutorial("predict.py", folds[0], *options, "--nprocs", 1, expected=1)
+    for edit in "PATCH = 32, 32, 32", "preprocessing = lambda keys: [predict.T.LoadImaged(keys)]":
+        edited = write_script(tmp_path, f"import predict\npredict.{edit}\n__name__ == '__main__' and predict.main()")
+        assert "cannot be resumed" in tutorial(edited, *folds, *options, "--nprocs", 1, expected=1)
 
 
 @torch.no_grad()

@@ -75,7 +75,7 @@ def main_worker(local_rank, args, cases):
         Dataset(cases, transform),
         out=args.out,
         resume=True,
-        depends_on={"checkpoints": models, "--overlap": args.overlap},
+        depends_on={"checkpoints": models, "transforms": transform, "PATCH": PATCH, "--overlap": args.overlap},
         num_workers=args.workers,
     )
     if safeddp.context().is_main:

@@ -85,9 +85,12 @@ def main_worker(local_rank, args, data):
     elif args.pretrained:
         safeddp.load_weights(model, args.pretrained, allow_missing=["out.*"], legacy_patch_merging=args.legacy)
 
+    def save(dice=None):
+        safeddp.save_checkpoint(last, {**state, "dice": dice, "cases": args.cases}, collective=True)
+
     def validate_and_save():
         if (dice := validate(model, data.validation, data.classes, args.out)) is not None:
-            safeddp.save_checkpoint(last, {**state, "dice": dice}, collective=True)
+            save(dice)
         return dice
 
     for epoch in loader.epochs(args.epochs):
@@ -106,11 +109,11 @@ def main_worker(local_rank, args, data):
                 scaler.update()
                 optimizer.zero_grad()
                 if safeddp.should_stop():  # the scheduler's signal: the same command goes on from here
-                    safeddp.save_checkpoint(last, {**state, "dice": None}, collective=True)
+                    save()
                     return None
         mean_loss = safeddp.reduce(losses.sum, "sum") / safeddp.reduce(losses.count, "sum")
         losses.reset()
-        safeddp.save_checkpoint(last, {**state, "dice": None}, collective=True)  # first, since validation may be long
+        save()  # first, since validation may be long
         if (dice := validate_and_save()) is None:
             return None
         if context.is_main:
@@ -139,7 +142,10 @@ def main():
     data = read_datalist(args.data) if args.data else brain_slabs(args.out / "data")
     (args.out / "predictions").mkdir(parents=True, exist_ok=True)
     args.resume = (args.out / "last.pt").exists()
+    args.cases = sorted(Path(case["label"]).name for case in data.training)
     if args.resume:
+        if safeddp.load_checkpoint(args.out / "last.pt").get("cases", args.cases) != args.cases:
+            parser.error(f"{args.out / 'last.pt'} was trained on other cases. Choose another --out")
         print(f"Resuming from {args.out / 'last.pt'}. To start anew, choose another --out.")
     nprocs = (torch.cuda.device_count() or 2) if args.nprocs is None else args.nprocs
     dice = safeddp.launch(main_worker, args=(args, data), nprocs=nprocs)[0]

@@ -255,7 +255,7 @@ def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any)
     """Collective. Move `model` to this rank's device, synchronize its batch norm, strip its inputs and wrap it in DDP.
 
     `model` is changed in place. At every world size the result's `.module` is `model`, attributes are read and set on
-    it, its own methods train as `forward` does, and inputs are moved to its device.
+    it, its own methods train as `forward` does, and the inputs of `forward` are moved to its device.
 
     Args:
         model: The network, not yet wrapped for parallel training.

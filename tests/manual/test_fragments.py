@@ -9,12 +9,13 @@ import monai
 import pytest
 import torch
 from monai import transforms as T
+from sklearn.metrics import f1_score
 from torch import nn
 from torch.utils.data import default_collate
 
 import safeddp
 from tests.manual.examples import example, follow
-from tests.manual.test_recipes import assert_equal, cases, dice_of, network, scans, segmenter, sgd, train, weights_of
+from tests.manual.test_recipes import assert_equal, cases, network, scans, segmenter, sgd, train, weights_of
 
 
 def labelled(count):
@@ -86,11 +87,13 @@ def test_setting_up_sharing(two_ranks):
 
 
 def validating():
-    return follow(example("inference", "Validate"), model=safeddp.prepare(segmenter()), val_set=scans(3)).score.item()
+    made = follow(example("inference", "Validate"), model=safeddp.prepare(segmenter()), val_set=labelled(3), classes=2)
+    return made.score.item()
 
 
 def test_validation_counts_each_case_once(two_ranks):
-    expected = torch.tensor([dice_of(segmenter(), scan) for scan in scans(3)]).mean().item()
+    pairs = [(each["label"], segmenter().eval()(each["image"][None]).argmax(1)) for each in labelled(3)]
+    expected = sum(f1_score(label.flatten(), found.flatten(), average="macro") for label, found in pairs) / 3
     assert two_ranks(validating) == [pytest.approx(expected, abs=1e-6)] * 2
 
 

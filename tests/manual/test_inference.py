@@ -15,7 +15,8 @@ BLOCKS = example("inference", "Predict many cases"), example("inference", "Predi
 def follow(out):
     torch.manual_seed(0)
     model, images = torch.nn.Conv3d(1, 3, 3, padding=1).double(), torch.randn(3, 1, 40, 20, 16).double()
-    test_set = [{"name": f"case{index}", "image": image} for index, image in enumerate(images)]
+    cases = [{"name": f"case{index}", "image": image} for index, image in enumerate(images)]
+    test_set = monai.data.Dataset(cases, monai.transforms.Identityd("image"))
     names = {"safeddp": safeddp, "torch": torch, "device": "cpu", "image": images[:1], **locals()}
     for block in BLOCKS:
         exec(block, names)

@@ -139,6 +139,8 @@ def test_the_readmes_script_on_one_rank_equals_a_resumed_run_on_two(tmp_path):
     for folder, ending in (one, " 3))"), (two, " 1), nprocs=2)"), (two, " 3), nprocs=2)"):
         output = output_of(write_script(folder, source.replace(" 100))", ending)), cwd=folder)
         assert "SafeDDPWarning" not in output
+    (two / "predictions/epoch3/image4_seg.nii.gz").unlink()
+    output_of(write_script(two, source.replace(" 100))", " 3))")), cwd=two)  # which predicts that case again
     weights = [torch.load(folder / "last.pt")["model"] for folder in (one, two)]
     torch.testing.assert_close(*weights, atol=1e-4, rtol=0)
 
