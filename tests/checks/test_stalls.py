@@ -124,6 +124,9 @@ def job(rank):
             print(json.dumps(text.removeprefix("safeddp: ")), file=file)
         Path("told").touch()
 
+    # Their first use imports modules, at which one rank may truly be a second late.
+    list(safeddp.train_loader(safeddp.SharedCacheDataset([1, 2], [T.Identity()], progress=False)))
+    dist.barrier()
     reports.print = note
     sys.modules.setdefault("ipykernel", types.ModuleType("ipykernel"))  # a library may import it, outside any notebook
     for scenario in (*STALLS, *LONG_WORK, outlives_rank_zero):
