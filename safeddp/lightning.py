@@ -23,15 +23,16 @@ from torch.utils.data import DistributedSampler
 
 from safeddp.compat.lightning import DDPStrategy, StrategyRegistry, reset_seed
 from safeddp.data.loaders.samplers import RankSampler, TrainSampler
-from safeddp.distributed import ranks
+from safeddp.distributed import collectives, ranks
 from safeddp.errors import SafeDDPError
 from safeddp.launcher import api
 from safeddp.launcher.cluster import endpoints, environments, tasks
 from safeddp.launcher.launcher import open_session
 from safeddp.model.batchnorm import convert_sync_batchnorm
 from safeddp.model.plain import with_plain_inputs
-from safeddp.model.prepared import Distributed, distribute
+from safeddp.model.prepared import Distributed
 from safeddp.patching import registry
+from safeddp.patching.patcher import Function, Patcher
 from safeddp.session import placement
 from safeddp.session.endpoints import Endpoint, endpoint_from_env
 from safeddp.session.options import Options, Timeouts
@@ -95,7 +96,19 @@ class SafeDDPStrategy(DDPStrategy):
         self._backend_given = kwargs.get("process_group_backend")
         defaults = Timeouts(join_timeout=self._timeouts.timeout if join_timeout is None else timedelta())
         self._given = [name for name, value in vars(self._timeouts).items() if value != getattr(defaults, name)]
+        self._until_setup = Patcher()
         super().__init__(timeout=self._timeouts.timeout, **kwargs)
+
+    def setup_environment(self) -> None:
+        super().setup_environment()
+        module: Any = self.lightning_module
+        for owner in () if module is None else (module, module.trainer.datamodule):
+            if owner is not None and (self.num_processes if owner.prepare_data_per_node else self.world_size) > 1:
+                self._until_setup.wrap(owner, "prepare_data", _alone)
+
+    def barrier(self, *args: Any, **kwargs: Any) -> None:
+        self._until_setup.close()  # the first comes between prepare_data and setup, which every rank runs
+        super().barrier(*args, **kwargs)
 
     def setup_distributed(self) -> None:
         reset_seed()
@@ -147,7 +160,7 @@ class SafeDDPStrategy(DDPStrategy):
             with_plain_inputs(network)
 
     def _setup_model(self, model: nn.Module) -> nn.parallel.DistributedDataParallel:
-        return distribute(model, {"device_ids": self.determine_ddp_device_ids(), **self._ddp_kwargs})
+        return Distributed(model, **{"device_ids": self.determine_ddp_device_ids(), **self._ddp_kwargs})
 
     def pre_backward(self, closure_loss: Tensor) -> None:
         super().pre_backward(closure_loss)
@@ -182,6 +195,12 @@ class SafeDDPStrategy(DDPStrategy):
                 if isinstance(sampler, DistributedSampler):
                     _remove_padding(sampler)
         return dataloader
+
+
+def _alone(prepare_data: Function, /, *args: object, **kwargs: object) -> object:
+    """The other ranks wait for it in a barrier that has no timeout."""
+    with collectives.forbidden("Lightning's prepare_data()"):
+        return prepare_data(*args, **kwargs)
 
 
 def _networks(module: nn.Module) -> Iterator[nn.Module]:

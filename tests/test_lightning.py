@@ -336,3 +336,32 @@ def test_other_loops_repeat_no_batch_and_resume_exactly(two_ranks, tmp_path, kin
         assert len(set(map(tuple, whole))) == len(whole)
         for file, (resumed, uninterrupted) in results.items():
             assert resumed == uninterrupted, file
+
+
+class GathersEarly(Classifier):
+    def __init__(self, per_node):
+        super().__init__()
+        self.prepare_data_per_node, self.gathered = per_node, []
+
+    def prepare_data(self):
+        try:
+            self.gathered.append(safeddp.gather([self.global_rank]))
+        except safeddp.SafeDDPError as error:
+            self.gathered.append(str(error).partition(" each rank")[0])
+
+    def setup(self, stage):
+        self.prepare_data()  # here every rank calls it
+
+
+def gathering_in_prepare_data(per_node):
+    model = GathersEarly(per_node)
+    trainer = lightning.Trainer(strategy=SafeDDPStrategy(), accelerator="cpu", devices=2, **QUIET)
+    for _ in range(2):
+        trainer.validate(model, DataLoader(cases(12), batch_size=6), verbose=False)
+    return model.gathered
+
+
+@pytest.mark.parametrize("per_node", [True, False])
+def test_a_collective_is_refused_only_where_one_rank_runs_prepare_data(two_ranks, per_node):
+    refusal = "gather() is collective, but inside Lightning's prepare_data()"
+    assert two_ranks(gathering_in_prepare_data, per_node) == [[refusal, [0, 1]] * 2, [[0, 1]] * 2]

@@ -33,7 +33,7 @@ _control: _Control | None = None  # not on the session, since a script that made
 MAP_CASES = "map_cases()"
 IN_BATCH_NORM = "    in the synchronized batch norm"
 purpose = ""  # of the collectives that begin now, which a report shows behind their line
-forbidden_by = ""  # main_first, map_cases or sliding_window_inference, while the ranks each do work of their own
+forbidden_by = ""  # a call, such as main_first or map_cases, in which the ranks each do work of their own
 is_after_main = False  # inside the block of main_first, on a rank that runs it once rank 0 has
 
 

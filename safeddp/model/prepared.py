@@ -247,10 +247,6 @@ def _dead_parameters_frozen(model: nn.Module) -> AbstractContextManager[None]:
     return only_trainable([each for name, each in model.named_parameters() if name.startswith(prefixes)], chosen=())
 
 
-def distribute(model: nn.Module, options: dict[str, Any]) -> DistributedDataParallel:
-    return Distributed(model, **options)
-
-
 def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any) -> nn.Module:
     """Collective. Move `model` to this rank's device, synchronize its batch norm, strip its inputs and wrap it in DDP.
 
@@ -285,7 +281,7 @@ def prepare(model: nn.Module, *, sync_batchnorm: bool = True, **ddp_kwargs: Any)
     if ranks.world()[1] > 1:  # for a script that made its own group
         protections.apply("unjoined_step_warning", steps.check_steps)
     if ranks.has_group() and any(parameter.requires_grad for parameter in model.parameters()):
-        return distribute(model, ddp_kwargs)
+        return Distributed(model, **ddp_kwargs)
     prepared = Undistributed(model)
     if ranks.world()[1] > 1:  # DDP refuses a frozen model, but its weights should be rank 0's all the same
         group = ddp_kwargs.get("process_group")

@@ -169,7 +169,7 @@ class DefaultGroup:
         """Return the variables that the script has set too late for the group that is up."""
         return sorted({name for name, _ in self._variables ^ _start_variables()})
 
-    def join_changes(self, changes: list[str]) -> list[str]:
+    def exchange_changes(self, changes: list[str]) -> list[str]:
         """Collective, but it does not count as use of the group. Return the `changes` of all ranks together."""
         used = self.has_been_used()
         everyones = collectives.exchange(lambda: changes, "init_process_group()")

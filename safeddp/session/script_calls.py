@@ -109,7 +109,7 @@ def _init(session: Session, original: Function, /, *args: object, **kwargs: obje
             new = [name for name in options if name != "device_id" or dist.group.WORLD.bound_device_id is None]  # type: ignore[union-attr]
             changes = [*new, *group.changed_variables(), *["timeout"] * (timeout != session.timeout and not used)]
             # torch's own call waits for all ranks, and scripts rely on that for files that rank 0 makes before it.
-            changes = group.join_changes(changes)
+            changes = group.exchange_changes(changes)
             if changes and not used:
                 action = "reopen"
             elif changes and running.rank == 0:

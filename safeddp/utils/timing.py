@@ -46,7 +46,7 @@ THREAD_JOIN = 2  # a thread that takes longer hangs on a store that cannot be re
 # The checks, whose notes rank 0 compares.
 NOTE_GRACE = 5  # for the other ranks' notes on the same thing, before those that have come are compared
 LAST_NOTES_WAIT = 60  # by which another rank may end later than rank 0, and still have its last notes compared
-LAST_CALL = 1  # the same, when no note waits for its like
+LAST_CALL = 1  # the wait at exit when no comparison is pending
 
 # Slow and stuck jobs.
 FIGURES_INTERVAL = 10  # between two reports of a rank's times

@@ -202,17 +202,17 @@ class BuiltTooEarly(lightning.LightningDataModule):
 @pytest.mark.slow
 @pytest.mark.preloaded("monai", "lightning")
 @pytest.mark.parametrize(
-    ("build", "timeout", "error", "message"),
+    ("build", "message"),
     [
-        (monai.data.CacheDataset, 60, safeddp.WorkerError, "object has no attribute 'train_ds'"),
-        (safeddp.SharedCacheDataset, 8, safeddp.DesyncError, "in prepare_data"),
+        (monai.data.CacheDataset, "object has no attribute 'train_ds'"),
+        (safeddp.SharedCacheDataset, r"is collective, but inside Lightning's prepare_data.*\n.* in prepare_data "),
     ],
 )
-def test_a_dataset_that_is_built_in_prepare_data_fails_as_the_page_says(build, timeout, error, message):
+def test_a_dataset_that_is_built_in_prepare_data_fails_as_the_page_says(build, message):
     def main_worker(local_rank):
         from safeddp.lightning import SafeDDPStrategy
 
         fit_from(BuiltTooEarly(build), SafeDDPStrategy())
 
-    with pytest.raises(error, match=message):
-        safeddp.launch(main_worker, nprocs=2, timeout=timeout)
+    with pytest.raises(safeddp.WorkerError, match=message):
+        safeddp.launch(main_worker, nprocs=2, timeout=60)
