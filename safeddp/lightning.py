@@ -96,19 +96,13 @@ class SafeDDPStrategy(DDPStrategy):
         self._backend_given = kwargs.get("process_group_backend")
         defaults = Timeouts(join_timeout=self._timeouts.timeout if join_timeout is None else timedelta())
         self._given = [name for name, value in vars(self._timeouts).items() if value != getattr(defaults, name)]
-        self._until_setup = Patcher()
         super().__init__(timeout=self._timeouts.timeout, **kwargs)
 
     def setup_environment(self) -> None:
         super().setup_environment()
         module: Any = self.lightning_module
-        for owner in () if module is None else (module, module.trainer.datamodule):
-            if owner is not None and (self.num_processes if owner.prepare_data_per_node else self.world_size) > 1:
-                self._until_setup.wrap(owner, "prepare_data", _alone)
-
-    def barrier(self, *args: Any, **kwargs: Any) -> None:
-        self._until_setup.close()  # the first comes between prepare_data and setup, which every rank runs
-        super().barrier(*args, **kwargs)
+        if module is not None and self.num_processes > 1:  # or else every rank may run prepare_data
+            _refuse_collectives_in_prepare_data(module.trainer)
 
     def setup_distributed(self) -> None:
         reset_seed()
@@ -197,10 +191,15 @@ class SafeDDPStrategy(DDPStrategy):
         return dataloader
 
 
-def _alone(prepare_data: Function, /, *args: object, **kwargs: object) -> object:
-    """The other ranks wait for it in a barrier that has no timeout."""
-    with collectives.forbidden("Lightning's prepare_data()"):
-        return prepare_data(*args, **kwargs)
+def _refuse_collectives_in_prepare_data(trainer: Any) -> None:
+    """The node's other ranks wait for it in a barrier that has no timeout."""
+
+    def prepare_data(original: Function, /) -> None:
+        patch.close()  # first, since the hook may pickle the trainer, as for a pool of processes
+        with collectives.forbidden("Lightning's prepare_data()"):
+            original()
+
+    (patch := Patcher()).wrap(trainer._data_connector, "prepare_data", prepare_data)
 
 
 def _networks(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,6 +1,7 @@
 """SafeDDPStrategy, both under Lightning's own launcher and inside launch."""
 
 import json
+import pickle
 import re
 
 import lightning
@@ -365,3 +366,25 @@ def gathering_in_prepare_data(per_node):
 def test_a_collective_is_refused_only_where_one_rank_runs_prepare_data(two_ranks, per_node):
     refusal = "gather() is collective, but inside Lightning's prepare_data()"
     assert two_ranks(gathering_in_prepare_data, per_node) == [[refusal, [0, 1]] * 2, [[0, 1]] * 2]
+
+
+class PicklesItself(lightning.LightningDataModule):
+    size = 0
+
+    def prepare_data(self):
+        self.size = len(pickle.dumps(self))  # as pool.map(self.convert, files) does
+
+    def val_dataloader(self):
+        return DataLoader(cases(12), batch_size=6)
+
+
+def pickling_in_prepare_data():
+    model, data = Classifier(), PicklesItself()
+    model.net[0]._forward_pre_hooks.clear()  # a lambda
+    trainer = lightning.Trainer(strategy=SafeDDPStrategy(), accelerator="cpu", devices=2, **QUIET)
+    trainer.validate(model, data, verbose=False)
+    return data.size > 0
+
+
+def test_prepare_data_can_pickle_its_module(two_ranks):
+    assert two_ranks(pickling_in_prepare_data) == [True, False]
