@@ -96,6 +96,8 @@ def test_swinunetr_takes_a_datalist_with_fewer_validation_cases_than_ranks(tutor
     np.testing.assert_allclose(prediction.affine, label.affine, atol=1e-6)
     expected = mean_dice([(label.get_fdata(), prediction.get_fdata())], 2)
     assert torch.load(tmp_path / "out/last.pt")["dice"] == pytest.approx(expected, abs=1e-5)
+    (tmp_path / "label2.nii.gz").write_bytes((tmp_path / "label1.nii.gz").read_bytes())  # the names stay
+    assert "trained on other cases" in tutorial("swinunetr.py", *options, "--out", tmp_path / "out", expected=2)
     (tmp_path / "dataset.json").write_text(json.dumps({"training": write_cases(tmp_path, 4)}))
     assert "trained on other cases" in tutorial("swinunetr.py", *options, "--out", tmp_path / "out", expected=2)
 

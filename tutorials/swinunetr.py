@@ -8,6 +8,7 @@ work, and says nothing about accuracy on patients.
 """
 
 import argparse
+import zlib
 from pathlib import Path
 
 import torch
@@ -78,15 +79,13 @@ def main_worker(local_rank, args, data):
 
     state = {"model": model, "optimizer": optimizer, "loader": loader, "scaler": scaler, "losses": losses}
     last, dice = args.out / "last.pt", None
-    if args.resume:
-        # Restore only what the file has: a scaler that was saved on the CPU is empty.
-        saved = {name for name, entry in safeddp.load_checkpoint(last).items() if entry}
-        dice = safeddp.load_checkpoint(last, into={name: state[name] for name in state if name in saved})["dice"]
+    if args.saved:
+        dice = safeddp.load_checkpoint(last, into={name: state[name] for name in state if name in args.saved})["dice"]
     elif args.pretrained:
         safeddp.load_weights(model, args.pretrained, allow_missing=["out.*"], legacy_patch_merging=args.legacy)
 
     def save(dice=None):
-        safeddp.save_checkpoint(last, {**state, "dice": dice, "cases": args.cases}, collective=True)
+        safeddp.save_checkpoint(last, {**state, **args.labels, "dice": dice}, collective=True)
 
     def validate_and_save():
         if (dice := validate(model, data.validation, data.classes, args.out)) is not None:
@@ -121,6 +120,17 @@ def main_worker(local_rank, args, data):
     return validate_and_save() if dice is None else dice  # the last run was stopped in its last validation
 
 
+def entries_to_resume(last, labels, parser):
+    """Return the names of those that the file has filled. A scaler that was saved on the CPU is empty."""
+    if not last.exists():
+        return set()
+    content = safeddp.load_checkpoint(last)
+    if any(content.get(name, now) != now for name, now in labels.items()):
+        parser.error(f"{last} was trained on other cases. Choose another --out")
+    print(f"Resuming from {last}. To start anew, choose another --out.")
+    return {name for name, entry in content.items() if entry}
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--nprocs", type=int, help="ranks (default: one per GPU, or two on the CPU)")
@@ -141,12 +151,11 @@ def main():
 
     data = read_datalist(args.data) if args.data else brain_slabs(args.out / "data")
     (args.out / "predictions").mkdir(parents=True, exist_ok=True)
-    args.resume = (args.out / "last.pt").exists()
-    args.cases = sorted(Path(case["label"]).name for case in data.training)
-    if args.resume:
-        if safeddp.load_checkpoint(args.out / "last.pt").get("cases", args.cases) != args.cases:
-            parser.error(f"{args.out / 'last.pt'} was trained on other cases. Choose another --out")
-        print(f"Resuming from {args.out / 'last.pt'}. To start anew, choose another --out.")
+    # Not by whole paths, since the data may move. Names alone may repeat in another data set.
+    labels = [Path(case["label"]) for case in data.training]
+    checksums = sorted(zlib.crc32(each.read_bytes()) for each in labels)
+    args.labels = {"cases": sorted(each.name for each in labels), "checksums": checksums}
+    args.saved = entries_to_resume(args.out / "last.pt", args.labels, parser)
     nprocs = (torch.cuda.device_count() or 2) if args.nprocs is None else args.nprocs
     dice = safeddp.launch(main_worker, args=(args, data), nprocs=nprocs)[0]
     if dice is None:
